@@ -1,0 +1,45 @@
+"""Pluggable custom allocators for NumPy, OpenCL and other processes."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from allocator_core.contract import Handle, ICustomAllocator, MemorySource
+from allocator_core.errors import (
+    AllocatorError,
+    BackendUnavailableError,
+    KernelError,
+    MappingError,
+    MemoryImportError,
+    OutOfMemoryError,
+    PluginError,
+    RegionFreedError,
+)
+
+# These names load on first use: each brings in a library that many programs never need.
+_ON_DEMAND: dict[str, str] = {}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_ON_DEMAND[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+__all__ = [
+    "AllocatorError",
+    "BackendUnavailableError",
+    "Handle",
+    "ICustomAllocator",
+    "KernelError",
+    "MappingError",
+    "MemoryImportError",
+    "MemorySource",
+    "OutOfMemoryError",
+    "PluginError",
+    "RegionFreedError",
+]

@@ -1,0 +1,1 @@
+"""The shared backend base and the built-in backends."""

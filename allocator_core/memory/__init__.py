@@ -1,0 +1,1 @@
+"""Regions, the pool and host mappings. Nothing here knows a device API."""

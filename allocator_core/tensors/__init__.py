@@ -1,0 +1,1 @@
+"""Shapes and types on top of regions, memory groups and offset planning."""

@@ -1,0 +1,18 @@
+"""Compiles every module whose first line is a `# cython:` directive."""
+
+import os
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+extensions = [
+    Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=["-O2", "-g0"])
+    for path in sorted(Path("allocator_core").rglob("*.py"))
+    if path.read_bytes().startswith(b"# cython:")
+]
+
+setup(
+    ext_modules=cythonize(extensions, build_dir="build/cython", include_path=["."]),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
