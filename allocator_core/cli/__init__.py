@@ -1,1 +1,14 @@
-"""The `allocator-core` command."""
+"""The `allocator-core` command. Each subcommand has a module of its own."""
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _overview() -> None:
+    """Pluggable custom allocators for NumPy, OpenCL and other processes."""
+
+
+def main() -> None:
+    app()
