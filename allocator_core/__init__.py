@@ -15,8 +15,15 @@ from allocator_core.errors import (
     RegionFreedError,
 )
 
+if TYPE_CHECKING:
+    from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
+
 # These names load on first use: each brings in a library that many programs never need.
-_ON_DEMAND: dict[str, str] = {}
+_ON_DEMAND: dict[str, str] = {
+    "DataLayout": ".tensors.info",
+    "DataType": ".tensors.info",
+    "TensorInfo": ".tensors.info",
+}
 
 if not TYPE_CHECKING:
 
@@ -33,6 +40,8 @@ if not TYPE_CHECKING:
 __all__ = [
     "AllocatorError",
     "BackendUnavailableError",
+    "DataLayout",
+    "DataType",
     "Handle",
     "ICustomAllocator",
     "KernelError",
@@ -42,4 +51,5 @@ __all__ = [
     "OutOfMemoryError",
     "PluginError",
     "RegionFreedError",
+    "TensorInfo",
 ]

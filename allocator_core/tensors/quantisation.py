@@ -1,0 +1,57 @@
+"""Integer codes that stand for real values: `value = (code - zero_point) * scale`."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from allocator_core.tensors.data_types import DataType
+from allocator_core.tensors.geometry import Extents, whole_number
+
+Scale: TypeAlias = float | tuple[float, ...]
+
+_SYMMETRIC = (DataType.QSymmS8, DataType.QSymmS16)
+_QUANTISABLE = (*_SYMMETRIC, DataType.QAsymmU8, DataType.QAsymmS8, DataType.Signed32)
+
+
+def checked_quantisation(
+    shape: Extents, data_type: DataType | None, scale: Any, zero_point: Any, axis: Any
+) -> tuple[Scale | None, int, int | None]:
+    """The scale, rounded to float32, the zero point, and the axis counted from the outermost."""
+    zero_point = whole_number(zero_point, "zero_point")
+    if scale is None:
+        if zero_point or axis is not None:
+            raise ValueError("zero_point and scale_axis need a scale")
+        return None, 0, None
+    if data_type is None or data_type not in _QUANTISABLE:
+        names = ", ".join(member.name for member in _QUANTISABLE)
+        raise ValueError(f"a scale needs one of the types {names}")
+    if zero_point and data_type in _SYMMETRIC:
+        raise ValueError(f"{data_type.name} is symmetric: zero_point must be 0, not {zero_point}")
+    codes = np.iinfo(data_type.dtype)
+    if not codes.min <= zero_point <= codes.max:
+        raise ValueError(
+            f"zero_point {zero_point} is outside {data_type.name}'s {codes.min} to {codes.max}"
+        )
+    scales = _checked_scales(scale)
+    if axis is None:
+        if scales.size != 1:
+            raise ValueError(f"{scales.size} scales need scale_axis=, the axis that they run along")
+        return scales.item(), zero_point, None
+    axis = np.lib.array_utils.normalize_axis_index(
+        whole_number(axis, "scale_axis"), len(shape), "scale_axis"
+    )
+    if scales.size != shape[axis]:
+        raise ValueError(f"axis {axis} needs {shape[axis]} scales, not {scales.size}")
+    return tuple(scales.ravel().tolist()), zero_point, axis
+
+
+def _checked_scales(scale: Any) -> np.ndarray[Any, np.dtype[np.float32]]:
+    given = np.asarray(scale)
+    if given.dtype.kind not in "fiu" or given.ndim > 1:
+        raise TypeError(f"scale must be a number or a flat sequence of numbers, not {scale!r}")
+    with np.errstate(over="ignore", under="ignore"):
+        scales = given.astype(np.float32)
+    usable = np.isfinite(scales) & (scales > 0)
+    if not usable.all():
+        raise ValueError(f"a scale must be positive and finite in float32, not {given[~usable][0]}")
+    return scales
