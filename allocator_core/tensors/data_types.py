@@ -62,7 +62,7 @@ def storage_dtype(dtype: DataType | DTypeLike) -> np.dtype[Any]:
     if isinstance(dtype, str) and dtype == "bfloat16":
         import ml_dtypes  # Few programs need it, so the others don't pay for the import.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype = ml_dtypes.bfloat16
     stored: np.dtype[Any] = np.dtype(dtype)
     if stored.hasobject:
         raise TypeError(f"a tensor can't hold {stored}: its elements point to other objects")
