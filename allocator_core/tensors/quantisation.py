@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from allocator_core.tensors.data_types import DataType
 from allocator_core.tensors.geometry import Extents, whole_number
@@ -11,6 +12,8 @@ Scale: TypeAlias = float | tuple[float, ...]
 
 _SYMMETRIC = (DataType.QSymmS8, DataType.QSymmS16)
 _QUANTISABLE = (*_SYMMETRIC, DataType.QAsymmU8, DataType.QAsymmS8, DataType.Signed32)
+# Adding a whole half would carry 0.49999997 up to 1.
+_JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
 def checked_quantisation(
@@ -45,7 +48,7 @@ def checked_quantisation(
     return tuple(scales.ravel().tolist()), zero_point, axis
 
 
-def _checked_scales(scale: Any) -> np.ndarray[Any, np.dtype[np.float32]]:
+def _checked_scales(scale: Any) -> NDArray[np.float32]:
     given = np.asarray(scale)
     if given.dtype.kind not in "fiu" or given.ndim > 1:
         raise TypeError(f"scale must be a number or a flat sequence of numbers, not {scale!r}")
@@ -55,3 +58,39 @@ def _checked_scales(scale: Any) -> np.ndarray[Any, np.dtype[np.float32]]:
     if not usable.all():
         raise ValueError(f"a scale must be positive and finite in float32, not {given[~usable][0]}")
     return scales
+
+
+def quantise(
+    values: NDArray[Any], dtype: np.dtype[Any], scale: Scale, zero_point: int, axis: int | None
+) -> NDArray[Any]:
+    """Divide in float32, round half away from zero, add the zero point and clamp."""
+    steps = np.empty(values.shape, np.float32)
+    with np.errstate(all="ignore"):
+        np.divide(values, _along(scale, axis, values.ndim), out=steps, dtype=np.float32)
+    if np.isnan(steps).any():
+        index = tuple(np.argwhere(np.isnan(steps))[0].tolist())
+        raise ValueError(f"the value at {index} is NaN, which a quantised tensor has no code for")
+    steps += np.copysign(_JUST_UNDER_HALF, steps)
+    np.trunc(steps, out=steps)
+    # float32 can't count to the ends of int32.
+    exact = steps.astype(np.float64) if dtype.itemsize > 2 else steps
+    exact += zero_point
+    codes = np.iinfo(dtype)
+    np.clip(exact, codes.min, codes.max, out=exact)
+    return exact.astype(dtype)
+
+
+def dequantise(
+    codes: NDArray[Any], scale: Scale, zero_point: int, axis: int | None
+) -> NDArray[np.float32]:
+    """The float32 values that `codes` stand for."""
+    values = np.empty(codes.shape, np.float32)
+    np.subtract(codes, zero_point, out=values, dtype=np.promote_types(codes.dtype, np.float32))
+    values *= _along(scale, axis, codes.ndim)
+    return values
+
+
+def _along(scale: Scale, axis: int | None, rank: int) -> NDArray[np.float32]:
+    """The scales, shaped to broadcast over a tensor."""
+    scales = np.asarray(scale, np.float32)
+    return scales if axis is None else scales.reshape((len(scales),) + (1,) * (rank - axis - 1))
