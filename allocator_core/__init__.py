@@ -16,6 +16,8 @@ from allocator_core.errors import (
 )
 
 if TYPE_CHECKING:
+    from allocator_core.discovery import hookimpl
+    from allocator_core.registry import list_plugins, load_allocator
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
 
 # These names load on first use: each brings in a library that many programs never need.
@@ -23,6 +25,9 @@ _ON_DEMAND: dict[str, str] = {
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
     "TensorInfo": ".tensors.info",
+    "hookimpl": ".discovery",
+    "list_plugins": ".registry",
+    "load_allocator": ".registry",
 }
 
 if not TYPE_CHECKING:
@@ -52,4 +57,7 @@ __all__ = [
     "PluginError",
     "RegionFreedError",
     "TensorInfo",
+    "hookimpl",
+    "list_plugins",
+    "load_allocator",
 ]

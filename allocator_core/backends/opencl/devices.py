@@ -1,0 +1,166 @@
+"""Chooses an OpenCL device. A listed device may be useless, so each must first run a kernel."""
+
+import functools
+import os
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+
+from allocator_core.backends.opencl.driver import driver_link, load_platforms
+from allocator_core.errors import BackendUnavailableError
+
+_PROBE = """
+kernel void probe(global int *values) {
+    size_t index = get_global_id(0);
+    values[index] = 3 * values[index] + 1;
+}
+"""
+_KINDS_BEST_FIRST = {
+    "GPU": cl.device_type.GPU,
+    "accelerator": cl.device_type.ACCELERATOR,
+    "CPU": cl.device_type.CPU,
+    "other": cl.device_type.ALL,
+}
+
+_driver_started_in: int | None = None
+
+
+@dataclass(frozen=True)
+class DeviceRecord:
+    """One device that a driver lists."""
+
+    index: int
+    """What `device=` takes to choose it."""
+    name: str
+    platform: str
+    kind: str
+    error: str | None
+    """Why it can't be used, or `None`."""
+
+
+def require_unforked() -> None:
+    """Raise in a child that was forked after the driver started, where a command would hang."""
+    if _driver_started_in is not None and _driver_started_in != os.getpid():
+        raise BackendUnavailableError(
+            "OpenCL can't be used in a process that was forked after the driver started. "
+            "Start the process with spawn: multiprocessing.get_context('spawn')."
+        )
+
+
+def list_devices() -> list[DeviceRecord]:
+    """Describe every device, after trying a kernel on each."""
+    _note_driver_start()
+    return [
+        DeviceRecord(index, device.name, device.platform.name, _kind(device), _fault(device))
+        for index, device in enumerate(_all_devices())
+    ]
+
+
+def choose_device(device: cl.Device | int | str | None = None) -> cl.Device:
+    """Return a device on which a kernel has run correctly, a GPU if there is one.
+
+    `device` is a device, its index in `list_devices()`, or a part of its name or its platform's.
+    Left out, PYOPENCL_CTX chooses if it is set. A choice never falls back to another device.
+    """
+    if isinstance(device, bool) or not isinstance(device, cl.Device | int | str | None):
+        raise TypeError(
+            "device must be a pyopencl.Device, an index or a part of a name, "
+            f"not {type(device).__name__}"
+        )
+    _note_driver_start()
+    candidates = [device] if isinstance(device, cl.Device) else _matching(device)
+    preference = list(_KINDS_BEST_FIRST)
+    for candidate in sorted(candidates, key=lambda each: preference.index(_kind(each))):
+        if _fault(candidate) is None:
+            return candidate
+    faults = "; ".join(f"{each.name!r} {_fault(each)}" for each in candidates)
+    if device is None and not os.environ.get("PYOPENCL_CTX"):
+        raise BackendUnavailableError(f"no OpenCL device works: {faults}. {_driver_advice()}")
+    raise BackendUnavailableError(
+        f"the chosen OpenCL device doesn't work: {faults}. `allocator-core list` shows the others; "
+        "if none works, run `allocator-core install-driver`."
+    )
+
+
+def _note_driver_start() -> None:
+    global _driver_started_in
+    require_unforked()
+    # With no driver there is nothing that a fork could break.
+    if load_platforms():
+        _driver_started_in = os.getpid()
+
+
+def _all_devices() -> list[cl.Device]:
+    devices: list[cl.Device] = []
+    for platform in load_platforms():
+        try:
+            devices += platform.get_devices()
+        except cl.Error:  # A driver whose hardware is missing mustn't hide the others.
+            continue
+    return devices
+
+
+def _matching(choice: int | str | None) -> list[cl.Device]:
+    devices = _all_devices()
+    if not devices:
+        raise BackendUnavailableError(f"no OpenCL device was found. {_driver_advice()}")
+    known = ", ".join(f"{index}: {device.name!r}" for index, device in enumerate(devices))
+    if choice is None:
+        setting = os.environ.get("PYOPENCL_CTX")
+        if not setting:
+            return devices
+        try:
+            return list(cl.choose_devices(interactive=False, answers=setting.split(":")))
+        except (RuntimeError, cl.Error) as error:
+            raise BackendUnavailableError(
+                f"PYOPENCL_CTX={setting!r} chooses no device: {error}. Devices: {known}."
+            ) from error
+    if isinstance(choice, int):
+        matches = [device for index, device in enumerate(devices) if index == choice]
+    else:
+        matches = [
+            device
+            for device in devices
+            if any(choice.lower() in name.lower() for name in (device.name, device.platform.name))
+        ]
+    if not matches:
+        raise BackendUnavailableError(f"no OpenCL device matches {choice!r}. Devices: {known}.")
+    return matches
+
+
+def _driver_advice() -> str:
+    if not driver_link().exists():
+        return "Run `allocator-core install-driver` to get a driver for the CPU."
+    return (
+        "A driver is installed, but OpenCL looks for drivers only once: if this program used "
+        "pyopencl first, open the backend before that, or start the program with "
+        f"OCL_ICD_VENDORS={driver_link()}. Otherwise `allocator-core install-driver` repairs it."
+    )
+
+
+def _kind(device: cl.Device) -> str:
+    return next((name for name, bits in _KINDS_BEST_FIRST.items() if device.type & bits), "other")
+
+
+@functools.cache
+def _fault(device: cl.Device) -> str | None:
+    """Run a kernel on the device, and say what went wrong, if anything."""
+    values = np.arange(64, dtype=np.int32)
+    expected = 3 * values + 1
+    try:
+        context = cl.Context([device])
+        queue = cl.CommandQueue(context)
+        buffer = cl.Buffer(
+            context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values
+        )
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program = cl.Program(context, _PROBE).build()
+        kernel = cl.Kernel(program, "probe")
+        kernel.set_arg(0, buffer)
+        cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None).wait()
+        cl.enqueue_copy(queue, values, buffer)
+    except cl.Error as error:
+        return f"can't run a kernel: {' '.join(str(error).split())[:300]}"
+    return None if np.array_equal(values, expected) else "ran a kernel and gave a wrong answer"

@@ -1,0 +1,139 @@
+"""Reads what the installed plugins offer. Each entry point loads alone, so each fails alone."""
+
+import importlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, Literal, TypeAlias
+
+import pluggy
+
+GROUP = "allocator_core"
+
+Factory: TypeAlias = Callable[..., Any]
+Kind: TypeAlias = Literal["allocator", "backend", "plugin"]
+
+hookimpl = pluggy.HookimplMarker(GROUP)
+"""Marks a plugin's `allocator_core_allocators` or `allocator_core_backends` function."""
+
+_hookspec = pluggy.HookspecMarker(GROUP)
+_KIND_OF_HOOK: dict[str, Kind] = {
+    "allocator_core_allocators": "allocator",
+    "allocator_core_backends": "backend",
+}
+
+# A plugin that calls sys.exit() must not end the program; Ctrl-C still does.
+PLUGIN_FAULTS = (Exception, SystemExit)
+
+
+class _Hooks:
+    @_hookspec
+    def allocator_core_allocators(self) -> dict[str, Factory]:
+        """Return allocator factories by name."""
+        raise NotImplementedError
+
+    @_hookspec
+    def allocator_core_backends(self) -> dict[str, Factory]:
+        """Return backend factories by name."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A factory that a distribution offers under a name, or the reason why it has none."""
+
+    name: str
+    kind: Kind
+    distribution: str
+    factory: Factory | None = None
+    error: str | None = None
+
+
+def normalise(distribution: str) -> str:
+    """Spell a distribution's name as package indexes compare it."""
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def describe(fault: BaseException) -> str:
+    return f"{type(fault).__name__}: {fault}"
+
+
+def scan() -> list[Offer]:
+    """Load every entry point of the group, including those installed since the last scan."""
+    importlib.invalidate_caches()
+    offers: list[Offer] = []
+    seen: set[str] = set()
+    for found in metadata.distributions():
+        distribution = "unknown"
+        try:
+            if f"[{GROUP}]" not in (found.read_text("entry_points.txt") or ""):
+                continue
+            distribution = normalise(found.name)
+            # As with imports, the first copy on the path hides the others.
+            if distribution in seen:
+                continue
+            seen.add(distribution)
+            entry_points = found.entry_points.select(group=GROUP)
+        except Exception as fault:
+            error = f"its metadata can't be read: {describe(fault)}"
+            offers.append(Offer(distribution, "plugin", distribution, error=error))
+            continue
+        for entry_point in entry_points:
+            try:
+                offers.extend(_load(entry_point, distribution))
+            except PLUGIN_FAULTS as fault:
+                error = f"{entry_point.value} failed to load: {describe(fault)}"
+                offers.append(Offer(entry_point.name, "plugin", distribution, error=error))
+    return offers
+
+
+def _load(entry_point: metadata.EntryPoint, distribution: str) -> Iterator[Offer]:
+    def failure(kind: Kind, error: str) -> Offer:
+        return Offer(entry_point.name, kind, distribution, error=error)
+
+    plugin = entry_point.load()
+    manager = pluggy.PluginManager(GROUP)
+    manager.add_hookspecs(_Hooks)
+    manager.register(plugin, entry_point.name)
+    callers = {caller.name: caller for caller in manager.get_hookcallers(plugin) or ()}
+    undecorated = [
+        name
+        for name in dir(plugin)
+        if name.startswith(f"{GROUP}_")
+        and callable(getattr(plugin, name))
+        and manager.parse_hookimpl_opts(plugin, name) is None
+    ]
+    expected = " or ".join(_KIND_OF_HOOK)
+
+    for name in undecorated:
+        yield failure("plugin", f"{name} lacks the @allocator_core.hookimpl decorator")
+    if not callers and not undecorated:
+        yield failure("plugin", f"{entry_point.value} has no hook: expected {expected}")
+    for name, caller in callers.items():
+        if name not in _KIND_OF_HOOK:
+            if not all(hook.optionalhook for hook in caller.get_hookimpls()):
+                yield failure("plugin", f"unknown hook {name}: expected {expected}")
+            continue
+        kind = _KIND_OF_HOOK[name]
+        try:
+            answers = caller() or [None]
+        except PLUGIN_FAULTS as fault:
+            yield failure(kind, f"{name} raised {describe(fault)}")
+            continue
+        for answer in answers:
+            if isinstance(answer, Mapping):
+                yield from (_checked(*item, kind, distribution) for item in answer.items())
+            else:
+                got = type(answer).__name__
+                yield failure(kind, f"{name} returned {got}, not a dict of name to factory")
+
+
+def _checked(name: object, factory: object, kind: Kind, distribution: str) -> Offer:
+    if not isinstance(name, str) or not name or ":" in name:
+        error = f"{name!r} is no valid name: use a non-empty string without ':'"
+        return Offer(str(name), kind, distribution, error=error)
+    if not callable(factory):
+        error = f"the factory must be a class or a function, not {type(factory).__name__}"
+        return Offer(name, kind, distribution, error=error)
+    return Offer(name, kind, distribution, factory)

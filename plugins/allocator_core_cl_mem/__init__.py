@@ -1,0 +1,45 @@
+"""The `cl_mem` allocator: buffers that the OpenCL driver owns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from allocator_core import ICustomAllocator, MemorySource, hookimpl
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+
+class ClMemAllocator(ICustomAllocator):
+    """Hands out `pyopencl.Buffer` objects of the backend's context."""
+
+    def __init__(self, context: cl.Context) -> None:
+        # Every plugin is imported at discovery, and most programs never need this library.
+        import pyopencl as cl
+
+        self._context = context
+        self._queue = cl.CommandQueue(context, context.devices[0])
+        self._largest = min(device.max_mem_alloc_size for device in context.devices)
+
+    def allocate(self, size: int, alignment: int) -> cl.Buffer:
+        import pyopencl as cl
+
+        if size > self._largest:
+            raise MemoryError(f"the device's largest buffer is {self._largest} bytes")
+        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        # A driver may put off allocating until first use, and fail only then.
+        no_contents = cl.mem_migration_flags.CONTENT_UNDEFINED
+        cl.enqueue_migrate_mem_objects(self._queue, [buffer], flags=no_contents).wait()
+        return buffer
+
+    def free(self, handle: cl.Buffer) -> None:
+        handle.release()
+
+    def GetMemorySourceType(self) -> MemorySource:
+        return MemorySource.Gralloc
+
+
+@hookimpl
+def allocator_core_allocators() -> dict[str, Callable[..., ICustomAllocator]]:
+    return {"cl_mem": ClMemAllocator}
