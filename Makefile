@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo test lint bench clean
+.PHONY: install driver demo test test-dmabuf lint bench clean
 
 $(VENV)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -21,6 +21,10 @@ demo: driver
 
 test: driver
 	$(BIN)/pytest
+
+# ARGS go to pytest, in a QEMU guest: make test-dmabuf ARGS="-k udmabuf -x"
+test-dmabuf: driver
+	$(BIN)/python tests/dmabuf/guest.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
