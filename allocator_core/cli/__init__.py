@@ -2,12 +2,17 @@
 
 import typer
 
+from allocator_core.cli import install_driver
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
 def _overview() -> None:
     """Pluggable custom allocators for NumPy, OpenCL and other processes."""
+
+
+app.command("install-driver")(install_driver.install_driver)
 
 
 def main() -> None:

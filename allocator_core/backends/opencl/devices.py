@@ -2,6 +2,8 @@
 
 import functools
 import os
+import shlex
+import time
 import warnings
 from dataclasses import dataclass
 
@@ -17,6 +19,7 @@ kernel void probe(global int *values) {
     values[index] = 3 * values[index] + 1;
 }
 """
+_PROBE_SECONDS = 20
 _KINDS_BEST_FIRST = {
     "GPU": cl.device_type.GPU,
     "accelerator": cl.device_type.ACCELERATOR,
@@ -136,7 +139,8 @@ def _driver_advice() -> str:
     return (
         "A driver is installed, but OpenCL looks for drivers only once: if this program used "
         "pyopencl first, open the backend before that, or start the program with "
-        f"OCL_ICD_VENDORS={driver_link()}. Otherwise `allocator-core install-driver` repairs it."
+        f"OCL_ICD_VENDORS={shlex.quote(str(driver_link().resolve()))}. "
+        "Otherwise `allocator-core install-driver` repairs it."
     )
 
 
@@ -159,7 +163,15 @@ def _fault(device: cl.Device) -> str | None:
             program = cl.Program(context, _PROBE).build()
         kernel = cl.Kernel(program, "probe")
         kernel.set_arg(0, buffer)
-        cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None).wait()
+        launch = cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None)
+        queue.flush()
+        # A driver that plain pyopencl started before a fork has lost its threads, unseen by us.
+        deadline = time.monotonic() + _PROBE_SECONDS
+        while launch.command_execution_status > cl.command_execution_status.COMPLETE:
+            if time.monotonic() > deadline:
+                return "never finishes a kernel (if this process was forked, start it with spawn)"
+            time.sleep(0.001)
+        launch.wait()
         cl.enqueue_copy(queue, values, buffer)
     except cl.Error as error:
         return f"can't run a kernel: {' '.join(str(error).split())[:300]}"
