@@ -19,15 +19,18 @@ if TYPE_CHECKING:
     from allocator_core.discovery import hookimpl
     from allocator_core.registry import list_plugins, load_allocator
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
+    from allocator_core.tensors.planning import Plan, plan_offsets
 
 # These names load on first use: each brings in a library that many programs never need.
 _ON_DEMAND: dict[str, str] = {
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
+    "Plan": ".tensors.planning",
     "TensorInfo": ".tensors.info",
     "hookimpl": ".discovery",
     "list_plugins": ".registry",
     "load_allocator": ".registry",
+    "plan_offsets": ".tensors.planning",
 }
 
 if not TYPE_CHECKING:
@@ -54,10 +57,12 @@ __all__ = [
     "MemoryImportError",
     "MemorySource",
     "OutOfMemoryError",
+    "Plan",
     "PluginError",
     "RegionFreedError",
     "TensorInfo",
     "hookimpl",
     "list_plugins",
     "load_allocator",
+    "plan_offsets",
 ]

@@ -2,7 +2,7 @@
 
 import typer
 
-from allocator_core.cli import install_driver
+from allocator_core.cli import install_driver, plan
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -13,6 +13,7 @@ def _overview() -> None:
 
 
 app.command("install-driver")(install_driver.install_driver)
+app.command()(plan.plan)
 
 
 def main() -> None:

@@ -1,0 +1,77 @@
+"""The exact strategy: omnimalloc's branch and bound, in a process that can be stopped.
+
+The solver can't be interrupted and overruns its own timeout by seconds, so it runs in a child.
+"""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from allocator_core.tensors.blocks import Blocks, Integers
+from allocator_core.tensors.greedy import greedy_offsets
+
+MAX_EXACT_BLOCKS = 20_000
+_SEARCH = Path(__file__).with_name("exact_search.py")
+
+
+def require_solver(count: int) -> None:
+    """Raise unless a search over `count` blocks can run."""
+    if count > MAX_EXACT_BLOCKS:
+        raise ValueError(
+            f"the exact strategy takes at most {MAX_EXACT_BLOCKS:,} blocks, not {count:,}. "
+            "Use the greedy one."
+        )
+    if importlib.util.find_spec("omnimalloc") is None:
+        raise ModuleNotFoundError(
+            "the exact strategy needs omnimalloc: pip install 'allocator-core[exact]'",
+            name="omnimalloc",
+        )
+
+
+def exact_offsets(blocks: Blocks, spans: Integers, time_limit: float) -> Integers:
+    """The best plan found within `time_limit` seconds, starting from the greedy one.
+
+    `spans` holds the blocks' steps as the user numbered them, which guide the solver better.
+    """
+    deadline = time.monotonic() + time_limit
+    greedy = greedy_offsets(blocks)
+    if blocks.extent(greedy) == blocks.lower_bound:
+        return greedy
+    # Every useful offset is a sum of sizes, so the search counts in their common divisor.
+    unit = int(np.gcd.reduce(blocks.size))
+    problem = {
+        "lifetimes": np.column_stack((spans, blocks.size // unit)).tolist(),
+        "lower_bound": blocks.lower_bound // unit,
+        "best": blocks.extent(greedy) // unit,
+        "deadline": deadline,
+    }
+    # What follows the last newline is empty, or a plan that was cut short.
+    found = _run_search(json.dumps(problem), deadline).split(b"\n")[:-1]
+    return np.array(json.loads(found[-1]), np.int64) * unit if found else greedy
+
+
+def _run_search(problem: str, deadline: float) -> bytes:
+    try:
+        search = subprocess.run(
+            [sys.executable, "-P", _SEARCH],
+            input=problem.encode(),
+            capture_output=True,
+            timeout=deadline - time.monotonic(),
+        )
+    except subprocess.TimeoutExpired as stopped:
+        return stopped.stdout or b""
+    if search.returncode:
+        cause = search.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        warnings.warn(
+            f"the exact search ended early ({cause or f'status {search.returncode}'}), "
+            "so the plan is the best one found until then",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return search.stdout

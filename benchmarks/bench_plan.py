@@ -1,0 +1,112 @@
+"""Offset planning: the size of the plans, and the time to make them.
+
+Files under `$ALLOCATOR_CORE_BENCH_DATA/plans/*/` join the generated graphs. One named
+`NAME.CAPACITY.csv` is known to fit that many bytes, and goes to the exact search.
+"""
+
+import os
+import timeit
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import omnimalloc
+
+from allocator_core import plan_offsets
+from allocator_core.tensors.lifetime_csv import read_lifetimes
+from allocator_core.tensors.planning import Lifetime
+from harness import Row, from_samples
+
+
+def arm_nn_size(lifetimes: list[Lifetime]) -> int:
+    """What Arm NN's default, SingleAxisPriorityList, needs.
+
+    From the largest down, a block joins the first bin that is idle throughout its life.
+    A bin holds one block at a time, and is as large as its first.
+    """
+    steps = sorted({step for lower, upper, _ in lifetimes for step in (lower, upper)})
+    bit = {step: 1 << index for index, step in enumerate(steps)}
+    busy_steps: list[int] = []
+    total = 0
+    for lower, upper, size in sorted(lifetimes, key=lambda lifetime: -lifetime[2]):
+        life = bit[upper] - bit[lower]
+        idle = next((index for index, busy in enumerate(busy_steps) if not busy & life), None)
+        if idle is None:
+            busy_steps.append(life)
+            total += size
+        else:
+            busy_steps[idle] |= life
+    return total
+
+
+def omnimalloc_size(lifetimes: list[Lifetime]) -> int:
+    blocks = [
+        omnimalloc.Allocation(i, size, lower, upper)
+        for i, (lower, upper, size) in enumerate(lifetimes)
+    ]
+    return omnimalloc.allocate(omnimalloc.Pool(id=0, allocations=tuple(blocks))).size
+
+
+def generated(count: int) -> dict[str, list[Lifetime]]:
+    random = np.random.default_rng(0)
+    step = np.arange(count)
+    size = 64 * (2 ** random.uniform(0, 16, count)).astype(int)
+    brief = step + 1 + random.geometric(0.2, count)
+    shapes = {
+        "inference": (step, brief),
+        "training": (step, np.where(random.random(count) < 0.4, 2 * count - step, brief)),
+        "all overlapping": (step, count + random.permutation(count)),
+        "random spans": (step, step + random.integers(1, count, count)),
+    }
+    return {name: np.column_stack((*ends, size)).tolist() for name, ends in shapes.items()}
+
+
+def sizes(work: str, peer: str, ours: int, theirs: int, target: float | None) -> Row:
+    return Row(work, peer, ours, theirs, theirs / ours, target=target, unit="B")
+
+
+def greedy_rows(name: str, lifetimes: list[Lifetime]) -> Iterator[Row]:
+    plan = plan_offsets(lifetimes)
+    within_one_percent = 1 / 1.01 if name.startswith("idealloc") else None
+    yield sizes(f"greedy size, {name}", "bound", plan.size, plan.lower_bound, within_one_percent)
+    yield sizes(f"greedy size, {name}", "Arm NN", plan.size, arm_nn_size(lifetimes), 1)
+    if len(lifetimes) >= 1000:
+        yield sizes(
+            f"greedy size, {name}", "omnimalloc", plan.size, omnimalloc_size(lifetimes), None
+        )
+        sides = partial(plan_offsets, lifetimes), partial(omnimalloc_size, lifetimes)
+        ours, theirs = zip(
+            *([timeit.timeit(s, number=1) for s in sides] for _ in range(3)), strict=True
+        )
+        yield from_samples(f"greedy time, {name}", "omnimalloc", list(ours), list(theirs), 2)
+
+
+def growth_rows() -> Iterator[Row]:
+    small, large = generated(20_000), generated(200_000)
+    for name in small:
+        brief, long = (
+            timeit.timeit(partial(plan_offsets, g[name]), number=1) for g in (small, large)
+        )
+        yield Row(f"200,000 blocks, {name}", "10 times 20,000", long, 10 * brief, 10 * brief / long)
+
+
+def run() -> Iterator[Row]:
+    for name, lifetimes in generated(3000).items():
+        yield from greedy_rows(name, lifetimes)
+    yield from growth_rows()
+
+    folder = os.environ.get("ALLOCATOR_CORE_BENCH_DATA")
+    fits = []
+    for path in sorted(Path(folder).glob("plans/*/*.csv")) if folder else []:
+        name, lifetimes = f"{path.parent.name}/{path.stem}", list(read_lifetimes(path).values())
+        capacity = path.stem.partition(".")[2]
+        if capacity.isdigit():
+            size = plan_offsets(lifetimes, strategy="exact").size
+            fits.append(size <= int(capacity))
+            yield sizes(f"exact size, {name}", "capacity", size, int(capacity), None)
+        else:
+            yield from greedy_rows(name, lifetimes)
+    if fits:
+        share = sum(fits) / len(fits)
+        yield Row("exact plans that fit", "all", sum(fits), len(fits), share, None, 9 / 11, "files")

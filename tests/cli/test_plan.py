@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from allocator_core.cli import app
+
+BLOCKS = "id,lower,upper,size\nkept,0,4,100\n=early,0,2,60\nlate,2,4,60\n"
+
+
+@pytest.fixture(autouse=True)
+def _blocks_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("net.csv").write_text(BLOCKS)
+
+
+def plan(*arguments):
+    return CliRunner().invoke(app, ["plan", *arguments])
+
+
+def test_it_prints_the_size_and_writes_the_offsets():
+    result = plan("net.csv", "--alignment", "64")
+    assert "192 bytes (192 B), 0.00% over the lower bound" in result.stdout
+    assert Path("net.offsets.csv").read_text() == (
+        "id,lower,upper,size,offset\nkept,0,4,100,0\n'=early,0,2,60,128\nlate,2,4,60,128\n"
+    )
+
+
+def test_its_output_plans_to_the_same_file():
+    plan("net.csv", "-o", "first.csv")
+    plan("first.csv", "-o", "second.csv")
+    assert Path("first.csv").read_text() == Path("second.csv").read_text()
+
+
+def test_it_never_overwrites_the_input():
+    Path("link.csv").symlink_to("net.csv")
+    result = plan("net.csv", "-o", "link.csv")
+    assert (result.exit_code, Path("net.csv").read_text()) == (1, BLOCKS)
+    assert "is the input file" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.csv"], "absent.csv: No such file"),
+        (["bad.csv"], "bad.csv: line 5: size is 'big'"),
+        (["net.csv", "--strategy", "best"], "not 'best'"),
+        (["net.csv", "-o", "absent/out.csv"], "absent/out.csv: No such file"),
+    ],
+)
+def test_a_failure_names_its_cause_and_writes_nothing(arguments, message):
+    Path("bad.csv").write_text(BLOCKS + "x,0,1,big\n")
+    result = plan(*arguments)
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert not list(Path().glob("*.offsets.csv"))

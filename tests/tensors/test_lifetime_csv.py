@@ -1,0 +1,71 @@
+import csv
+
+import pytest
+
+from allocator_core.tensors.lifetime_csv import read_lifetimes, write_lifetimes
+
+HEADER = "id,lower,upper,size\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "blocks.csv").write_bytes(text.encode(encoding))
+        return read_lifetimes(tmp_path / "blocks.csv")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + "a,0,2,1024\né,1,3,8",
+        "\ufeffID;Lower;Upper;Size\r\na;0;2;1024\r\n;;;\r\né;1;3;8\r\n",
+        "id\tlower\tupper\tsize\ra\t0\t2\t1\u00a0024\ré\t1\t3\t8\r",
+        'Blocks, by size,,\n\nsize, note, upper, lower, "id"\n1024,"x\ny",2,0, a \n8,,3,1,é,\n',
+        HEADER + 'a,0.0,2.00,"1,024"\né,1,3,8\n',
+        HEADER + "a,0E+00,2.000e+00,1.024E+03\né,1,3,8\n",
+        "sep=;\nid;lower;upper;size\na;0,0;2;1.024,00\né;1;3;8\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text):
+    assert list(read(text).items()) == [("a", (0, 2, 1024)), ("é", (1, 3, 8))]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no header"),
+        ("id,lower,upper,bytes\n", "size is missing"),
+        ("id,lower,upper,size,Size\n", "two columns are named size"),
+        (f"title\n{HEADER}\na,2,2,8\n", r"line 4: upper \(2\) must be above"),
+        (HEADER + "a,0,1\n", "line 2: size is empty"),
+        (HEADER + "a,0,1,1,024\n", "line 2: it has 5 cells"),
+        (HEADER + "a,0,1,8\na,0,1,8\n", "line 3: the id 'a' was used before"),
+        (HEADER + "a,0,1,1.000\n", "line 2: size is '1.000'"),
+        (HEADER + "a,0,1,8\nb,1,2,8\nTotal,1,3,16\n", "line 4: it holds the totals"),
+        (HEADER + "a,0,1,1.5\n", "line 2: size is '1.5'"),
+        (HEADER + "a,0,1,1.05E+11\n", "line 2: size is '1.05E"),
+        ("id;lower;upper;size\na;0;1;1,000\n", "line 2: size is '1,000'"),
+        (HEADER + '"a,0,1,8\nb,0,1,8\n', "line 2: lower is empty"),
+        pytest.param("x" * 200_000, "longer than", id="endless line"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_another_encoding_is_named(read):
+    with pytest.raises(ValueError, match="not UTF-8"):
+        read(HEADER, "utf-16")
+
+
+def test_ids_stay_text_and_read_back_the_same(tmp_path):
+    names = ["=1+1", "+a", "-a", "@a", "'=a", "'a", "007", 'a,"b"', "a;=1", "a\r=1", "a\n=1"]
+    path = tmp_path / "out.csv"
+    write_lifetimes(path, [(name, 0, 1, 8) for name in names])
+    with path.open(newline="") as file:
+        assert not any(row[0].startswith(tuple("=+-@")) for row in csv.reader(file))
+    assert '"a;=1"' in path.read_text()
+    assert list(read_lifetimes(path)) == names
