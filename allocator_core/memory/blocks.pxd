@@ -1,0 +1,83 @@
+cimport cython
+
+from allocator_core.memory.heap cimport OffsetHeap, Span
+from allocator_core.memory.size_classes cimport ClassSet, class_units, floor_class
+from allocator_core.memory.timeline cimport Timeline
+
+@cython.final
+cdef class Slab:
+    cdef readonly object storage, host
+    cdef readonly Py_ssize_t size, live, pins
+    cdef readonly Py_ssize_t address
+    cdef readonly bint zero_copy
+    cdef Span first
+    cdef long long last_ticket, merged_ticket, idle_since
+    cdef bint retired, detached, inherited
+
+@cython.final
+cdef class Block:
+    cdef readonly Slab slab
+    cdef readonly Py_ssize_t offset, capacity, size
+    cdef Span span
+    cdef Block next_cached
+    cdef Py_ssize_t holders, pins
+    cdef int size_class
+    cdef long long ticket, written, epoch
+    cdef bint oversized, exposed
+    cdef readonly bint shared
+    cdef list claims
+    cdef object host_newer, device_newer
+
+cdef class BlockCache:
+    cdef readonly Timeline timeline
+    cdef readonly Py_ssize_t unit
+    cdef readonly Py_ssize_t live_bytes, peak_bytes, live_blocks, pinned_bytes, pinned_blocks
+    cdef readonly Py_ssize_t idle_bytes, idle_slabs, most_idle_bytes, most_idle_slabs
+    cdef readonly bint closed
+    cdef bint needs_drain, exact
+    cdef int shift
+    cdef long long epoch, clock
+    cdef list bins, returned, oversized
+    cdef ClassSet filled
+    cdef OffsetHeap heap
+
+    @cython.final
+    cdef int class_of(self, Py_ssize_t size) noexcept
+    @cython.final
+    cdef Py_ssize_t capacity_for(self, Py_ssize_t size) noexcept
+    @cython.final
+    @cython.locals(block=Block)
+    cdef Block take(self, Py_ssize_t size, Py_ssize_t alignment)
+    @cython.final
+    @cython.locals(block=Block)
+    cdef Block _take_from(self, int size_class, Py_ssize_t size, Py_ssize_t alignment)
+    @cython.final
+    cdef void _hand_out(self, Block block, Py_ssize_t size) noexcept
+    @cython.final
+    cdef void drop(self, Block block) noexcept
+    @cython.final
+    cdef void recycle(self, Block block) noexcept
+    @cython.final
+    cdef void leave_slab(self, Slab slab) noexcept
+    @cython.final
+    @cython.locals(block=Block)
+    cdef Block cut(self, Slab slab, Span span, Py_ssize_t size, Py_ssize_t alignment)
+    @cython.final
+    cdef Block carve(self, Py_ssize_t size, Py_ssize_t alignment, bint exhaustive)
+    @cython.final
+    cdef Block borrow(self, Py_ssize_t size, Py_ssize_t alignment)
+    @cython.final
+    @cython.locals(block=Block)
+    cdef void merge_cached(self, bint even_busy) noexcept
+    @cython.final
+    cdef bint _may_merge(self, Block block, bint even_busy) noexcept
+    @cython.final
+    @cython.locals(block=Block, kept=Block)
+    cdef void _sweep(self, bint merge, bint even_busy) noexcept
+    @cython.final
+    @cython.locals(slab=Slab)
+    cdef void detach(self, list slabs, list detached) noexcept
+    @cython.final
+    cdef void pin(self, Block block) noexcept
+    @cython.final
+    cdef void unpin(self, Block block) noexcept

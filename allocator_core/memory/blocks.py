@@ -1,0 +1,290 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: boundscheck=False, wraparound=False
+"""The pool's books: slabs, the blocks cut from them, and the bins of blocks that await reuse.
+
+Nothing here runs Python code, starts the collector or calls a driver or a plugin. So each method
+is atomic under the GIL: it needs no lock, and a finaliser may call it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import cython
+
+from allocator_core.memory.size_classes import CLASS_COUNT
+
+if not cython.compiled:  # the .pxd imports these
+    from allocator_core.memory.heap import OffsetHeap, Span
+    from allocator_core.memory.host import HostMemory
+    from allocator_core.memory.size_classes import ClassSet, class_units, floor_class
+    from allocator_core.memory.storage import Storage
+    from allocator_core.memory.timeline import Timeline
+
+
+@cython.no_gc
+@cython.cclass
+class Slab:
+    """One allocation of the plugin. It is idle while no block of it is live or awaits a drain."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage: Any = storage
+        self.host: HostMemory = storage.memory.host
+        self.address = self.host.address
+        self.size = storage.memory.size
+        self.zero_copy = storage.zero_copy
+        self.first: Span | None = None  # None unless the heap divides this slab
+        self.live = self.pins = 0
+        self.last_ticket = 0  # the last command that used any of it
+        self.merged_ticket = 0  # the last command that used what is now free in the heap
+        self.idle_since = 0
+        self.retired = False  # goes back to the plugin as soon as it is idle
+        self.detached = False  # out of the books, on its way back
+        self.inherited = False  # belongs to the parent of this forked process
+
+
+@cython.no_gc
+@cython.freelist(64)
+@cython.cclass
+class Block:
+    """The bytes behind a region and its subregions. It has one owner at a time."""
+
+    if TYPE_CHECKING:
+        slab: Slab
+        span: Span | None  # None where the block is its whole slab
+        offset: int
+        capacity: int
+        size: int  # as the owner asked
+        size_class: int
+        next_cached: Block | None
+        holders: int  # regions and pins
+        pins: int  # the holders that outlast `close`: arrays and exported buffers
+        ticket: int  # the last command that used it, for this owner or an earlier one
+        written: int  # the last command that wrote it for this owner
+        epoch: int  # if this differs from the cache's, the block is never recycled
+        oversized: bool  # is on the cache's list of that name
+        exposed: bool  # the owner may use it in commands of its own
+        shared: bool  # someone else may read or write its host memory at any time
+        claims: Any  # the open mappings, once there has been one
+        host_newer: Any  # RangeSets, once a copy has to be kept in step
+        device_newer: Any
+
+
+class BlockCache:
+    """Blocks by size class, in front of a heap.
+
+    A block is in exactly one place: with its holders, in a bin, or in `returned`, where it waits
+    for the pool to do what a finaliser may not.
+    """
+
+    def __init__(self, timeline: Timeline, unit: int) -> None:
+        self.timeline = timeline
+        self.unit = unit
+        self.shift = unit.bit_length() - 1
+        self.heap = OffsetHeap(unit)
+        self.bins: list[Block | None] = [None] * CLASS_COUNT
+        self.filled = ClassSet()  # may also list bins that have run empty
+        self.returned: list[Block] = []
+        self.oversized: list[Block] = []
+        self.live_bytes = self.peak_bytes = self.live_blocks = 0
+        self.pinned_bytes = self.pinned_blocks = 0
+        self.idle_bytes = self.idle_slabs = self.most_idle_bytes = self.most_idle_slabs = 0
+        self.epoch = self.clock = 0
+        self.exact = False  # memory is tight, so sizes aren't rounded up to their class
+        self.needs_drain = self.closed = False
+
+    def class_of(self, size: int) -> int:
+        return floor_class((size - 1) >> self.shift) + 1 if size else 1
+
+    def capacity_for(self, size: int) -> int:
+        if self.exact and size:
+            return size
+        return class_units(self.class_of(size)) << self.shift
+
+    def take(self, size: int, alignment: int) -> Block | None:
+        """The hit path."""
+        return self._take_from(self.class_of(size), size, alignment)
+
+    def _take_from(self, size_class: int, size: int, alignment: int) -> Block | None:
+        block = self.bins[size_class]
+        if block is None or block.capacity < size:
+            return None
+        if alignment > self.unit and (block.slab.address + block.offset) & (alignment - 1):
+            return None
+        self.bins[size_class] = block.next_cached
+        block.next_cached = None
+        self._hand_out(block, size)
+        return block
+
+    def _hand_out(self, block: Block, size: int) -> None:
+        block.size = size
+        block.holders = 1
+        block.epoch = self.epoch
+        if not block.slab.live:
+            self.idle_bytes -= block.slab.size
+            self.idle_slabs -= 1
+        block.slab.live += 1
+        self.live_blocks += 1
+        self.live_bytes += size
+        if self.live_bytes > self.peak_bytes:
+            self.peak_bytes = self.live_bytes
+
+    def drop(self, block: Block) -> None:
+        """One holder lets go."""
+        block.holders -= 1
+        if block.holders:
+            return
+        self.live_blocks -= 1
+        self.live_bytes -= block.size
+        if block.exposed:
+            block.ticket = block.slab.last_ticket = self.timeline.issued + 1
+        if block.epoch == self.epoch and not (block.exposed and self.timeline.has_foreign_queues):
+            self.recycle(block)
+        elif not self.closed:
+            self.returned.append(block)
+            self.needs_drain = True
+
+    def pin(self, block: Block) -> None:
+        """Add a holder that outlasts `close`."""
+        if not block.pins:
+            self.pinned_blocks += 1
+            self.pinned_bytes += block.size
+        block.holders += 1
+        block.pins += 1
+        block.slab.pins += 1
+
+    def unpin(self, block: Block) -> None:
+        block.pins -= 1
+        block.slab.pins -= 1
+        if not block.pins:
+            self.pinned_blocks -= 1
+            self.pinned_bytes -= block.size
+        self.drop(block)
+
+    def recycle(self, block: Block) -> None:
+        block.exposed = False
+        block.written = 0
+        if block.host_newer is not None:
+            block.host_newer = block.device_newer = None
+        block.next_cached = self.bins[block.size_class]
+        self.bins[block.size_class] = block
+        self.filled.add(block.size_class)
+        self.leave_slab(block.slab)
+
+    def leave_slab(self, slab: Slab) -> None:
+        slab.live -= 1
+        if not slab.live:
+            self.idle_bytes += slab.size
+            self.idle_slabs += 1
+            self.clock += 1
+            slab.idle_since = self.clock
+            if (
+                slab.retired
+                or self.idle_bytes > self.most_idle_bytes
+                or self.idle_slabs > self.most_idle_slabs
+            ):
+                self.needs_drain = True
+
+    def cut(self, slab: Slab, span: Span | None, size: int, alignment: int) -> Block:
+        """Make a live block of a span, or of the whole slab."""
+        block = Block.__new__(Block)
+        block.slab = slab
+        block.span = span
+        start = 0 if span is None else span.offset
+        padding = -(slab.address + start) & (alignment - 1)
+        block.offset = start + padding
+        block.capacity = (slab.size if span is None else span.size) - padding
+        block.size_class = self.class_of(size)
+        block.ticket = slab.merged_ticket
+        self._hand_out(block, size)
+        return block
+
+    def carve(self, size: int, alignment: int, exhaustive: bool) -> Block | None:
+        """Cut a block from the heap's free space."""
+        capacity = size if exhaustive and size else self.capacity_for(size)
+        span = self.heap.allocate(capacity + alignment - self.unit, exhaustive)
+        return None if span is None else self.cut(span.owner, span, size, alignment)
+
+    def borrow(self, size: int, alignment: int) -> Block | None:
+        """Take a larger cached block whole. Its tail is cut off only if the heap comes to need it.
+
+        So sizes that take turns share one block, with no splitting and merging in between.
+        """
+        size_class = self.filled.first_from(self.class_of(size) + 1)
+        while size_class >= 0 and self.bins[size_class] is None:
+            self.filled.discard(size_class)
+            size_class = self.filled.first_from(size_class)
+        if size_class < 0:
+            return None
+        block = self._take_from(size_class, size, alignment)
+        if block is not None and not block.oversized:
+            block.oversized = True
+            self.oversized.append(block)
+        return block
+
+    def merge_cached(self, even_busy: bool) -> None:
+        """Give the heap the cached blocks and the tails of borrowed ones."""
+        self._sweep(True, even_busy)
+        kept = 0
+        for block in self.oversized:
+            if block.holders and block.span is not None and not block.slab.detached:
+                if not self._may_merge(block, even_busy):
+                    self.oversized[kept] = block
+                    kept += 1
+                    continue
+                padding = block.offset - block.span.offset
+                self.heap.shrink(block.span, padding + self.capacity_for(block.size))
+                block.capacity = block.span.size - padding
+                block.size_class = self.class_of(block.size)
+            block.oversized = False
+        del self.oversized[kept:]
+
+    def _may_merge(self, block: Block, even_busy: bool) -> bool:
+        """Whatever is cut from a busy block's bytes inherits its ticket, and waits in its place."""
+        if block.ticket > self.timeline.completed:
+            if not even_busy:
+                return False
+            block.slab.merged_ticket = max(block.slab.merged_ticket, block.ticket)
+        return True
+
+    def _sweep(self, merge: bool, even_busy: bool) -> None:
+        """Take out of the bins the blocks of detached slabs, and if asked those that can merge."""
+        size_class = self.filled.first_from(0)
+        while size_class >= 0:
+            block = self.bins[size_class]
+            self.bins[size_class] = kept = None
+            while block is not None:
+                following = block.next_cached
+                block.next_cached = None
+                if block.slab.detached:
+                    pass
+                elif merge and block.span is not None and self._may_merge(block, even_busy):
+                    self.heap.free(block.span)
+                else:
+                    if kept is None:
+                        self.bins[size_class] = block
+                    else:
+                        kept.next_cached = block
+                    kept = block
+                block = following
+            if kept is None:
+                self.filled.discard(size_class)
+            size_class = self.filled.first_from(size_class + 1)
+
+    def detach(self, slabs: list[Slab], detached: list[Slab]) -> None:
+        """Take out of the books those of `slabs` that are unused, and add them to `detached`."""
+        cached = False
+        for slab in slabs:
+            if slab.detached or (slab.pins if self.closed else slab.live):
+                continue
+            slab.detached = True
+            detached.append(slab)
+            if not slab.live:
+                self.idle_bytes -= slab.size
+                self.idle_slabs -= 1
+            cached = cached or slab.first is not None or not slab.retired
+            if slab.first is not None:
+                self.heap.remove_range(slab.first)
+                slab.first = None
+        if cached:
+            self._sweep(False, False)

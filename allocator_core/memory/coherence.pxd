@@ -1,0 +1,15 @@
+cimport cython
+
+from allocator_core.memory.blocks cimport Block
+from allocator_core.memory.pool cimport Pool
+
+cdef int track(Block block) except -1
+cdef int set_ticket(Block block, long long ticket) except -1
+cdef int mark_newer(Block block, Py_ssize_t start, Py_ssize_t stop, bint on_host) except -1
+cdef list download(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop)
+cdef int upload(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
+cdef int write_back(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
+cdef int publish(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
+cdef int catch_up_with_owner(Pool pool, Block block) except -1
+cdef object last_event(Pool pool, Block block)
+cpdef count_copy(Pool pool, Py_ssize_t size, str cause)

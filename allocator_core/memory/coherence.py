@@ -1,0 +1,110 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Keeps the host's and the device's copy of a block in step, where they are not the same bytes.
+
+A byte is newer on the host, newer on the device, or neither, and moves only when the other side
+needs it. Offsets count from the start of the block. Callers hold the timeline's lock.
+"""
+
+from __future__ import annotations
+
+import cython
+
+from allocator_core.errors import MappingError, format_bytes
+from allocator_core.memory.ranges import RangeSet
+
+if not cython.compiled:  # the .pxd imports these
+    from allocator_core.memory.blocks import Block
+    from allocator_core.memory.pool import Pool
+    from allocator_core.memory.timeline import Event
+
+
+def count_copy(pool: Pool, size: int, cause: str) -> None:
+    """Every copy is announced here first. `cause` completes "copying 4 KiB ..."."""
+    if pool.require_zero_copy:
+        raise MappingError(f"require_zero_copy=True forbids copying {format_bytes(size)} {cause}.")
+    pool.copied_bytes += size
+
+
+def track(block: Block) -> int:
+    if block.host_newer is None:
+        block.host_newer, block.device_newer = RangeSet(), RangeSet()
+    return 0
+
+
+def set_ticket(block: Block, ticket: int) -> int:
+    block.ticket = ticket
+    block.slab.last_ticket = max(block.slab.last_ticket, ticket)
+    return 0
+
+
+def last_event(pool: Pool, block: Block) -> Event | None:
+    """The event of the block's last command, unless that is over."""
+    return None if pool.timeline.reached(block.ticket) else pool.timeline.event_for(block.ticket)
+
+
+def mark_newer(block: Block, start: int, stop: int, on_host: bool) -> int:
+    if not block.slab.zero_copy:
+        track(block)
+        block.host_newer.assign(start, stop, on_host)
+        block.device_newer.assign(start, stop, not on_host)
+    return 0
+
+
+def download(pool: Pool, block: Block, start: int, stop: int) -> list[Event]:
+    """Start bringing a range up to date on the host."""
+    events = []
+    track(block)
+    for first, last in block.device_newer.within(start, stop):
+        count_copy(pool, last - first, "from the device")
+        after = last_event(pool, block)
+        event = block.slab.storage.download(block.offset + first, last - first, after)
+        block.device_newer.assign(first, last, False)
+        if event is not None:
+            events.append(event)
+    return events
+
+
+def upload(pool: Pool, block: Block, start: int, stop: int) -> int:
+    """Start bringing a range up to date on the device, ahead of the next command."""
+    track(block)
+    if block.shared:
+        # Its other users write without telling us.
+        mark_newer(block, start, stop, True)
+    for first, last in block.host_newer.within(start, stop):
+        count_copy(pool, last - first, "to the device")
+        # The map that made these bytes newer has already waited for their last command.
+        after = last_event(pool, block) if block.shared else None
+        pool.timeline.require(block.slab.storage.upload(block.offset + first, last - first, after))
+        block.host_newer.assign(first, last, False)
+    return 0
+
+
+def write_back(pool: Pool, block: Block, start: int, stop: int) -> int:
+    """Download for the other users of a shared block, who never map it."""
+    events = download(pool, block, start, stop)
+    if events:
+        pool.timeline.prerequisites += events
+        set_ticket(block, pool.timeline.mark())
+    return 0
+
+
+def publish(pool: Pool, block: Block, start: int, stop: int) -> int:
+    """Make a range ready for the owner's own commands, on any known queue."""
+    if not block.slab.zero_copy:
+        upload(pool, block, start, stop)
+    if pool.timeline.prerequisites:
+        set_ticket(block, pool.timeline.mark())
+    pool.timeline.publish(block.ticket)
+    return 0
+
+
+def catch_up_with_owner(pool: Pool, block: Block) -> int:
+    """Account for an owner's own commands, which may have written anything that was uploaded."""
+    set_ticket(block, pool.timeline.join())
+    block.written = block.ticket
+    if not block.slab.zero_copy:
+        track(block)
+        block.device_newer.assign(0, block.size, True)
+        for first, last in block.host_newer.within(0, block.size):
+            block.device_newer.assign(first, last, False)
+    return 0

@@ -1,0 +1,143 @@
+"""Memory that this process can address: a buffer object, an address, or a mapping of ours."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import struct
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = 2 << 20
+
+# Python's own mmap duplicates the descriptor, which would halve how many regions can be open.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_MAP_FIXED = 0x10
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+
+_DMA_BUF_IOCTL_SYNC = 0x40086200
+_DMA_BUF_MAGIC = 0x444D4142
+_SYNC_DIRECTION = {"r": 1, "discard": 2, "rw": 3}
+_SYNC_END = 4
+
+
+class HostMemory:
+    """`size` bytes at `address`, valid until `close`."""
+
+    def __init__(
+        self,
+        address: int,
+        size: int,
+        release: Callable[[], object] | None = None,
+        dma_buf: int | None = None,
+    ) -> None:
+        self.address = address
+        self.size = size
+        self.dma_buf = dma_buf
+        """The descriptor, if these bytes are a real dma-buf, whose caches need syncing."""
+        self._release = release
+
+    def array(self, offset: int, size: int) -> NDArray[np.uint8]:
+        """A view for the framework's and backends' own use. It keeps nothing alive."""
+        layout = {"data": (self.address + offset, False), "shape": (size,), "typestr": "|u1"}
+        return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+    def begin_access(self, mode: str) -> None:
+        if self.dma_buf is not None:
+            _sync(self.dma_buf, _SYNC_DIRECTION[mode])
+
+    def end_access(self, mode: str) -> None:
+        if self.dma_buf is not None:
+            _sync(self.dma_buf, _SYNC_DIRECTION[mode] | _SYNC_END)
+
+    def close(self) -> None:
+        release, self._release = self._release, None
+        if release is not None:
+            release()
+
+
+def export_buffer(owner: Any) -> HostMemory:
+    """Hold a buffer object's memory in place. `TypeError` unless it is plain and writable."""
+    view = memoryview(owner)
+    try:
+        if view.readonly or not view.contiguous:
+            raise TypeError("it is read-only" if view.readonly else "it is not contiguous")
+        array = np.asarray(view)
+        if array.dtype.hasobject:
+            raise TypeError("it holds Python objects")
+    except BaseException:
+        view.release()
+        raise
+    # The array exports the view in turn, so dropping both is what lets go of the owner.
+    holders = [array, view]
+    return HostMemory(array.__array_interface__["data"][0], view.nbytes, holders.clear)
+
+
+def map_anonymous(size: int, alignment: int = PAGE) -> HostMemory:
+    """Private pages, which cost nothing until they are touched."""
+    large = size >= HUGE_PAGE
+    base, length, address = _reserve(
+        size, max(alignment, HUGE_PAGE if large else PAGE), _READ_WRITE
+    )
+    if large:
+        _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
+    return HostMemory(address, size, lambda: _libc.munmap(base, length))
+
+
+def map_descriptor(descriptor: int, size: int, alignment: int = PAGE) -> HostMemory:
+    """Map a descriptor's first `size` bytes shared. It must stay open as long as the mapping."""
+    if alignment <= PAGE:
+        base = address = _map(0, size, _READ_WRITE, mmap.MAP_SHARED, descriptor)
+        length = size
+    else:
+        base, length, address = _reserve(size, alignment, 0)
+        try:
+            _map(address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
+        except BaseException:
+            _libc.munmap(base, length)
+            raise
+    dma_buf = descriptor if is_dma_buf(descriptor) else None
+    return HostMemory(address, size, lambda: _libc.munmap(base, length), dma_buf)
+
+
+def is_dma_buf(descriptor: int) -> bool:
+    # f_type leads `struct statfs`, and `os.fstatvfs` leaves it out.
+    status = (ctypes.c_long * 32)()
+    return bool(_libc.fstatfs(descriptor, status) == 0 and status[0] == _DMA_BUF_MAGIC)
+
+
+def _reserve(size: int, alignment: int, protection: int) -> tuple[int, int, int]:
+    """Map enough for `size` aligned bytes. Return the start, the length and the aligned address."""
+    length = size + alignment - PAGE
+    base = _map(0, length, protection, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    return base, length, base + -base % alignment
+
+
+def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return mapped
+
+
+def _sync(descriptor: int, flags: int) -> None:
+    while True:
+        try:
+            fcntl.ioctl(descriptor, _DMA_BUF_IOCTL_SYNC, struct.pack("=Q", flags))
+        except OSError as error:
+            # The kernel's documentation asks callers to restart on these two.
+            if error.errno not in (errno.EINTR, errno.EAGAIN):
+                raise
+        else:
+            return

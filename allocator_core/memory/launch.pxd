@@ -1,0 +1,19 @@
+cimport cython
+
+from allocator_core.memory.blocks cimport Block
+from allocator_core.memory.coherence cimport (
+    mark_newer, set_ticket, upload, write_back
+)
+from allocator_core.memory.mapping cimport refuse_overlap
+from allocator_core.memory.pool cimport Pool
+from allocator_core.memory.region cimport MemoryRegion
+
+cpdef Py_ssize_t lead(MemoryRegion region) except -1
+cpdef bint overlap(MemoryRegion first, MemoryRegion second) except -1
+
+@cython.locals(region=MemoryRegion)
+cpdef bint check_regions(Pool pool, list regions) except -1
+
+@cython.locals(region=MemoryRegion, block=Block, index=Py_ssize_t)
+cpdef run_command(Pool pool, object command, list regions, list writes)
+cpdef host_memory(MemoryRegion region)

@@ -1,0 +1,106 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Device access: the book-keeping around one command on some regions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cython
+
+if not cython.compiled:  # the .pxd imports these
+    from collections.abc import Callable
+
+    from allocator_core.memory.coherence import mark_newer, set_ticket, upload, write_back
+    from allocator_core.memory.mapping import refuse_overlap
+    from allocator_core.memory.pool import Pool
+    from allocator_core.memory.region import MemoryRegion
+    from allocator_core.memory.timeline import Event
+
+
+def lead(region: MemoryRegion) -> int:
+    """How many bytes the region starts past an offset at which the device can make a view."""
+    offset = region.require_live().offset + region.start
+    return offset & (region.pool.view_alignment - 1) if region.size else 0
+
+
+def overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
+    return (
+        first.block is second.block
+        and first.start < second.start + second.size
+        and second.start < first.start + first.size
+    )
+
+
+def check_regions(pool: Pool, regions: list[MemoryRegion]) -> bool:
+    """Raise unless a command may use these regions now. Tell whether none has a lead."""
+    pool.prepare()
+    aligned = True
+    for region in regions:
+        block = region.require_live()
+        if region.pool is not pool:
+            raise ValueError(f"{region} belongs to another backend")
+        refuse_overlap(block, region.start, region.start + region.size, True, "launch on")
+        if lead(region):
+            aligned = False
+    return aligned
+
+
+def run_command(
+    pool: Pool,
+    command: Callable[[list[Any]], Event | None],
+    regions: list[MemoryRegion],
+    writes: list[bool],
+) -> None:
+    """Call `command` with a view of each region, begun `lead` bytes early (None if empty).
+
+    The caller holds the timeline's lock and has checked the regions.
+    """
+    timeline = pool.timeline
+    blocks = []
+    views: list[Any] = []
+    exposed = False
+    try:
+        for region in regions:
+            # A finaliser that runs in the middle of this may free the region.
+            block = region.require_live()
+            block.holders += 1
+            blocks.append(block)
+            exposed = exposed or block.exposed
+            if not region.size:
+                views.append(None)
+                continue
+            early = lead(region)
+            offset = block.offset + region.start - early
+            views.append(block.slab.storage.view(offset, region.size + early))
+        exposed = exposed and timeline.has_foreign_queues
+        if exposed:
+            timeline.prerequisites += timeline.mark_foreign_queues()
+        for index in range(len(blocks)):
+            region, block = regions[index], blocks[index]
+            if not block.slab.zero_copy:
+                upload(pool, block, region.start, region.start + region.size)
+                # Covers the upload even if a later one raises.
+                set_ticket(block, timeline.issued + 1)
+
+        ticket = timeline.issue()
+        for index in range(len(blocks)):
+            region, block = regions[index], blocks[index]
+            set_ticket(block, ticket)
+            if writes[index]:
+                block.written = ticket
+                mark_newer(block, region.start, region.start + region.size, False)
+        timeline.record(ticket, command(views))
+
+        for index in range(len(blocks)):
+            region, block = regions[index], blocks[index]
+            if block.shared and not block.slab.zero_copy:
+                write_back(pool, block, region.start, region.start + region.size)
+        if exposed:
+            timeline.publish(ticket)
+    finally:
+        for block in blocks:
+            pool.drop(block)
+
+
+def host_memory(region: MemoryRegion) -> Any:
+    return region.require_live().slab.host

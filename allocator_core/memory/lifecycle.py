@@ -1,0 +1,66 @@
+"""What happens to pools at a fork, at exit, and when their last holder goes."""
+
+import _thread
+import atexit
+import os
+import sys
+import time
+from typing import Protocol
+
+from allocator_core.memory.unraisable import call_unraisably
+
+_PATIENCE_SECONDS = 0.05
+
+
+class _Pool(Protocol):
+    def close(self) -> None: ...
+    def release_unpinned(self, wait: bool) -> bool: ...
+    def stop_recycling_live_blocks(self) -> None: ...
+    def disown_in_child(self) -> None: ...
+
+
+open_pools: set[_Pool] = set()
+"""Pools that hold memory. These references keep the collector off plugins that still have some."""
+
+
+def release_from_finaliser(pool: _Pool) -> None:
+    """Give back a closed pool's memory, leaving any long wait for the device to a thread."""
+    if sys.is_finalizing():
+        pool.release_unpinned(False)
+        return
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not pool.release_unpinned(False):
+        if time.monotonic() > deadline:
+            # `threading` takes locks that the interrupted code may hold.
+            _thread.start_new_thread(_release_when_done, (pool,))
+            return
+        time.sleep(0.0001)
+
+
+def _release_when_done(pool: _Pool) -> None:
+    # Polling, because a thread inside the driver at exit would abort the process.
+    while not pool.release_unpinned(False):
+        time.sleep(0.002)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A kernel that outlives the interpreter would run on memory that is gone."""
+    for pool in list(open_pools):
+        pool.close()
+        call_unraisably(pool.release_unpinned, True)
+
+
+def _at_fork() -> None:
+    for pool in list(open_pools):
+        pool.stop_recycling_live_blocks()
+
+
+def _in_child() -> None:
+    _at_fork()
+    for pool in list(open_pools):
+        pool.disown_in_child()
+
+
+# Both before and after, since other threads can allocate between the first call and the fork.
+os.register_at_fork(before=_at_fork, after_in_parent=_at_fork, after_in_child=_in_child)

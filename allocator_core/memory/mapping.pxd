@@ -1,0 +1,49 @@
+cimport cython
+
+from allocator_core.memory.blocks cimport Block
+from allocator_core.memory.coherence cimport (
+    catch_up_with_owner, download, last_event, mark_newer, publish, set_ticket
+)
+from allocator_core.memory.pool cimport Pool
+
+@cython.final
+cdef class Claim:
+    cdef Pool pool
+    cdef Block block
+    cdef Py_ssize_t start, stop
+    cdef str mode
+    cdef long long ticket
+    cdef list transfers
+    cdef bint writes, is_open, is_ready
+    cdef object array
+
+    @cython.locals(other=Claim)
+    cdef int begin(self) except -1
+    cdef int wait(self) except -1
+    cpdef end(self)
+
+@cython.locals(claim=Claim)
+cdef int refuse_overlap(Block block, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
+
+@cython.locals(claim=Claim)
+cdef Claim open_claim(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop, str mode)
+
+@cython.final
+cdef class Pin:
+    cdef Pool pool
+    cdef Block block
+    cdef object keep
+    cdef Py_ssize_t start, size
+    cdef bint writable
+    cdef Claim claim
+
+@cython.locals(pin=Pin)
+cdef Pin make_pin(Pool pool, Block block, Py_ssize_t start, Py_ssize_t size)
+
+@cython.final
+cdef class Mapping:
+    cdef Claim claim
+    cdef Pin pin
+    cdef object info, taken
+
+cdef object make_array(Pin pin, object info)

@@ -1,0 +1,255 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Host access: who has which bytes mapped, and the arrays that keep them alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import cython
+import numpy as np
+from cython.cimports.cpython.buffer import PyBuffer_FillInfo
+
+from allocator_core.errors import MappingError
+from allocator_core.memory import lifecycle
+
+if not cython.compiled:  # the .pxd imports these
+    from numpy.typing import NDArray
+
+    from allocator_core.memory.blocks import Block
+    from allocator_core.memory.coherence import (
+        catch_up_with_owner,
+        download,
+        last_event,
+        mark_newer,
+        publish,
+        set_ticket,
+    )
+    from allocator_core.memory.pool import Pool
+    from allocator_core.memory.timeline import Event
+
+_BYTE = np.dtype(np.uint8)
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Claim:
+    """The host's use of a range of a block, from `map` to `unmap`."""
+
+    if TYPE_CHECKING:
+        pool: Pool
+        block: Block
+        start: int
+        stop: int
+        mode: str
+        writes: bool
+        ticket: int
+        transfers: list[Event]
+        is_open: bool
+        is_ready: bool  # the host may touch the bytes
+        array: weakref.ref[NDArray[Any]] | None
+
+    def begin(self) -> int:
+        """Start whatever must happen before the host looks."""
+        pool, block = self.pool, self.block
+        if block.exposed:
+            catch_up_with_owner(pool, block)
+        self.ticket = block.ticket
+        self.transfers = []
+        if block.slab.zero_copy:
+            if self.start < self.stop:
+                event = block.slab.storage.map(
+                    block.offset + self.start,
+                    self.stop - self.start,
+                    self.mode,
+                    last_event(pool, block),
+                )
+                if event is not None:
+                    self.transfers.append(event)
+        elif pool.require_zero_copy:
+            raise MappingError(
+                f"require_zero_copy=True forbids mapping memory of {pool.upstream.name!r} here: "
+                "the host and this device don't share it, so it would be copied."
+            )
+        elif self.mode != "discard":
+            self.transfers = download(pool, block, self.start, self.stop)
+            # Another reader's download of the same bytes may still be on its way.
+            for other in block.claims:
+                if other.start < self.stop and self.start < other.stop:
+                    self.transfers += other.transfers
+        return 0
+
+    def wait(self) -> int:
+        """Called without the lock, so that other threads go on meanwhile."""
+        timeline = self.pool.timeline
+        # Transfers follow the commands, so waiting for them first saves a wake-up.
+        for event in self.transfers:
+            timeline.wait_quietly(event)
+        timeline.settle(self.ticket)
+        with timeline.lock:
+            if not self.is_open:
+                raise MappingError("the region was unmapped or freed before its array was ready.")
+            if not self.is_ready:
+                if timeline.unreported is not None or timeline.failures:
+                    timeline.report(0 if self.mode == "discard" else self.block.written)
+                for event in self.transfers:
+                    timeline.is_done(event)
+                self.block.slab.host.begin_access(self.mode)
+                self.is_ready = True
+        return 0
+
+    def end(self) -> None:
+        """Never waits for the device."""
+        pool, block = self.pool, self.block
+        with pool.timeline.lock:
+            if not self.is_open:
+                return
+            self.is_open = False
+            block.claims.remove(self)
+            del pool.claims[self]
+            array = None if self.array is None else self.array()
+            if array is not None:
+                array.setflags(write=False)
+            if pool.orphaned:
+                return
+            if self.is_ready and self.writes:
+                mark_newer(block, self.start, self.stop, True)
+                if self.stop - self.start == block.size:
+                    block.written = 0
+            if block.slab.zero_copy and self.start < self.stop:
+                pool.timeline.require(
+                    block.slab.storage.unmap(
+                        block.offset + self.start, self.stop - self.start, self.mode
+                    )
+                )
+            if not self.is_ready and self.transfers:
+                pool.timeline.prerequisites += self.transfers
+                # If one of them fails, so does this marker, and the next reader hears of it.
+                set_ticket(block, pool.timeline.mark())
+                block.written = block.written and block.ticket
+            if self.is_ready:
+                block.slab.host.end_access(self.mode)
+            if block.exposed:
+                publish(pool, block, self.start, self.stop)
+
+
+def refuse_overlap(block: Block, start: int, stop: int, writes: bool, action: str) -> int:
+    if block.claims:
+        for claim in block.claims:
+            if max(start, claim.start) < min(stop, claim.stop) and (writes or claim.writes):
+                raise MappingError(
+                    f"cannot {action} bytes {start} to {stop}: bytes {claim.start} to {claim.stop} "
+                    f"are mapped {claim.mode!r}. Unmap them first."
+                )
+    return 0
+
+
+def open_claim(pool: Pool, block: Block, start: int, stop: int, mode: str) -> Claim:
+    claim = Claim.__new__(Claim)
+    claim.pool = pool
+    claim.block = block
+    claim.start = start
+    claim.stop = stop
+    claim.mode = mode
+    claim.writes = mode != "r"
+    if block.claims is None:
+        block.claims = []
+    refuse_overlap(block, start, stop, claim.writes, "map")
+    claim.begin()
+    claim.is_open = True
+    block.claims.append(claim)
+    pool.claims[claim] = None
+    return claim
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Pin:
+    """Keeps a block's memory in place. It is an array's base, so it offers no way to let go."""
+
+    if TYPE_CHECKING:
+        pool: Pool
+        block: Block
+        start: int
+        size: int
+        writable: bool
+        claim: Claim | None  # if set, the bytes are writable only while it is open
+        keep: object
+
+    @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
+    def __getbuffer__(self, view: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
+        address = self.block.slab.address + self.block.offset + self.start
+        writable = self.writable and (self.claim is None or self.claim.is_open)
+        PyBuffer_FillInfo(
+            view, self, cython.cast(cython.p_void, address), self.size, not writable, flags
+        )
+
+    def __dealloc__(self) -> None:
+        if self.block is not None:
+            if self.pool.closed and self.block.exposed:
+                self.pool.unseen_work = True
+            self.pool.unpin(self.block)
+            if self.pool.closed and not self.block.slab.pins:
+                lifecycle.release_from_finaliser(self.pool)
+
+
+def make_pin(pool: Pool, block: Block, start: int, size: int) -> Pin:
+    pin = Pin.__new__(Pin)
+    pool.pin(block)
+    pin.pool = pool
+    pin.block = block
+    pin.start = start
+    pin.size = size
+    pin.writable = True
+    return pin
+
+
+def make_array(pin: Any, info: Any) -> NDArray[Any]:
+    if info is None:
+        return np.ndarray(pin.size, _BYTE, pin)
+    return np.ndarray(info.shape, info.dtype, pin, info.offset, info.strides)
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Mapping:
+    """What `map` returns. Take the ndarray with `with`, which also unmaps, or from `array`."""
+
+    if TYPE_CHECKING:
+        claim: Claim
+        pin: Any
+        info: Any
+        taken: NDArray[Any] | None
+
+    def __init__(self) -> None:
+        raise TypeError("a Mapping comes from region.map() or tensor.map()")
+
+    @property
+    def array(self) -> NDArray[Any]:
+        """The mapped memory. It turns read-only at unmap, and keeps its memory alive."""
+        if self.claim is None or not self.claim.is_open:
+            raise MappingError("this mapping has ended. Map the region again.")
+        if self.taken is None:
+            if not self.claim.is_ready:
+                self.claim.wait()
+            self.taken = make_array(self.pin, self.info)
+            self.claim.array = weakref.ref(self.taken)
+            if not self.claim.writes or not self.claim.is_open:
+                self.pin.writable = False
+                self.taken.setflags(write=False)
+        return self.taken
+
+    def __enter__(self) -> NDArray[Any]:
+        try:
+            return self.array
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self.claim is not None:
+            self.claim.end()
+        self.taken = self.pin = None

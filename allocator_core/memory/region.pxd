@@ -1,0 +1,28 @@
+cimport cython
+
+from allocator_core.memory.blocks cimport Block
+from allocator_core.memory.coherence cimport catch_up_with_owner, publish, write_back
+from allocator_core.memory.mapping cimport (
+    Claim, Mapping, Pin, make_array, make_pin, open_claim
+)
+from allocator_core.memory.pool cimport Pool
+
+@cython.final
+cdef class MemoryRegion:
+    cdef Block block
+    cdef Pool pool
+    cdef readonly object _backend
+    cdef Py_ssize_t start
+    cdef readonly Py_ssize_t size
+    cdef Claim claim
+    cdef object __weakref__
+
+    cdef Block require_live(self)
+    @cython.locals(mapping=Mapping)
+    cpdef Mapping _map(self, object mode, bint blocking, object info)
+
+@cython.locals(region=MemoryRegion)
+cdef MemoryRegion make_region(Pool pool, object backend, Block block, Py_ssize_t start, Py_ssize_t size)
+
+cdef class RegionSource:
+    cdef public Pool _pool

@@ -1,0 +1,252 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Memory regions, and the compiled `allocate` that hands them out."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import cython
+from cython.cimports.cpython.long import PyLong_AsLongAndOverflow
+
+from allocator_core.errors import AllocatorError, MappingError, RegionFreedError, format_bytes
+from allocator_core.memory.arguments import byte_count, checked_alignment
+from allocator_core.memory.upstream import DESCRIPTOR_SOURCES
+
+if not cython.compiled:  # the .pxd imports these
+    from numpy.typing import NDArray
+
+    from allocator_core.contract import MemorySource
+    from allocator_core.memory.blocks import Block
+    from allocator_core.memory.coherence import catch_up_with_owner, publish, write_back
+    from allocator_core.memory.mapping import Claim, Mapping, make_array, make_pin, open_claim
+    from allocator_core.memory.pool import Pool
+
+_MODES = ("rw", "r", "discard")
+
+
+@cython.no_gc
+@cython.freelist(64)
+@cython.cclass
+class MemoryRegion:
+    """Bytes from a backend's allocator. Dropping the last reference frees them.
+
+    Arrays, subregions, exported buffers and queued commands keep the memory alive for as long as
+    they need it, whatever happens to the region.
+    """
+
+    if TYPE_CHECKING:
+        size: int
+        block: Any  # None once freed
+        pool: Pool
+        start: int
+        claim: Claim | None
+        _backend: Any
+
+    def __init__(self) -> None:
+        raise TypeError("a MemoryRegion comes from a backend: call backend.allocate(size)")
+
+    def __dealloc__(self) -> None:
+        if self.block is None:
+            return
+        if self.claim is not None and self.claim.is_open:
+            self.pool.abandoned.append((self.claim, self.block))
+            self.pool.needs_drain = True
+        else:
+            self.pool.drop(self.block)
+
+    def require_live(self) -> Block:
+        if self.block is None or self.pool.closed:
+            when = "has been freed" if self.block is None else "was freed when its backend closed"
+            raise RegionFreedError(f"this region of {format_bytes(self.size)} {when}.")
+        block: Block = self.block
+        return block
+
+    @property
+    def source(self) -> MemorySource:
+        """The kind of memory behind the region."""
+        source: MemorySource = self.require_live().slab.storage.memory.source
+        return source
+
+    @property
+    def zero_copy(self) -> bool:
+        """Whether the host and the device were found to work on the same bytes."""
+        return self.require_live().slab.zero_copy
+
+    @property
+    def address(self) -> int | None:
+        """Where the host sees the first byte, or None unless the region is mapped."""
+        if self.claim is None or not self.claim.is_open:
+            return None
+        if not self.claim.is_ready:
+            self.claim.wait()
+        return self.claim.block.slab.address + self.claim.block.offset + self.start
+
+    def map(self, mode: str = "rw", blocking: bool = True) -> Mapping:
+        """Give the host access, as an array of bytes, once the commands on the region are done.
+
+        `mode` is `"r"`, `"rw"`, or `"discard"` for a caller who overwrites every byte. With
+        `blocking=False` the work starts now and the wait comes when the array is first taken.
+        """
+        return self._map(mode, blocking, None)
+
+    def _map(self, mode: Any, blocking: bool, info: Any) -> Mapping:
+        if mode not in _MODES:
+            raise ValueError(f"mode must be 'r', 'rw' or 'discard', not {mode!r}")
+        self.require_live()
+        with self.pool.timeline.lock:
+            self.pool.prepare()
+            block = self.require_live()
+            if self.claim is not None and self.claim.is_open:
+                raise MappingError(f"this region is already mapped {self.claim.mode!r}. Unmap it.")
+            size = self.size if info is None else info.nbytes
+            if size > self.size:
+                raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
+            mapping = Mapping.__new__(Mapping)
+            mapping.pin = make_pin(self.pool, block, self.start, size)
+            self.claim = open_claim(self.pool, block, self.start, self.start + size, str(mode))
+            mapping.claim = mapping.pin.claim = self.claim
+            mapping.pin.keep = self
+            mapping.info = info
+        if blocking:
+            try:
+                mapping.claim.wait()
+            except BaseException:
+                mapping.claim.end()
+                raise
+        return mapping
+
+    def unmap(self) -> None:
+        """End host access. Does nothing if the region isn't mapped."""
+        if self.claim is not None:
+            self.claim.end()
+
+    def subregion(self, offset: SupportsIndex, size: SupportsIndex) -> MemoryRegion:
+        """A region on part of these bytes. It stays valid after this one is freed."""
+        first, count = byte_count(offset, "offset"), byte_count(size, "size")
+        if first + count > self.size:
+            raise ValueError(f"bytes {first} to {first + count} exceed a region of {self.size}")
+        block = self.require_live()
+        block.holders += 1
+        return make_region(self.pool, self._backend, block, self.start + first, count)
+
+    def free(self) -> None:
+        """Unmap and let go of the memory. Optional, and harmless twice."""
+        if self.block is None:
+            return
+        with self.pool.timeline.lock:
+            self.unmap()
+            block, self.block = self.block, None
+            if block is not None:
+                self.pool.drop(block)
+            self.claim = None
+            if self.pool.needs_drain:
+                self.pool.drain()
+        self._backend = None
+
+    def cl_buffer(self, queue: Any) -> Any:
+        """A `pyopencl.Buffer` for commands of your own on `queue`. While held, it keeps the memory.
+
+        Those commands follow the backend's earlier ones, and `map` and reuse wait for them.
+        """
+        self.require_live()
+        return self._backend.export_cl_buffer(self, queue)
+
+    def fileno(self) -> int:
+        """The region's descriptor, borrowed. Its memory is shared from now on and never reused."""
+        with self.pool.timeline.lock:
+            block = self.require_live()
+            self.pool.prepare()
+            memory = block.slab.storage.memory
+            if memory.source not in DESCRIPTOR_SOURCES:
+                raise AllocatorError(
+                    f"{memory.source.name} memory has no descriptor. "
+                    "Open the backend with an allocator such as 'memfd'."
+                )
+            if self.size != block.size:
+                raise AllocatorError(
+                    "a subregion has no descriptor of its own, and its parent's would show more."
+                )
+            descriptor: int = memory.handle
+            if block.shared:
+                return descriptor
+            if block.exposed:
+                catch_up_with_owner(self.pool, block)
+            if not block.slab.zero_copy:
+                write_back(self.pool, block, 0, block.size)
+            self.pool.timeline.settle(block.ticket)
+            self.pool.timeline.report(block.written)
+            if block.capacity > block.size:
+                memory.host.begin_access("rw")
+                memory.host.array(block.size, block.capacity - block.size).fill(0)
+                memory.host.end_access("rw")
+            block.shared = True
+            block.epoch = -1
+            return descriptor
+
+    def _expose(self) -> tuple[Any, object]:
+        """Ready the region for its owner's own commands. Return its view and a pin."""
+        with self.pool.timeline.lock:
+            block = self.require_live()
+            self.pool.prepare()
+            offset = block.offset + self.start
+            if not self.size or offset & (self.pool.view_alignment - 1):
+                raise ValueError(
+                    f"the device can't make a buffer of {self.size} bytes at offset {self.start}: "
+                    f"it needs 1 byte or more, at a multiple of {self.pool.view_alignment}."
+                )
+            publish(self.pool, block, self.start, self.start + self.size)
+            block.exposed = True
+            return block.slab.storage.view(offset, self.size), make_pin(self.pool, block, 0, 0)
+
+    def _array(self, info: Any) -> NDArray[Any]:
+        """The bytes with no mapping, for a backend whose device is the host."""
+        return make_array(make_pin(self.pool, self.require_live(), self.start, self.size), info)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a MemoryRegion can't be pickled or copied")
+
+    def __repr__(self) -> str:
+        if self.block is None or self.pool.closed:
+            return f"<MemoryRegion of {self.size} bytes, freed>"
+        mapped = f", mapped {self.claim.mode!r}" if self.claim and self.claim.is_open else ""
+        return f"<MemoryRegion of {self.size} bytes, {self.source.name}{mapped}>"
+
+
+def make_region(pool: Pool, backend: Any, block: Block, start: int, size: int) -> MemoryRegion:
+    """Wrap a block for which the caller has already counted a holder."""
+    region = MemoryRegion.__new__(MemoryRegion)
+    region.block = block
+    region.pool = pool
+    region._backend = backend
+    region.start = start
+    region.size = size
+    return region
+
+
+class RegionSource:
+    """The compiled base of `Backend`, so that a cache hit runs no Python code."""
+
+    if TYPE_CHECKING:
+        _pool: Pool
+
+    def allocate(self, size: SupportsIndex, alignment: SupportsIndex = 0) -> MemoryRegion:
+        """A region of `size` bytes with unspecified contents, aligned as the device needs.
+
+        `alignment`, a power of two, asks for more. Raises `OutOfMemoryError` at exhaustion.
+        """
+        pool = self._pool
+        if pool is None:
+            raise TypeError(f"{type(self).__name__}.__init__ must call Backend.__init__")
+        overflow = cython.declare(cython.int, 0)
+        count = boundary = cython.cast(cython.long, -1)
+        if type(size) is int and type(alignment) is int:
+            count = PyLong_AsLongAndOverflow(size, cython.address(overflow))
+            boundary = PyLong_AsLongAndOverflow(alignment, cython.address(overflow))
+        if count < 0 or boundary < 0 or boundary & (boundary - 1) or boundary >> 30:
+            size, boundary = byte_count(size, "size"), checked_alignment(alignment)
+            pool.refuse_impossible(size)
+            count = size
+        block = None if pool.needs_drain else pool.take(count, boundary)
+        if block is None:
+            block = pool.acquire(count, max(boundary, pool.unit), self)
+        return make_region(pool, self, block, 0, count)

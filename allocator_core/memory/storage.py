@@ -1,0 +1,74 @@
+"""What passes between the pool and a backend for each piece of memory that a plugin returns."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from allocator_core.contract import Handle, MemorySource
+from allocator_core.memory.host import HostMemory
+from allocator_core.memory.timeline import Event
+
+_MOST_VIEWS = 512
+
+
+@dataclasses.dataclass
+class Memory:
+    """A checked handle, with the host's way to it."""
+
+    source: MemorySource
+    handle: Handle
+    size: int
+    host: HostMemory
+    """The memory itself, or staging memory of ours where the handle belongs to a device."""
+    give_back: Callable[[], object]
+
+    def release(self) -> None:
+        self.host.close()
+        self.give_back()
+
+
+class Storage:
+    """One `Memory` as a backend holds it. The pool cuts regions from it by offset.
+
+    With `zero_copy` true, host and device work on the same bytes, and `map` and `unmap` bracket
+    host access. Otherwise the framework tracks which side is newer, calls `download` and `upload`
+    for just those ranges, and counts the bytes. Calls come one at a time. `after` is an event
+    that the operation must follow, or None. An operation returns its own event, or None if done.
+    """
+
+    zero_copy = True
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self._views: dict[tuple[int, int], Any] = {}
+
+    def make_view(self, offset: int, size: int) -> Any:
+        """The device's handle to a range, whose offset is a multiple of `view_alignment`."""
+        return self.memory.host.array(offset, size)
+
+    def map(self, offset: int, size: int, mode: str, after: Event | None) -> Event | None:
+        return None
+
+    def unmap(self, offset: int, size: int, mode: str) -> Event | None:
+        return None
+
+    def download(self, offset: int, size: int, after: Event | None) -> Event | None:
+        """Copy a range from the device to `memory.host`."""
+        raise NotImplementedError
+
+    def upload(self, offset: int, size: int, after: Event | None) -> Event | None:
+        """Copy a range from `memory.host` to the device."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Let go of the memory. No command uses it any more."""
+        self._views.clear()
+
+    def view(self, offset: int, size: int) -> Any:
+        """`make_view`, remembered: a recycled block asks for the same range again."""
+        view = self._views.get((offset, size))
+        if view is None:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            view = self._views[offset, size] = self.make_view(offset, size)
+        return view

@@ -1,0 +1,19 @@
+cdef class Timeline:
+    cdef readonly object lock
+    cdef long long issued, completed, published
+    cdef dict events
+    cdef list prerequisites, failures
+    cdef object unreported
+    cdef public bint has_foreign_queues
+
+    cdef long long issue(self) except -1
+    cdef int record(self, long long ticket, object event) except -1
+    cpdef require(self, object event)
+    cpdef list take_prerequisites(self)
+    cpdef long long mark(self) except -1
+    cdef long long join(self) except -1
+    cdef object event_for(self, long long ticket)
+    cdef int poll(self) except -1
+    cdef bint reached(self, long long ticket) except -1
+    cdef int settle(self, long long ticket) except -1
+    cdef int report(self, long long ticket) except -1

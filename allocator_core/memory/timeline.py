@@ -1,0 +1,187 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Numbers a backend's commands, so that a block remembers its last use as one integer."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, TypeAlias
+
+from allocator_core.errors import KernelError
+
+Event: TypeAlias = Any
+"""Whatever a backend's driver uses to tell that a command has finished."""
+
+_POLL_EVERY = 64
+
+
+class Timeline:
+    """The commands on a backend's one in-order queue. Each takes the next ticket.
+
+    This base serves a backend whose commands finish before they return. An asynchronous one
+    overrides `enqueue_marker`, `is_done` and `wait_for`.
+
+    A ticket above `issued` means "whatever was on the queue by then", which is how a finaliser
+    accounts for a caller's own commands with no call to the driver.
+    """
+
+    survives_fork = True
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.issued = self.completed = self.published = 0
+        self.events: dict[int, Event] = {}
+        self.prerequisites: list[Event] = []
+        self.failures: list[tuple[int, int, str]] = []
+        self.unreported: str | None = None
+        self.has_foreign_queues = False
+
+    def renew_lock(self) -> None:
+        """In a forked child, the thread that held the lock is gone."""
+        self.lock = threading.RLock()
+
+    def enqueue_marker(self, wait_for: list[Event]) -> Event | None:
+        """Enqueue a command that follows `wait_for` and holds back all later ones."""
+        return None
+
+    def is_done(self, event: Event) -> bool:
+        """Tell without waiting. Raise `KernelError` if the command failed."""
+        raise NotImplementedError
+
+    def wait_for(self, event: Event) -> None:
+        """Wait. Raise `KernelError` if the command failed."""
+        raise NotImplementedError
+
+    def mark_foreign_queues(self) -> list[Event]:
+        """An event for the work so far on each other queue that may use the backend's memory."""
+        return []
+
+    def hold_foreign_queues(self, event: Event) -> None:
+        """Make later commands on each other queue wait for `event`."""
+
+    def require(self, event: Event | None) -> None:
+        """Make the next command wait for `event`."""
+        if event is not None:
+            if len(self.prerequisites) % _POLL_EVERY == _POLL_EVERY - 1:
+                self.prerequisites = [e for e in self.prerequisites if not self.has_ended(e)]
+            self.prerequisites.append(event)
+
+    def take_prerequisites(self) -> list[Event]:
+        """The events that the command being enqueued must wait for."""
+        taken, self.prerequisites = self.prerequisites, []
+        return taken
+
+    def has_ended(self, event: Event) -> bool:
+        """Whether a command off this timeline is over. A failure is kept for the next wait."""
+        try:
+            return self.is_done(event)
+        except KernelError as error:
+            self.unreported = str(error)
+            return True
+
+    def issue(self) -> int:
+        """Number a command. Hold the lock until it is enqueued, so that the orders agree."""
+        if len(self.events) >= _POLL_EVERY:
+            self.poll()
+        self.issued += 1
+        return self.issued
+
+    def record(self, ticket: int, event: Event | None) -> int:
+        if event is not None:
+            self.events[ticket] = event
+        elif not self.events:
+            self.completed = ticket
+        return 0
+
+    def mark(self) -> int:
+        """A ticket for everything on the queue so far, the caller's own commands included."""
+        with self.lock:
+            ticket = self.issue()
+            self.record(ticket, self.enqueue_marker(self.take_prerequisites()))
+            return ticket
+
+    def join(self) -> int:
+        """A ticket for everything so far on every known queue."""
+        with self.lock:
+            self.prerequisites += self.mark_foreign_queues()
+            return self.mark()
+
+    def event_for(self, ticket: int) -> Event | None:
+        """An event that ends no earlier than `ticket`, or None if that is known to be over."""
+        if ticket <= self.completed:
+            return None
+        with self.lock:
+            # A command that failed to enqueue left a ticket with no event.
+            while ticket <= self.issued and ticket > self.completed:
+                event = self.events.get(ticket)
+                if event is not None:
+                    return event
+                ticket += 1
+            return None if ticket <= self.completed else self.events.get(self.mark())
+
+    def poll(self) -> int:
+        """Advance `completed` as far as the driver allows without waiting."""
+        with self.lock:
+            while self.events:
+                ticket = self.completed + 1
+                event = self.events.get(ticket)
+                try:
+                    if event is not None and not self.is_done(event):
+                        break
+                except KernelError as error:
+                    self.unreported = self.unreported or str(error)
+                    # Later commands may have read what this one failed to write.
+                    self.failures.append((ticket, self.issued, str(error)))
+                self.events.pop(ticket, None)
+                self.completed = max(self.completed, ticket)
+        return 0
+
+    def reached(self, ticket: int) -> bool:
+        if self.event_for(ticket) is not None:
+            self.poll()
+        return ticket <= self.completed
+
+    def settle(self, ticket: int) -> int:
+        """Wait until `ticket` is over, whether it succeeded or not."""
+        while True:
+            event = self.event_for(ticket)
+            if event is None:
+                return 0
+            try:
+                self.wait_for(event)
+            except KernelError:
+                # A command can fail before its predecessors end; `poll` records it in order.
+                self.wait_quietly(self.event_for(self.completed + 1))
+            self.poll()
+
+    def wait_quietly(self, event: Event | None) -> None:
+        """Wait for `event`. A failure is kept for the next wait."""
+        try:
+            if event is not None:
+                self.wait_for(event)
+        except KernelError as error:
+            self.unreported = self.unreported or str(error)
+
+    def report(self, ticket: int) -> int:
+        """Raise a failure that nobody has heard of, or one that spoilt what `ticket` wrote."""
+        if self.unreported is not None:
+            reason, self.unreported = self.unreported, None
+            raise KernelError(reason)
+        for first, last, reason in self.failures:
+            if first <= ticket <= last:
+                raise KernelError(f"this region's contents are undefined, because {reason}")
+        return 0
+
+    def finish(self) -> None:
+        """Wait for everything on every known queue."""
+        self.settle(self.join())
+        self.report(0)
+
+    def publish(self, ticket: int) -> None:
+        """Keep other queues, present and future, from overtaking `ticket`."""
+        self.published = max(self.published, ticket)
+        if self.has_foreign_queues and not self.reached(ticket):
+            self.hold_foreign_queues(self.event_for(ticket))
+
+    def published_event(self) -> Event | None:
+        """What a queue that joins now must wait for."""
+        return None if self.reached(self.published) else self.event_for(self.published)
