@@ -16,21 +16,34 @@ from allocator_core.errors import (
 )
 
 if TYPE_CHECKING:
+    from allocator_core.backends.base import Backend
+    from allocator_core.backends.opening import open_backend
     from allocator_core.discovery import hookimpl
+    from allocator_core.memory.region import MemoryRegion
+    from allocator_core.memory.storage import Memory, Storage
+    from allocator_core.memory.timeline import Timeline
     from allocator_core.registry import list_plugins, load_allocator
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
     from allocator_core.tensors.planning import Plan, plan_offsets
+    from allocator_core.tensors.tensor import Tensor
 
-# These names load on first use: each brings in a library that many programs never need.
+# These names load on first use: a plugin's module, for one, needs none of them but `hookimpl`.
 _ON_DEMAND: dict[str, str] = {
+    "Backend": ".backends.base",
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
     "Plan": ".tensors.planning",
+    "Memory": ".memory.storage",
+    "MemoryRegion": ".memory.region",
+    "Storage": ".memory.storage",
+    "Tensor": ".tensors.tensor",
     "TensorInfo": ".tensors.info",
+    "Timeline": ".memory.timeline",
     "hookimpl": ".discovery",
     "list_plugins": ".registry",
     "load_allocator": ".registry",
     "plan_offsets": ".tensors.planning",
+    "open_backend": ".backends.opening",
 }
 
 if not TYPE_CHECKING:
@@ -47,6 +60,7 @@ if not TYPE_CHECKING:
 
 __all__ = [
     "AllocatorError",
+    "Backend",
     "BackendUnavailableError",
     "DataLayout",
     "DataType",
@@ -54,15 +68,21 @@ __all__ = [
     "ICustomAllocator",
     "KernelError",
     "MappingError",
+    "Memory",
     "MemoryImportError",
+    "MemoryRegion",
     "MemorySource",
     "OutOfMemoryError",
     "Plan",
     "PluginError",
     "RegionFreedError",
+    "Storage",
+    "Tensor",
     "TensorInfo",
+    "Timeline",
     "hookimpl",
     "list_plugins",
     "load_allocator",
+    "open_backend",
     "plan_offsets",
 ]

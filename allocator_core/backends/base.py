@@ -1,0 +1,215 @@
+"""What every backend shares: its allocator, its pool, and the safety of its commands."""
+
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, ClassVar, NamedTuple, Self
+
+from numpy.typing import DTypeLike
+
+from allocator_core import registry
+from allocator_core.backends import realign
+from allocator_core.contract import ICustomAllocator, MemorySource
+from allocator_core.errors import AllocatorError, BackendUnavailableError
+from allocator_core.memory import launch, lifecycle, machine, upstream
+from allocator_core.memory.arguments import byte_count
+from allocator_core.memory.pool import Pool
+from allocator_core.memory.region import MemoryRegion, RegionSource
+from allocator_core.memory.storage import Memory, Storage
+from allocator_core.memory.timeline import Event, Timeline
+from allocator_core.tensors.geometry import ShapeLike
+from allocator_core.tensors.info import DataType, TensorInfo, dense_info
+from allocator_core.tensors.tensor import Tensor
+
+
+class Stats(NamedTuple):
+    """A backend's figures at one moment."""
+
+    live_bytes: int
+    """In regions, as requested, with freed ones that an array or an export still holds."""
+    peak_bytes: int
+    reserved_bytes: int
+    """Held from the plugin, in use or cached."""
+    peak_reserved_bytes: int
+    live_regions: int
+    """A region and its subregions count as one."""
+    upstream_allocations: int
+    """How many handles the plugin has returned so far."""
+    copied_bytes: int
+    """Every byte that was staged or transferred so far."""
+
+
+class Backend(RegionSource):
+    """Loads an allocator and turns its memory into regions that one device can use.
+
+    A subclass sets `name` and `sources`, and overrides `wrap` unless its device is the host. If
+    its commands are asynchronous it passes a `Timeline`. Its kernels go through `submit`.
+    """
+
+    name: ClassVar[str]
+    sources: ClassVar[MemorySource]
+    """The kinds of handle that `wrap` takes."""
+    default_allocator: ClassVar[str] = "aligned_malloc"
+    alignment = 64
+    """What every region is aligned to: a power of two, at most a page."""
+    view_alignment = 1
+    """What the offset of a `Storage.make_view` must be a multiple of; at most `alignment`."""
+    largest_allocation: int | None = None
+    """The device's bound on one allocation, if it has one."""
+
+    def __init__(
+        self,
+        allocator: str | ICustomAllocator | None = None,
+        *,
+        allocator_options: Mapping[str, object] | None = None,
+        limit: int | None = None,
+        cache_limit: int | None = None,
+        pool: bool = True,
+        require_zero_copy: bool = False,
+        timeline: Timeline | None = None,
+        allocator_context: object | None = None,
+    ) -> None:
+        limit = None if limit is None else byte_count(limit, "limit")
+        cache_limit = None if cache_limit is None else byte_count(cache_limit, "cache_limit")
+        allocator = self.default_allocator if allocator is None else allocator
+        self.allocator_name = allocator if isinstance(allocator, str) else type(allocator).__name__
+        self.allocator = _resolve(allocator, allocator_options, allocator_context)
+        plugin = upstream.Upstream(self.allocator, self.allocator_name)
+        if plugin.source not in self.sources:
+            raise BackendUnavailableError(
+                f"the {self.name} backend takes {self.sources.name} memory, and allocator "
+                f"{self.allocator_name!r} gives {plugin.source.name}. Choose another of either."
+            )
+        largest = self.largest_allocation or machine.total_memory()
+        if plugin.source != MemorySource.Gralloc:
+            largest = min(largest, machine.total_memory())
+        self._pool = Pool(
+            plugin,
+            timeline or Timeline(),
+            alignment=self.alignment,
+            view_alignment=self.view_alignment,
+            largest=largest,
+            limit=limit,
+            cache_limit=cache_limit,
+            pooled=pool,
+            require_zero_copy=require_zero_copy,
+        )
+
+    def tensor(
+        self, shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None = None
+    ) -> Tensor:
+        """A tensor with unspecified contents, from a shape and a type or from a `TensorInfo`."""
+        if isinstance(shape, TensorInfo):
+            if dtype is not None:
+                raise TypeError("a TensorInfo already has its type: leave dtype out")
+            info = shape
+        elif dtype is None:
+            raise TypeError("give a shape and a dtype, or a TensorInfo")
+        else:
+            info = dense_info(shape, dtype)
+        return Tensor(info, self.allocate(info.nbytes))
+
+    def kernel(self, source: str, name: str) -> Callable[..., None]:
+        """A callable `kernel(global_size, *args, local_size=None)`, the size in work items."""
+        raise NotImplementedError(f"the {self.name} backend runs no kernels")
+
+    def stats(self) -> Stats:
+        pool = self._pool
+        pool.catch_up()
+        return Stats(
+            pool.pinned_bytes if pool.closed else pool.live_bytes,
+            pool.peak_bytes,
+            pool.reserved_bytes,
+            pool.peak_reserved_bytes,
+            pool.pinned_blocks if pool.closed else pool.live_blocks,
+            pool.upstream.allocations,
+            pool.copied_bytes,
+        )
+
+    def finish(self) -> None:
+        """Wait for every command on every known queue. Raises `KernelError` if one failed."""
+        self._pool.prepare()
+        self._pool.timeline.finish()
+        self._pool.catch_up()
+
+    def trim(self) -> None:
+        """Give cached memory back to the plugin, waiting for the commands that still use it."""
+        self._pool.trim()
+
+    def close(self) -> None:
+        """Wait for the device, free every region and end. Harmless twice.
+
+        Memory that an array or an exported buffer still holds goes back when the last one does.
+        """
+        self._pool.close()
+        self._pool.release_unpinned(True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        # Regions refer to their backend, so this runs only once the last of them is gone.
+        pool: Pool | None = self._pool
+        if pool is not None and not pool.closed:
+            pool.close()
+            lifecycle.release_from_finaliser(pool)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Backend can't be pickled or copied: open one in the other process")
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backend on {self.allocator_name!r}>"
+
+    def submit(
+        self,
+        command: Callable[[list[Any]], Event | None],
+        regions: list[MemoryRegion],
+        writes: list[bool],
+    ) -> None:
+        """For subclasses: run one command on `regions`, of which it may write those in `writes`.
+
+        `command` gets each region's `Storage.view` (None if it is empty). It enqueues the work
+        after `timeline.take_prerequisites()` and returns its event, or does it and returns None.
+        """
+        pool = self._pool
+        with pool.timeline.lock:
+            if launch.check_regions(pool, regions):
+                launch.run_command(pool, command, regions, writes)
+            else:
+                realign.run_command(self, command, regions, writes)
+
+    def wrap(self, memory: Memory) -> Storage:
+        """For subclasses: take on memory from the plugin. The storage mustn't refer to `self`."""
+        return Storage(memory)
+
+    def is_exhaustion(self, error: BaseException) -> bool:
+        """For subclasses: whether an error of the plugin or of `wrap` means "no more memory"."""
+        return upstream.is_exhaustion(error)
+
+    def copy_between_views(
+        self, target: realign.Place, source: realign.Place, size: int, baseline: Any | None
+    ) -> Event | None:
+        """For subclasses with a `view_alignment`: a command that copies bytes on the device.
+
+        A place is a view and an offset. With a `baseline` view, copy only what differs from it.
+        """
+        raise NotImplementedError(f"the {self.name} backend can't use a misaligned subregion")
+
+    def export_cl_buffer(self, region: MemoryRegion, queue: Any) -> Any:
+        raise AllocatorError(f"a region of the {self.name} backend has no OpenCL buffer.")
+
+
+def _resolve(
+    allocator: object, options: Mapping[str, object] | None, context: object | None
+) -> ICustomAllocator:
+    if isinstance(allocator, str):
+        return registry.build_allocator(allocator, options, context)
+    if not isinstance(allocator, ICustomAllocator):
+        raise TypeError(f"allocator must be a name or an ICustomAllocator, not {allocator!r}")
+    if options:
+        raise ValueError("allocator_options go with a name: this allocator is already built")
+    return allocator

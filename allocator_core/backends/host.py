@@ -1,0 +1,74 @@
+"""The backend that needs only NumPy."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from allocator_core.backends.base import Backend
+from allocator_core.backends.work_size import work_sizes
+from allocator_core.contract import MemorySource
+from allocator_core.errors import KernelError
+from allocator_core.memory.launch import host_memory
+from allocator_core.memory.region import MemoryRegion
+from allocator_core.tensors.tensor import Tensor
+
+
+class HostBackend(Backend):
+    """The host is the device, so nothing is ever copied."""
+
+    name = "host"
+    sources = MemorySource.Malloc | MemorySource.DmaBuf
+
+    def kernel(self, source: str | Callable[..., object], name: str = "") -> Callable[..., None]:
+        """Make a kernel of a Python function, or of Python source that defines `name`.
+
+        The function is called once per launch, as `function(global_size, *args)`, with an array
+        in place of each region and tensor.
+        """
+        self._pool.prepare()
+        function = source if callable(source) else _define(source, name)
+
+        def launch(global_size: Any, *args: Any, local_size: Any = None) -> None:
+            items, _ = work_sizes(global_size, local_size)
+            regions = [region for arg in args if (region := _region_of(arg)) is not None]
+
+            def command(_views: list[Any]) -> None:
+                with contextlib.ExitStack() as accesses:
+                    for memory in map(host_memory, regions):
+                        memory.begin_access("rw")
+                        accesses.callback(memory.end_access, "rw")
+                    if all(items):
+                        function(items, *map(_as_array, args))
+
+            self.submit(command, regions, [True] * len(regions))
+
+        return launch
+
+
+def _define(source: str, name: str) -> Callable[..., object]:
+    try:
+        code = compile(source, f"<kernel {name}>", "exec")
+    except SyntaxError as error:
+        raise KernelError(
+            f"a kernel of the host backend is Python, and this source isn't ({error}). "
+            "OpenCL C needs open_backend('opencl')."
+        ) from None
+    names: dict[str, Any] = {}
+    exec(code, names)
+    function: Callable[..., object] | None = names.get(name)
+    if not callable(function):
+        raise KernelError(f"the source defines no function {name!r}.")
+    return function
+
+
+def _region_of(argument: object) -> MemoryRegion | None:
+    if isinstance(argument, Tensor):
+        return argument.region
+    return argument if isinstance(argument, MemoryRegion) else None
+
+
+def _as_array(argument: object) -> object:
+    region = _region_of(argument)
+    if region is None:
+        return argument
+    return region._array(argument.info if isinstance(argument, Tensor) else None)

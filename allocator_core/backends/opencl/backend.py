@@ -1,0 +1,165 @@
+"""The `opencl` backend."""
+
+from typing import Any
+
+import pyopencl as cl
+
+from allocator_core.backends.base import Backend
+from allocator_core.backends.opencl.devices import choose_device, require_unforked
+from allocator_core.backends.opencl.kernel import Kernel
+from allocator_core.backends.opencl.programs import Programs
+from allocator_core.backends.opencl.queues import Queues, own_reference
+from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
+from allocator_core.backends.opencl.storage import (
+    BufferStorage,
+    MappedStorage,
+    MirroredStorage,
+    buffer_on_host,
+)
+from allocator_core.backends.realign import Place
+from allocator_core.contract import ICustomAllocator, MemorySource
+from allocator_core.memory.region import MemoryRegion
+from allocator_core.memory.storage import Memory, Storage
+
+_EXHAUSTION_CODES = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+_RESTRICTING_FLAGS = (
+    cl.mem_flags.READ_ONLY
+    | cl.mem_flags.WRITE_ONLY
+    | cl.mem_flags.HOST_READ_ONLY
+    | cl.mem_flags.HOST_WRITE_ONLY
+    | cl.mem_flags.HOST_NO_ACCESS
+)
+_COPY_CHANGES = """
+kernel void copy_changes(global uchar *target, ulong target_offset, global const uchar *source,
+                         ulong source_offset, global const uchar *baseline) {
+    size_t index = get_global_id(0);
+    uchar value = source[source_offset + index];
+    if (value != baseline[index]) target[target_offset + index] = value;
+}
+"""
+
+
+class OpenCLBackend(Backend):
+    """Runs on `device` (a `pyopencl.Device`, an index or part of a name), or on `queue`."""
+
+    name = "opencl"
+    sources = MemorySource.Malloc | MemorySource.DmaBuf | MemorySource.Gralloc
+
+    def __init__(
+        self,
+        allocator: str | ICustomAllocator | None = None,
+        *,
+        device: cl.Device | int | str | None = None,
+        queue: cl.CommandQueue | None = None,
+        **options: Any,
+    ) -> None:
+        require_unforked()
+        self.queue = _main_queue(device, queue)
+        self.context = self.queue.context
+        self.device = self.queue.device
+        self.view_alignment = self.device.mem_base_addr_align // 8
+        self.alignment = max(self.view_alignment, Backend.alignment)
+        self.largest_allocation = self.device.max_mem_alloc_size
+        self._queues = Queues(own_reference(self.queue))
+        self._programs = Programs(self.context, self.device)
+        self._probe = SharingProbe(self._queues, self._programs)
+        super().__init__(
+            allocator, timeline=self._queues, allocator_context=self.context, **options
+        )
+
+    def kernel(self, source: str, name: str) -> Kernel:
+        """Build OpenCL C. Raises `KernelError` with the compiler's log."""
+        self._pool.prepare()
+        return Kernel(self, self._queues, self._programs.build(source), name)
+
+    def add_queue(self, queue: cl.CommandQueue) -> None:
+        """Tell the backend of another queue on which its regions' buffers may be used."""
+        self._pool.prepare()
+        self._queues.add(queue)
+
+    def clear_cache(self) -> None:
+        """Drop the built programs. Regions and existing kernels stay valid."""
+        self._programs.clear()
+
+    def export_cl_buffer(self, region: MemoryRegion, queue: cl.CommandQueue) -> cl.Buffer:
+        self.add_queue(queue)
+        view, pin = region._expose()
+        buffer: cl.Buffer = own_reference(view)
+        vars(buffer)["_allocator_core_pin"] = pin
+        return buffer
+
+    def wrap(self, memory: Memory) -> Storage:
+        if memory.source == MemorySource.Gralloc:
+            return MirroredStorage(memory, self._queues, *self._root_of(memory))
+        sharing = self._probe.sharing(memory.host.address, memory.size)
+        if sharing is Sharing.NONE:
+            root = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, memory.size)
+            return MirroredStorage(memory, self._queues, root)
+        kind = BufferStorage if sharing is Sharing.COHERENT else MappedStorage
+        return kind(memory, self._queues, buffer_on_host(self.context, memory))
+
+    def _root_of(self, memory: Memory) -> tuple[cl.Buffer, int]:
+        """Check a plugin's buffer. A sub-buffer can't be divided, so find its root and offset."""
+        buffer = memory.handle
+        if (
+            not isinstance(buffer, cl.MemoryObjectHolder)
+            or buffer.type != cl.mem_object_type.BUFFER
+        ):
+            fault = f"{buffer!r}, where a Gralloc source needs a pyopencl.Buffer"
+        elif buffer.context != self.context:
+            fault = "a buffer of another context than the backend's"
+        elif buffer.size < memory.size:
+            fault = f"a buffer of {buffer.size} bytes where {memory.size} were asked for"
+        elif buffer.flags & _RESTRICTING_FLAGS:
+            fault = "a buffer that the host or a kernel may not both read and write"
+        else:
+            root = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or buffer
+            return own_reference(root), buffer.offset
+        raise self._pool.upstream.bad_handle(fault)
+
+    def is_exhaustion(self, error: BaseException) -> bool:
+        if isinstance(error, cl.Error):
+            return isinstance(error, cl.MemoryError) or _code(error) in _EXHAUSTION_CODES
+        return super().is_exhaustion(error)
+
+    def copy_between_views(
+        self, target: Place, source: Place, size: int, baseline: cl.Buffer | None
+    ) -> cl.Event:
+        queue, wait_for = self._queues.main, self._queues.take_prerequisites()
+        if baseline is None:
+            offsets = {"dst_offset": target[1], "src_offset": source[1]}
+            event: cl.Event = cl.enqueue_copy(
+                queue, target[0], source[0], byte_count=size, wait_for=wait_for, **offsets
+            )
+        else:
+            kernel = cl.Kernel(self._programs.build(_COPY_CHANGES), "copy_changes")
+            kernel.set_scalar_arg_dtypes([None, "u8", None, "u8", None])
+            event = kernel(queue, (size,), None, *target, *source, baseline, wait_for=wait_for)
+        queue.flush()
+        return event
+
+
+def _code(error: cl.Error) -> int | None:
+    # One that a plugin made from a plain message has no code.
+    return None if not error.args or isinstance(error.args[0], str) else error.code
+
+
+def _main_queue(
+    device: cl.Device | int | str | None, queue: cl.CommandQueue | None
+) -> cl.CommandQueue:
+    if queue is None:
+        chosen = choose_device(device)
+        return cl.CommandQueue(cl.Context([chosen]), chosen)
+    if device is not None:
+        raise ValueError("give device= or queue=, not both: a queue already has its device")
+    if not isinstance(queue, cl.CommandQueue):
+        raise TypeError(f"queue must be a pyopencl.CommandQueue, not {queue!r}")
+    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise ValueError("queue= must be in-order. Name an out-of-order one in region.cl_buffer().")
+    choose_device(queue.device)
+    return queue

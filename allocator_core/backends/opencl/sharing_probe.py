@@ -1,0 +1,76 @@
+"""Finds out whether a device works on host memory in place. `USE_HOST_PTR` doesn't promise it."""
+
+import enum
+
+import numpy as np
+import pyopencl as cl
+
+from allocator_core.backends.opencl.programs import Programs
+from allocator_core.backends.opencl.queues import Queues
+from allocator_core.memory.host import PAGE, map_anonymous
+
+_SOURCE = """
+kernel void probe(global ulong *words) {
+    words[1] = words[0] + 1;
+    words[2] = (ulong)words;
+}
+"""
+_CACHE_LINE = 64
+
+
+class Sharing(enum.Enum):
+    NONE = enum.auto()
+    """The device works on a copy."""
+    MAPPED = enum.auto()
+    """The same bytes, which the specification lets the host touch only while they are mapped."""
+    COHERENT = enum.auto()
+    """The same address, on a CPU with fine-grained system SVM: waiting for an event is enough."""
+
+
+class SharingProbe:
+    """Tries scratch memory placed like the real thing, as drivers decide by alignment and size."""
+
+    def __init__(self, queues: Queues, programs: Programs) -> None:
+        self._queues = queues
+        self._programs = programs
+        self._found: dict[tuple[int, bool], Sharing] = {}
+
+    def sharing(self, address: int, size: int) -> Sharing:
+        key = min(address & -address, PAGE), size % _CACHE_LINE == 0
+        if key not in self._found:
+            self._found[key] = self._try(*key)
+        return self._found[key]
+
+    def _try(self, alignment: int, whole_lines: bool) -> Sharing:
+        queue = self._queues.ready
+        kernel = cl.Kernel(self._programs.build(_SOURCE), "probe")
+        scratch = map_anonymous(2 * PAGE)
+        try:
+            memory = scratch.array(alignment % PAGE, PAGE if whole_lines else PAGE - 8)
+            words = memory.view(np.uint64)
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+            buffer = cl.Buffer(self._queues.context, flags, hostbuf=memory)
+            kernel.set_arg(0, buffer)
+            # A driver that copies at first use passes one round.
+            shared = True
+            for value in (1, 5):
+                words[0] = value
+                cl.enqueue_nd_range_kernel(queue, kernel, (1,), None).wait()
+                shared = shared and words[1] == value + 1
+            same_address = words[2] == memory.ctypes.data
+            buffer.release()
+        finally:
+            queue.finish()
+            scratch.close()
+        if not shared:
+            return Sharing.NONE
+        return Sharing.COHERENT if same_address and self._cpu_with_svm() else Sharing.MAPPED
+
+    def _cpu_with_svm(self) -> bool:
+        device = self._queues.device
+        try:
+            capabilities = device.svm_capabilities
+        except cl.Error:  # OpenCL 1.2 has no such query.
+            return False
+        system = cl.device_svm_capabilities.FINE_GRAIN_SYSTEM
+        return bool(device.type & cl.device_type.CPU and capabilities & system)

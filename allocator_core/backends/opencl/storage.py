@@ -1,0 +1,117 @@
+"""Plugin memory as OpenCL buffers.
+
+Commands use sub-buffers only. Using a root buffer would conflict with every sub-buffer of it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyopencl as cl
+
+from allocator_core.backends.opencl.queues import Queues
+from allocator_core.memory.storage import Memory, Storage
+
+_enqueue_map: Callable[..., tuple[Any, cl.Event]] = cl.enqueue_map_buffer  # type: ignore[assignment]
+_MAP_FLAGS = {
+    "r": cl.map_flags.READ,
+    "rw": cl.map_flags.READ | cl.map_flags.WRITE,
+    "discard": cl.map_flags.WRITE_INVALIDATE_REGION,
+}
+
+
+def buffer_on_host(context: cl.Context, memory: Memory) -> cl.Buffer:
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+    return cl.Buffer(context, flags, hostbuf=memory.host.array(0, memory.size))
+
+
+class BufferStorage(Storage):
+    """A root buffer. By itself, one that is coherent with the host."""
+
+    def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, origin: int = 0) -> None:
+        super().__init__(memory)
+        self._queues = queues
+        self._root = root
+        self._origin = origin
+        self._alignment = queues.device.mem_base_addr_align // 8
+
+    def make_view(self, offset: int, size: int) -> cl.Buffer:
+        return self._root.get_sub_region(self._origin + offset, size)
+
+    def _view_around(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
+        """A view that holds any range, and where in it the range starts."""
+        lead = offset % self._alignment
+        return self.view(offset - lead, size + lead), lead
+
+    def release(self) -> None:
+        super().release()
+        del self._root
+
+
+class MappedStorage(BufferStorage):
+    """Host memory that the device uses in place, and hands over by map and unmap."""
+
+    def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer) -> None:
+        super().__init__(memory, queues, root)
+        self._maps: dict[tuple[int, int], list[tuple[Any, cl.Event]]] = {}
+        self._last_unmap: list[cl.Event] = []
+
+    def map(self, offset: int, size: int, mode: str, after: cl.Event | None) -> cl.Event:
+        view, lead = self._view_around(offset, size)
+        queue, wait_for = self._queues.side_queue(after)
+        # The specification has the returned pointer lie in the host memory that we already know.
+        array, event = _enqueue_map(
+            queue,
+            view,
+            _MAP_FLAGS[mode],
+            lead,
+            (size,),
+            "u1",
+            wait_for=wait_for + self._last_unmap if wait_for else None,
+            is_blocking=False,
+        )
+        queue.flush()
+        self._maps.setdefault((offset, size), []).append((array.base, event))
+        return event
+
+    def unmap(self, offset: int, size: int, mode: str) -> cl.Event:
+        maps = self._maps[offset, size]
+        driver_map, mapped = maps.pop()
+        if not maps:
+            del self._maps[offset, size]
+        unfinished = None if self._queues.has_ended(mapped) else mapped
+        queue, wait_for = self._queues.side_queue(unfinished)
+        event: cl.Event = driver_map.release(queue, wait_for)
+        queue.flush()
+        if unfinished is None:
+            self._last_unmap = [event]
+        return event
+
+    def release(self) -> None:
+        for event in self._last_unmap:
+            self._queues.wait_quietly(event)
+        super().release()
+
+
+class MirroredStorage(BufferStorage):
+    """A device buffer and host memory, kept in step by copies."""
+
+    zero_copy = False
+
+    def download(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
+        view, lead = self._view_around(offset, size)
+        return self._transfer(self.memory.host.array(offset, size), view, after, src_offset=lead)
+
+    def upload(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
+        view, lead = self._view_around(offset, size)
+        return self._transfer(view, self.memory.host.array(offset, size), after, dst_offset=lead)
+
+    def _transfer(
+        self, target: Any, source: Any, after: cl.Event | None, **offset: int
+    ) -> cl.Event:
+        queue, wait_for = self._queues.side_queue(after)
+        event: cl.Event = cl.enqueue_copy(
+            queue, target, source, wait_for=wait_for, is_blocking=False, **offset
+        )
+        queue.flush()
+        self._queues.keep_until_done(event)
+        return event

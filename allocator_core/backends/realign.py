@@ -1,0 +1,57 @@
+"""Runs a command on subregions that start where the device can't make a view, by staging them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from allocator_core.memory import launch
+from allocator_core.memory.coherence import count_copy
+from allocator_core.memory.region import MemoryRegion
+from allocator_core.memory.timeline import Event
+
+if TYPE_CHECKING:
+    from allocator_core.backends.base import Backend
+
+Place: TypeAlias = tuple[Any, int]
+
+
+def run_command(
+    backend: Backend,
+    command: Callable[[list[Any]], Event | None],
+    regions: list[MemoryRegion],
+    writes: list[bool],
+) -> None:
+    """Copy each misaligned region to aligned scratch, run, and copy back what may have changed."""
+    written = [region for region, writable in zip(regions, writes, strict=True) if writable]
+    scratch: dict[MemoryRegion, MemoryRegion] = {}
+    baselines: dict[MemoryRegion, MemoryRegion] = {}
+    for region in filter(launch.lead, dict.fromkeys(regions)):
+        scratch[region] = _copy_of(backend, region)
+        # Copying it back whole would undo writes made through an argument that overlaps it.
+        others = [other for other in written if other is not region]
+        if region in written and any(launch.overlap(region, other) for other in others):
+            baselines[region] = _copy_of(backend, region)
+    launch.run_command(backend._pool, command, [scratch.get(r, r) for r in regions], writes)
+    for region, copy in scratch.items():
+        if region in written:
+            _copy(backend, region, copy, baselines.get(region))
+
+
+def _copy_of(backend: Backend, region: MemoryRegion) -> MemoryRegion:
+    copy = backend.allocate(region.size)
+    _copy(backend, copy, region, None)
+    return copy
+
+
+def _copy(
+    backend: Backend, target: MemoryRegion, source: MemoryRegion, baseline: MemoryRegion | None
+) -> None:
+    def command(views: list[Any]) -> Event | None:
+        places = (views[0], launch.lead(target)), (views[1], launch.lead(source))
+        return backend.copy_between_views(*places, source.size, views[2] if baseline else None)
+
+    cause = f"of a kernel argument that doesn't start on a multiple of {backend.view_alignment}"
+    count_copy(backend._pool, source.size, cause)
+    regions = [target, source, baseline] if baseline else [target, source]
+    launch.run_command(backend._pool, command, regions, [True, False, False])

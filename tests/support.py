@@ -1,0 +1,133 @@
+"""What tests of every backend share: kernels, a plugin that keeps books, and subprocesses."""
+
+import contextlib
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+
+import allocator_core as ac
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+# Every backend has the same two kernels on 32-bit words.
+KERNELS = {
+    "host": {
+        "fill": "def fill(n, out, value): out.view('u4')[:n[0]] = value",
+        "add": "def add(n, a, out, value): out.view('u4')[:n[0]] = a.view('u4')[:n[0]] + value",
+    },
+    "opencl": {
+        "fill": "kernel void fill(global uint *out, uint value) { out[get_global_id(0)] = value; }",
+        "add": """kernel void add(global const uint *a, global uint *out, uint value) {
+            out[get_global_id(0)] = a[get_global_id(0)] + value;
+        }""",
+    },
+}
+
+
+def kernel(backend, name):
+    return backend.kernel(KERNELS[backend.name][name], name)
+
+
+def write(region, value):
+    with region.map("discard") as array:
+        array.view(np.uint32)[:] = value
+
+
+def read(region):
+    with region.map("r") as array:
+        return array.view(np.uint32).copy()
+
+
+class Ledger(ac.ICustomAllocator):
+    """Real memory, with books. Freed memory is unmapped, so a late access crashes."""
+
+    def __init__(self, source=ac.MemorySource.Malloc, capacity=None):
+        self.source = source
+        self.capacity = capacity
+        self.live = {}
+        self.requests = []
+        self.frees = 0
+
+    @property
+    def live_bytes(self):
+        return sum(size for _, size in self.live.values())
+
+    def allocate(self, size, alignment):
+        self.requests.append(size)
+        if self.capacity is not None and self.live_bytes + size > self.capacity:
+            raise MemoryError("the ledger is full")
+        if self.source == ac.MemorySource.Malloc:
+            handle = mmap.mmap(-1, size)
+        else:
+            handle = os.memfd_create("ledger")
+            os.ftruncate(handle, size)
+        self.live[id(handle)] = handle, size
+        return handle
+
+    def free(self, handle):
+        del self.live[id(handle)]
+        self.frees += 1
+        if isinstance(handle, int):
+            os.close(handle)
+        else:
+            handle.close()
+
+    def GetMemorySourceType(self):
+        return self.source
+
+
+@contextlib.contextmanager
+def held(queue):
+    """Holds back what is enqueued inside the block. Yields a function that lets it go early."""
+    import pyopencl as cl
+
+    gate = cl.UserEvent(queue.context)
+    cl.enqueue_barrier(queue, wait_for=[gate])
+    once = threading.Lock()
+
+    def let_go():
+        if once.acquire(blocking=False):
+            gate.set_status(cl.command_execution_status.COMPLETE)
+
+    try:
+        yield let_go
+    finally:
+        let_go()
+
+
+def soon(action):
+    """Run `action` on another thread, after the caller has had time to start waiting."""
+    threading.Timer(0.05, action).start()
+
+
+def run_python(source, timeout=120):
+    """Run a program that would take pytest down if it failed. It must end well and quietly."""
+    prelude = "import gc, os, numpy as np, allocator_core as ac\nfrom support import *\n"
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [
+            sys.executable,
+            "-W",
+            "ignore::DeprecationWarning",
+            "-c",
+            prelude + textwrap.dedent(source),
+        ],
+        env={**os.environ, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    return result.stdout
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
