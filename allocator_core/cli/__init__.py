@@ -2,7 +2,7 @@
 
 import typer
 
-from allocator_core.cli import install_driver, plan
+from allocator_core.cli import demo, install_driver, listing, plan
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -12,6 +12,8 @@ def _overview() -> None:
     """Pluggable custom allocators for NumPy, OpenCL and other processes."""
 
 
+app.command("demo")(demo.demo)
+app.command("list")(listing.list_installed)
 app.command("install-driver")(install_driver.install_driver)
 app.command()(plan.plan)
 

@@ -1,0 +1,131 @@
+"""`allocator-core demo`: an edge filter on an image, through each allocator."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import allocator_core as ac
+from allocator_core.cli.failure import fail
+
+if TYPE_CHECKING:
+    from allocator_core.cli.demo.frames import Outcome
+
+
+def demo(
+    image: Annotated[
+        Path | None,
+        typer.Argument(help="An image file.", readable=False, show_default="test card"),
+    ] = None,
+    allocator: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use only this allocator.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Save the edges here."),
+    ] = None,
+    backend: Annotated[
+        str, typer.Option(metavar="NAME", help="opencl, host, or auto for the first that works.")
+    ] = "auto",
+    device: Annotated[
+        str | None, typer.Option(help="An OpenCL device: its index or a part of its name.")
+    ] = None,
+) -> None:
+    """Run an edge filter through each allocator, check it against NumPy, and time it."""
+    from allocator_core.cli.demo import frames, pictures
+    from allocator_core.cli.tables import reason
+    from allocator_core.discovery import PLUGIN_FAULTS
+
+    try:
+        picture = pictures.read_grey(image) if image else pictures.make_test_card()
+        if output:
+            pictures.check_output(output, image)
+    except pictures.PictureError as error:
+        fail(error)
+    options: dict[str, Any] = {}
+    if device is not None:
+        options["device"] = int(device) if device.isdecimal() else device
+    backend, place = _choose_backend(backend, options)
+    height, width = picture.shape
+    typer.echo(f"Edges of {image or 'a test card'} ({width} x {height}) on {place}\n")
+
+    job = frames.EdgeJob(picture)
+    outcomes: dict[str, Outcome] = {}
+    names, skipped = ([allocator], []) if allocator is not None else _installed_allocators()
+    for name in names:
+        try:
+            with ac.open_backend(backend, name, **options) as opened:
+                outcomes[name] = job.run(opened)
+        except PLUGIN_FAULTS as fault:
+            if allocator is not None:
+                fail(reason(fault))
+            skipped.append(f"{name} can't run here: {reason(fault)}")
+    _print_report(outcomes, skipped)
+
+    if not outcomes:
+        fail("no allocator could run the filter")
+    if wrong := [name for name, outcome in outcomes.items() if not outcome.correct]:
+        fail(f"the result through {', '.join(wrong)} differs from NumPy's")
+    if output:
+        try:
+            pictures.write(next(iter(outcomes.values())).edges, output)
+        except pictures.PictureError as error:
+            fail(error)
+        typer.echo(f"Saved {output}")
+
+
+def _choose_backend(name: str, options: dict[str, Any]) -> tuple[str, str]:
+    """Return the backend's name, and a description of where the filter will run."""
+    from allocator_core.cli.demo.filters import EDGE_FILTERS
+
+    if name != "auto" and name not in EDGE_FILTERS:
+        fail(f"the demo has no filter for backend {name!r}. Choose {' or '.join(EDGE_FILTERS)}.")
+    if options and name not in ("auto", "opencl"):
+        fail(f"--device chooses an OpenCL device, which the {name} backend doesn't use.")
+    may_fall_back = name == "auto" and not options and not os.environ.get("PYOPENCL_CTX")
+    name = "opencl" if name == "auto" else name
+    try:
+        with ac.open_backend(name, **options) as backend:
+            queue = getattr(backend, "queue", None)
+            return name, f"{name} ({queue.device.name})" if queue else name
+    except ac.AllocatorError as error:
+        if not may_fall_back:
+            fail(error)
+        return "host", f"host, since OpenCL is unavailable: {error}"
+
+
+def _installed_allocators() -> tuple[list[str], list[str]]:
+    """Return the names that can be tried, and a line about each plugin that can't."""
+    records = [record for record in ac.list_plugins() if record.kind != "backend"]
+    names = dict.fromkeys(record.name for record in records if not record.error)
+    return list(names), [
+        f"{record.name} ({record.distribution}) can't run here: {record.error}"
+        for record in records
+        if record.error
+    ]
+
+
+def _print_report(outcomes: "dict[str, Outcome]", skipped: list[str]) -> None:
+    from allocator_core.cli.tables import print_table
+    from allocator_core.errors import format_bytes
+
+    print_table(
+        ["allocator", "result", "zero-copy", "copied", "per frame", "speed-up"],
+        (
+            [
+                name,
+                "correct" if outcome.correct else "WRONG",
+                "yes" if outcome.zero_copy else "no",
+                format_bytes(outcome.copied_bytes),
+                f"{outcome.seconds * 1e3:.3f} ms",
+                f"{outcome.speed_up:.2f}x" if outcome.speed_up else "-",
+            ]
+            for name, outcome in outcomes.items()
+        ),
+    )
+    typer.echo("In each frame the host writes the picture, the filter runs and the host reads it.")
+    if any(outcome.speed_up for outcome in outcomes.values()):
+        typer.echo("The speed-up is over pyopencl's to_device and get, with its memory pool.")
+    for line in skipped:
+        typer.echo(line)

@@ -1,0 +1,101 @@
+"""Reads any ordinary image as 8-bit grey, and writes the result."""
+
+import io
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+
+from allocator_core.cli.demo.filters import Picture
+
+
+class PictureError(Exception):
+    """An image can't be read or written."""
+
+
+def read_grey(path: Path) -> Picture:
+    """Return the image's first frame, the right way up."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            with Image.open(path) as image:
+                image.load()
+                ImageOps.exif_transpose(image, in_place=True)
+                return _grey(image)
+    except UnidentifiedImageError:
+        raise PictureError(f"cannot read {path}: it isn't an image of a known format") from None
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError):
+        limit = f"{Image.MAX_IMAGE_PIXELS:,}"
+        raise PictureError(f"cannot read {path}: it has more than {limit} pixels") from None
+    except Exception as error:  # Pillow's decoders report damage with many types of error.
+        raise PictureError(f"cannot read {path}: {_cause(error)}") from error
+
+
+def make_test_card() -> Picture:
+    card = Image.linear_gradient("L").resize((1920, 1080))
+    draw = ImageDraw.Draw(card)
+    for step in range(8):
+        draw.rectangle((240 * step, 0, 240 * step + 239, 160), fill=255 - 36 * step)
+        radius = 420 - 50 * step
+        draw.ellipse((960 - radius, 620 - radius, 960 + radius, 620 + radius), 200 * (step % 2))
+    draw.text((60, 220), "allocator-core", fill=255, font_size=72)
+    return np.asarray(card)
+
+
+def check_output(path: Path, source: Path | None) -> None:
+    """Refuse, before any work, a file that can't or mustn't be written."""
+    if source and os.path.exists(path) and path.samefile(source):
+        raise PictureError(f"cannot write {path}: it is the input. Choose another name.")
+    if os.path.isdir(path):
+        raise PictureError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(path.parent):
+        raise PictureError(f"cannot write {path}: there is no folder {path.parent}")
+    _format_of(path)
+
+
+def write(picture: Picture, path: Path) -> None:
+    image_format = _format_of(path)
+    # Encoding comes first, so that a format which refuses the picture spoils no existing file.
+    encoded = io.BytesIO()
+    try:
+        Image.fromarray(picture).save(encoded, image_format)
+        path.write_bytes(encoded.getvalue())
+    except Exception as error:  # Each of Pillow's encoders has its own errors.
+        raise PictureError(f"cannot write {path}: {_cause(error)}") from error
+
+
+def _grey(image: Image.Image) -> Picture:
+    if image.mode.startswith("I;16"):
+        return np.asarray(np.asarray(image) >> 8, dtype=np.uint8)
+    if image.mode in ("I", "F"):
+        return _stretched(image)
+    if image.mode == "LAB":
+        return np.asarray(image.getchannel("L"))
+    if image.has_transparency_data:
+        # Both black and white shapes stand out from mid-grey.
+        backdrop = Image.new("RGBA", image.size, "grey")
+        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
+    return np.asarray(image.convert("L"))
+
+
+def _stretched(image: Image.Image) -> Picture:
+    """Spread the finite values over 0 to 255: these modes have no fixed white."""
+    values = np.asarray(image, dtype=np.float64)
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    values = np.nan_to_num(values, nan=low, neginf=low, posinf=high)
+    grey: Picture = np.rint((values - low) * (255 / (high - low or 1))).astype(np.uint8)
+    return grey
+
+
+def _format_of(path: Path) -> str:
+    image_format = Image.registered_extensions().get(path.suffix.lower())
+    if image_format not in Image.SAVE:
+        raise PictureError(f"cannot write {path}: its extension names no image format. Try .png.")
+    return image_format
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -1,0 +1,64 @@
+import re
+import shutil
+import sys
+import sysconfig
+
+import pytest
+
+from installing import ROOT, run, run_python
+
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
+
+
+def succeed(*command, **options):
+    done = run(*command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def pip(*arguments, **options):
+    return succeed(sys.executable, "-m", "pip", *arguments, **options)
+
+
+def test_third_party_plugin_installs_and_loads_by_name(tmp_path):
+    # pip builds inside the folder that it is given.
+    source = shutil.copytree(ROOT / "examples/third_party_plugin", tmp_path / "source")
+    pip("install", *OFFLINE, "--target", tmp_path / "site", source)
+    program = """
+        import allocator_core as ac
+        print(*(r.distribution for r in ac.list_plugins() if r.name == "pages"))
+        with ac.open_backend("opencl", allocator="pages") as backend:
+            tensor = backend.tensor((4,), "int32")
+            backend.kernel("kernel void f(global int *x) { x[get_global_id(0)] = 7; }", "f")(
+                (4,), tensor
+            )
+            with tensor.map("r") as values:
+                print(values, backend.stats().copied_bytes)
+    """
+    assert run_python(program, PYTHONPATH=tmp_path / "site") == "page-allocator\n[7 7 7 7] 0"
+
+
+@pytest.mark.slow
+def test_wheel_built_from_a_git_url_runs_the_demo_outside_the_checkout(tmp_path):
+    # A repository of the working tree, so that uncommitted changes count.
+    repository = tmp_path / "repository"
+    succeed("git", "init", repository)
+    git = ("git", "--git-dir", repository / ".git", "--work-tree", ROOT)
+    succeed(*git, "add", "--all", cwd=ROOT)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    succeed(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message=Snapshot", cwd=ROOT)
+    # `pip install git+...` makes this same wheel and installs it: one build covers both routes.
+    pip("wheel", *OFFLINE, "-w", tmp_path, f"git+{repository.as_uri()}", CFLAGS="-O0")
+    (wheel,) = tmp_path.glob("*.whl")
+
+    venv = tmp_path / "venv"
+    succeed(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip("--python", venv / "bin/python", "install", *OFFLINE, wheel)
+    # This lends the dependencies, but not the editable install, which is itself a .pth file.
+    (site,) = venv.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+
+    where = "import allocator_core as a, allocator_core_memfd as b; print(a.__file__, b.__file__)"
+    assert succeed(venv / "bin/python", "-c", where, cwd=venv).count(str(site)) == 2
+    report = succeed(venv / "bin/allocator-core", "demo", cwd=venv)
+    assert re.search(r"on opencl.*aligned_malloc +correct +yes +0 B", report, re.S)

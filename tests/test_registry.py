@@ -1,0 +1,155 @@
+import os
+import sys
+
+import pytest
+
+import allocator_core as ac
+from allocator_core.registry import build_allocator, find_factory
+from installing import install_plugin, offering, run_python
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Install plugins on this process's path, for the length of a test."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def install(distribution, source):
+        info = install_plugin(tmp_path, distribution, source)
+        # The standard library caches a folder's listing by its time stamp, which is coarse.
+        os.utime(tmp_path, (0, len(os.listdir(tmp_path))))
+        return info
+
+    yield install
+    monkeypatch.undo()
+    for module in tmp_path.glob("*.py"):
+        sys.modules.pop(module.stem, None)
+    ac.list_plugins()
+
+
+def errors_of(distribution):
+    return [
+        record.error
+        for record in ac.list_plugins()
+        if record.distribution == distribution and record.error
+    ]
+
+
+def test_samples_are_listed_with_their_distribution():
+    listed = {(r.name, r.kind, r.distribution, r.error) for r in ac.list_plugins()}
+    for name in ("aligned_malloc", "memfd", "cl_mem"):
+        assert (name, "allocator", "allocator-core", None) in listed
+    assert errors_of("allocator-core") == []
+
+
+def test_import_loads_no_pluggy_and_listing_loads_no_opencl():
+    run_python("""
+        import sys, allocator_core as ac
+        assert "pluggy" not in sys.modules
+        assert ac.list_plugins()
+        assert "pyopencl" not in sys.modules
+    """)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import no_such_module", "No module named 'no_such_module'"),
+        ("def (", "SyntaxError"),
+        ("raise SystemExit(3)", "SystemExit: 3"),
+        ("", "has no hook"),
+        ("def allocator_core_allocators(): return {}", "lacks the @allocator_core.hookimpl"),
+        ("@ac.hookimpl\ndef allocator_core_alocators(): ...", "unknown hook allocator_core_aloc"),
+        ("@ac.hookimpl\ndef allocator_core_allocators(extra): ...", "extra"),
+        (offering("1 / 0"), "ZeroDivisionError"),
+        (offering("__import__('sys').exit()"), "SystemExit"),
+        (offering("None"), "returned NoneType"),
+        (offering("[Pages]"), "returned list"),
+        (offering("{'x': Pages()}"), "a class or a function, not Pages"),
+        (offering("{7: Pages}"), "7 is no valid name"),
+        (offering("{'a:b': Pages}"), "no valid name"),
+    ],
+)
+def test_broken_plugin_fails_alone_and_says_why(install, source, reason):
+    install("bad-plugin", source)
+    install("good-plugin", offering("{'good': Pages}"))
+
+    (error,) = errors_of("bad-plugin")
+    assert reason in error
+    assert type(ac.load_allocator("good")).__name__ == "Pages"
+    with pytest.raises(ac.PluginError, match="of bad-plugin is broken"):
+        ac.load_allocator("x")
+
+
+def test_malformed_metadata_fails_alone(install):
+    (install("bad-plugin", "") / "entry_points.txt").write_text("[allocator_core]\nnonsense\n")
+    assert "metadata" in errors_of("bad-plugin")[0]
+    assert ac.load_allocator("memfd")
+
+
+def test_misspelt_hook_spares_the_plugins_other_hook(install):
+    typo = "@ac.hookimpl\ndef allocator_core_backend(): ..."
+    install("half-right", offering("{'fine': Pages}") + typo)
+    assert len(errors_of("half-right")) == 1
+    assert ac.load_allocator("fine")
+
+
+def test_built_in_name_survives_a_rival(install):
+    install("a-rival", offering("{'memfd': Pages}"))
+    assert "a-rival:memfd" in errors_of("a-rival")[0]
+    assert errors_of("allocator-core") == []
+    assert type(ac.load_allocator("memfd")).__name__ == "MemfdAllocator"
+    assert type(ac.load_allocator("A_Rival:memfd")).__name__ == "Pages"
+
+
+def test_name_claimed_twice_needs_its_distribution(install):
+    install("twin-a", offering("{'twin': Pages}"))
+    install("twin-b", offering("{'twin': Pages}"))
+    assert errors_of("twin-a") == errors_of("twin-b") != []
+    with pytest.raises(ac.PluginError, match="twin-a and twin-b"):
+        ac.load_allocator("twin")
+    assert type(ac.load_allocator("twin-b:twin")).__module__ == "twin_b"
+
+
+def test_unknown_name_lists_the_known_ones():
+    with pytest.raises(ac.PluginError, match=r"'memfb'.*aligned_malloc.*memfd"):
+        ac.load_allocator("memfb")
+    with pytest.raises(ac.PluginError, match=r"'memfd'.*host.*opencl"):
+        find_factory("backend", "memfd")
+
+
+def test_plugin_installed_later_is_found_and_hooks_run_once(install):
+    ac.load_allocator("memfd")
+    install("late", "calls = []" + offering("calls.append(1) or {'late': Pages}"))
+    ac.load_allocator("late")
+    ac.load_allocator("late")
+    assert sys.modules["late"].calls == [1]
+
+
+def test_context_goes_only_to_factories_that_name_it(install):
+    maker = "def make(**seen):\n    made = Pages()\n    made.seen = seen\n    return made"
+    answer = "{'plain': make, 'optional': lambda context=None: make(context=context)}"
+    install("makers", maker + offering(answer))
+    assert build_allocator("plain", {"name": 1}, "context").seen == {"name": 1}
+    assert build_allocator("optional", {}, "context").seen == {"context": "context"}
+    assert ac.load_allocator("optional").seen == {"context": None}
+    with pytest.raises(ac.BackendUnavailableError, match="needs the opencl backend"):
+        ac.load_allocator("cl_mem")
+
+
+def test_unknown_option_lists_the_known_ones():
+    with pytest.raises(TypeError, match=r"'aligned_malloc'.*'huge'.*huge_pages"):
+        ac.load_allocator("aligned_malloc", huge=True)
+
+
+@pytest.mark.parametrize(
+    ("factory", "reason"),
+    [
+        ("object", "returned object, not an ICustomAllocator"),
+        ("ac.ICustomAllocator", "abstract"),
+        ("lambda: open('/no/such/device')", "FileNotFoundError"),
+    ],
+)
+def test_faulty_factory_raises_plugin_error(install, factory, reason):
+    install("faulty", offering(f"{{'faulty': {factory}}}"))
+    with pytest.raises(ac.PluginError, match=reason):
+        ac.load_allocator("faulty")
