@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from numpy.typing import DTypeLike
 
@@ -16,9 +16,14 @@ from allocator_core.memory.pool import Pool
 from allocator_core.memory.region import MemoryRegion, RegionSource
 from allocator_core.memory.storage import Memory, Storage
 from allocator_core.memory.timeline import Event, Timeline
+from allocator_core.tensors import DEFAULT_TIME_LIMIT
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, dense_info
 from allocator_core.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from allocator_core.tensors.group import MemoryGroup
+    from allocator_core.tensors.planning import Strategy
 
 
 class Stats(NamedTuple):
@@ -107,6 +112,14 @@ class Backend(RegionSource):
         else:
             info = dense_info(shape, dtype)
         return Tensor(info, self.allocate(info.nbytes))
+
+    def memory_group(
+        self, strategy: "Strategy" = "greedy", *, time_limit: float = DEFAULT_TIME_LIMIT
+    ) -> "MemoryGroup":
+        """A group in which tensors with separate lifetimes share bytes. See `plan_offsets`."""
+        from allocator_core.tensors.group import MemoryGroup
+
+        return MemoryGroup(self.allocate, self.alignment, strategy, time_limit)
 
     def kernel(self, source: str, name: str) -> Callable[..., None]:
         """A callable `kernel(global_size, *args, local_size=None)`, the size in work items."""

@@ -7,6 +7,7 @@ import typer
 
 from allocator_core.cli.failure import fail
 from allocator_core.errors import format_bytes
+from allocator_core.tensors import DEFAULT_TIME_LIMIT
 
 
 def plan(
@@ -19,7 +20,9 @@ def plan(
     ] = None,
     alignment: Annotated[int, typer.Option(help="Offsets are multiples of this.")] = 1,
     strategy: Annotated[str, typer.Option(help="greedy or exact.")] = "greedy",
-    time_limit: Annotated[float, typer.Option(help="Seconds for the exact search.")] = 10.0,
+    time_limit: Annotated[
+        float, typer.Option(help="Seconds for the exact search.")
+    ] = DEFAULT_TIME_LIMIT,
 ) -> None:
     """Lay out blocks with known lifetimes in one allocation, and write their offsets."""
     from allocator_core.tensors.lifetime_csv import read_lifetimes, write_lifetimes

@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from allocator_core.tensors import DEFAULT_TIME_LIMIT
 from allocator_core.tensors.blocks import Blocks, Integers
 from allocator_core.tensors.collisions import find_collision
 from allocator_core.tensors.exact import exact_offsets, require_solver
@@ -20,7 +21,6 @@ Lifetime = tuple[int, int, int]
 Strategy = str | Callable[[list[Lifetime]], Iterable[SupportsIndex]]
 
 MAX_BLOCKS = 1_000_000
-DEFAULT_TIME_LIMIT = 10.0
 _MAX_TIME_LIMIT = 86_400
 # Any two values below this add up within 64 bits.
 _MAX_VALUE = 2**62

@@ -1,0 +1,124 @@
+"""Tensors that share one allocation, because they are not all in use at once."""
+
+from collections.abc import Callable, Hashable
+from typing import SupportsIndex
+
+from numpy.typing import DTypeLike
+
+from allocator_core.memory.region import MemoryRegion
+from allocator_core.tensors.geometry import ShapeLike
+from allocator_core.tensors.info import DataType, TensorInfo, dense_info
+from allocator_core.tensors.planning import (
+    Plan,
+    Strategy,
+    check_strategy,
+    checked_lifetime,
+    plan_offsets,
+)
+from allocator_core.tensors.tensor import Tensor
+
+
+class MemoryGroup:
+    """Collects tensors and their lifetimes. `backend.memory_group()` makes one.
+
+    Give the lifetimes as steps, with `declare`, or by the order of calls to `manage` and `end`.
+    Outside its lifetime a tensor's bytes belong to others, and its contents are unspecified.
+    """
+
+    def __init__(
+        self,
+        allocate: Callable[[int], MemoryRegion],
+        alignment: int,
+        strategy: Strategy,
+        time_limit: float,
+    ) -> None:
+        check_strategy(strategy, time_limit)
+        self._allocate = allocate
+        self._alignment = alignment
+        self._strategy = strategy
+        self._time_limit = time_limit
+        self._infos: dict[Hashable, TensorInfo] = {}
+        self._lower: dict[Hashable, int] = {}
+        self._upper: dict[Hashable, int] = {}
+        self._is_managed = False
+        self._plan: Plan | None = None
+
+    def declare(
+        self,
+        name: Hashable,
+        shape: ShapeLike | TensorInfo,
+        dtype: DataType | DTypeLike | None = None,
+        *,
+        lifetime: tuple[SupportsIndex, SupportsIndex],
+    ) -> None:
+        """Add a tensor that is in use over the half-open steps `lifetime = (lower, upper)`."""
+        info = _info(shape, dtype)
+        try:
+            first, last = lifetime
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"lifetime must be (lower, upper), not {lifetime!r}") from None
+        lower, upper, _ = checked_lifetime(first, last, info.nbytes)
+        self._add(name, info, lower, is_managed=False)
+        self._upper[name] = upper
+
+    def manage(
+        self,
+        name: Hashable,
+        shape: ShapeLike | TensorInfo,
+        dtype: DataType | DTypeLike | None = None,
+    ) -> None:
+        """Add a tensor that is in use from now until `end(name)`, or to the last if never ended."""
+        self._add(name, _info(shape, dtype), len(self._infos), is_managed=True)
+
+    def end(self, name: Hashable) -> None:
+        """End a managed tensor's life: those managed from now on may take its bytes."""
+        if name not in self._infos:
+            raise ValueError(f"the group has no tensor named {name!r}")
+        if name in self._upper:
+            raise ValueError(f"the lifetime of {name!r} already has its end")
+        self._upper[name] = len(self._infos)
+
+    @property
+    def plan(self) -> Plan:
+        """The layout of the tensors so far, with offsets in the order that they were added."""
+        if self._plan is None:
+            lifetimes = [
+                (self._lower[name], self._upper.get(name, len(self._infos)), info.nbytes)
+                for name, info in self._infos.items()
+            ]
+            self._plan = plan_offsets(
+                lifetimes, self._alignment, self._strategy, time_limit=self._time_limit
+            )
+        return self._plan
+
+    def allocate(self) -> dict[Hashable, Tensor]:
+        """The tensors by name, on one new allocation that lasts until the last of them is freed."""
+        plan = self.plan
+        # A tensor that spanned the whole allocation could export its descriptor.
+        largest = max((info.nbytes for info in self._infos.values()), default=0)
+        region = self._allocate(max(plan.size, largest + 1))
+        try:
+            return {
+                name: Tensor(info, region.subregion(offset, info.nbytes))
+                for (name, info), offset in zip(self._infos.items(), plan.offsets, strict=True)
+            }
+        finally:
+            region.free()
+
+    def _add(self, name: Hashable, info: TensorInfo, lower: int, *, is_managed: bool) -> None:
+        if name in self._infos:
+            raise ValueError(f"the group already has a tensor named {name!r}")
+        if self._infos and is_managed != self._is_managed:
+            raise ValueError("declare and manage count steps differently: use one in a group")
+        self._infos[name] = info
+        self._lower[name] = lower
+        self._is_managed = is_managed
+        self._plan = None
+
+
+def _info(shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None) -> TensorInfo:
+    if isinstance(shape, TensorInfo) and dtype is None:
+        return shape
+    if isinstance(shape, TensorInfo) or dtype is None:
+        raise TypeError("give a shape and a dtype, or a TensorInfo alone")
+    return dense_info(shape, dtype)
