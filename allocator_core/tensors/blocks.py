@@ -11,8 +11,10 @@ class Blocks:
 
     def __init__(self, lower: Integers, upper: Integers, size: Integers) -> None:
         # Only the last start before each end matters: the live set is at its fullest there.
-        starts = np.unique(lower)
-        fullest = starts[np.unique(np.searchsorted(starts, upper)) - 1]
+        starts = np.sort(lower)
+        is_last = np.zeros(len(starts), bool)
+        is_last[np.searchsorted(starts, upper) - 1] = True
+        fullest = starts[is_last]
         self.lower: Integers = np.searchsorted(fullest, lower)
         self.upper: Integers = np.searchsorted(fullest, upper)
         self.size = size
