@@ -49,7 +49,8 @@ def test_test_card_runs_through_every_allocator():
     assert result.exit_code == 0, result.output
     for name in ("aligned_malloc", "memfd"):
         assert re.search(rf"{name} +correct +yes +0 B +[\d.]+ ms +[\d.]+x", result.stdout)
-    assert re.search(r"cl_mem +correct", result.stdout)
+    # One picture goes to the device and one comes back.
+    assert re.search(r"cl_mem +correct +no +4.0 MiB", result.stdout)
 
 
 @pytest.mark.parametrize("backend", ["opencl", "host"])
@@ -96,6 +97,21 @@ def test_exif_rotation_is_applied():
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(STEP).save("in.png", exif=exif)
     np.testing.assert_array_equal(edges_of("in.png"), sobel(np.rot90(STEP, -1)))
+
+
+def test_damaged_exif_is_ignored():
+    Image.fromarray(STEP).save("in.png", exif=b"Exif\0\0nonsense")
+    np.testing.assert_array_equal(edges_of("in.png"), sobel(STEP))
+
+
+def test_damaged_tiff_gets_only_our_line():
+    Image.effect_noise((64, 64), 50).save("in.tiff", compression="tiff_lzw")
+    with open("in.tiff", "r+b") as file:
+        file.seek(100)
+        file.write(b"\xff" * 1000)
+    done = run(COMMAND, "demo", "in.tiff")
+    assert done.returncode == 1
+    assert re.fullmatch(r"error: cannot read in.tiff: .*\n", done.stderr)
 
 
 def test_animation_gives_its_first_frame():

@@ -53,12 +53,12 @@ class EdgeJob:
         # Recycled memory may hold the right answer already, which would hide a filter that failed.
         with result.map("discard") as edges:
             edges[:] = ~self._expected
-        copied_before = backend.stats().copied_bytes
-        frame()
-        copied_bytes = backend.stats().copied_bytes - copied_before
 
         queue = getattr(backend, "queue", None)
         seconds, *copying = _time([frame, self._copying_frame(queue)] if queue else [frame])
+        copied_before = backend.stats().copied_bytes
+        frame()
+        copied_bytes = backend.stats().copied_bytes - copied_before
         with result.map("r") as mapped:
             edges = mapped.copy()
         return Outcome(

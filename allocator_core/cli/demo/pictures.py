@@ -1,8 +1,10 @@
 """Reads any ordinary image as 8-bit grey, and writes the result."""
 
+import contextlib
 import io
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +20,13 @@ class PictureError(Exception):
 def read_grey(path: Path) -> Picture:
     """Return the image's first frame, the right way up."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _decoders_silenced():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path) as image:
                 image.load()
-                ImageOps.exif_transpose(image, in_place=True)
+                # Damaged EXIF data spoils only the rotation.
+                with contextlib.suppress(Exception):
+                    ImageOps.exif_transpose(image, in_place=True)
                 return _grey(image)
     except UnidentifiedImageError:
         raise PictureError(f"cannot read {path}: it isn't an image of a known format") from None
@@ -64,6 +68,17 @@ def write(picture: Picture, path: Path) -> None:
         path.write_bytes(encoded.getvalue())
     except Exception as error:  # Each of Pillow's encoders has its own errors.
         raise PictureError(f"cannot write {path}: {_cause(error)}") from error
+
+
+@contextlib.contextmanager
+def _decoders_silenced() -> Iterator[None]:
+    """libtiff prints its complaints straight to standard error."""
+    with open(os.dup(2), "wb") as original, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
 
 
 def _grey(image: Image.Image) -> Picture:
