@@ -1,5 +1,6 @@
 """Integer codes that stand for real values: `value = (code - zero_point) * scale`."""
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,8 +13,10 @@ Scale: TypeAlias = float | tuple[float, ...]
 
 _SYMMETRIC = (DataType.QSymmS8, DataType.QSymmS16)
 _QUANTISABLE = (*_SYMMETRIC, DataType.QAsymmU8, DataType.QAsymmS8, DataType.Signed32)
+_PIECE = 1 << 15
 # Adding a whole half would carry 0.49999997 up to 1.
-_JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
+_JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0)).view(np.uint32)
+_SIGN_BIT = np.uint32(1 << 31)
 
 
 def checked_quantisation(
@@ -64,20 +67,31 @@ def quantise(
     values: NDArray[Any], dtype: np.dtype[Any], scale: Scale, zero_point: int, axis: int | None
 ) -> NDArray[Any]:
     """Divide in float32, round half away from zero, add the zero point and clamp."""
-    steps = np.empty(values.shape, np.float32)
-    with np.errstate(all="ignore"):
-        np.divide(values, _along(scale, axis, values.ndim), out=steps, dtype=np.float32)
-    if np.isnan(steps).any():
-        index = tuple(np.argwhere(np.isnan(steps))[0].tolist())
-        raise ValueError(f"the value at {index} is NaN, which a quantised tensor has no code for")
-    steps += np.copysign(_JUST_UNDER_HALF, steps)
-    np.trunc(steps, out=steps)
+    codes = np.empty(values.shape, dtype)
+    limits = np.iinfo(dtype)
     # float32 can't count to the ends of int32.
-    exact = steps.astype(np.float64) if dtype.itemsize > 2 else steps
-    exact += zero_point
-    codes = np.iinfo(dtype)
-    np.clip(exact, codes.min, codes.max, out=exact)
-    return exact.astype(dtype)
+    exact = np.float64 if dtype.itemsize > 2 else np.float32
+    lowest, highest = exact(limits.min), exact(limits.max)
+    # Working on pieces that fit the cache is faster, and needs no full-size floats.
+    with np.errstate(all="ignore"):
+        for piece, scales, piece_codes in np.nditer(
+            [values, _along(scale, axis, values.ndim), codes],
+            ["external_loop", "buffered", "zerosize_ok"],
+            [["readonly"], ["readonly"], ["writeonly"]],
+            [np.float32, np.float32, dtype],
+            casting="unsafe",
+            buffersize=_PIECE,
+        ):
+            steps = piece / scales
+            if math.isnan(steps.min()):
+                index = tuple(np.argwhere(np.isnan(values))[0].tolist())
+                raise ValueError(f"the value at {index} is NaN, which has no quantised code")
+            # `np.copysign` would take as long as all the other steps together.
+            steps += (steps.view(np.uint32) & _SIGN_BIT | _JUST_UNDER_HALF).view(np.float32)
+            steps = np.trunc(steps, out=steps).astype(exact, copy=False)
+            steps += zero_point
+            piece_codes[...] = steps.clip(lowest, highest, out=steps)
+    return codes
 
 
 def dequantise(

@@ -75,3 +75,13 @@ def test_scales_run_along_their_axis(axis, expected):
 def test_dequantising_does_not_wrap():
     assert dequantise(np.array([0, 255], np.uint8), 0.5, 200, None).tolist() == [-100, 27.5]
     assert dequantise(np.array([2**31 - 1], np.int32), 1.0, 2**31 - 2, None).tolist() == [1]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_large_array_in_any_order_meets_the_right_scales(axis):
+    random = np.random.default_rng(0)
+    expected = random.integers(-128, 128, (7, 101, 149))
+    scales = 2.0 ** random.integers(-5, 5, expected.shape[axis])
+    values = np.moveaxis(np.moveaxis(expected, axis, -1) * scales, -1, axis)
+    for ordered in values.copy("C"), values.astype(np.float32, "F"), values[::-1].copy()[::-1]:
+        assert codes(ordered, scale=scales, scale_axis=axis) == expected.tolist()
