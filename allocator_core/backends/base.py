@@ -58,6 +58,8 @@ class Backend(RegionSource):
     """What every region is aligned to: a power of two, at most a page."""
     view_alignment = 1
     """What the offset of a `Storage.make_view` must be a multiple of; at most `alignment`."""
+    word_size = 1
+    """The fewest bytes that a kernel can write. A view must reach to the end of its last word."""
     largest_allocation: int | None = None
     """The device's bound on one allocation, if it has one."""
 
@@ -190,7 +192,7 @@ class Backend(RegionSource):
         """
         pool = self._pool
         with pool.timeline.lock:
-            if launch.check_regions(pool, regions):
+            if launch.check_regions(pool, regions, self.word_size):
                 launch.run_command(pool, command, regions, writes)
             else:
                 realign.run_command(self, command, regions, writes)
@@ -214,6 +216,9 @@ class Backend(RegionSource):
 
     def export_cl_buffer(self, region: MemoryRegion, queue: Any) -> Any:
         raise AllocatorError(f"a region of the {self.name} backend has no OpenCL buffer.")
+
+    def export_gl_buffer(self, region: MemoryRegion) -> Any:
+        raise AllocatorError(f"a region of the {self.name} backend has no OpenGL buffer.")
 
 
 def _resolve(

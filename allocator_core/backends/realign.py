@@ -26,7 +26,9 @@ def run_command(
     written = [region for region, writable in zip(regions, writes, strict=True) if writable]
     scratch: dict[MemoryRegion, MemoryRegion] = {}
     baselines: dict[MemoryRegion, MemoryRegion] = {}
-    for region in filter(launch.lead, dict.fromkeys(regions)):
+    for region in dict.fromkeys(regions):
+        if not launch.needs_scratch(region, backend.word_size):
+            continue
         scratch[region] = _copy_of(backend, region)
         # Copying it back whole would undo writes made through an argument that overlaps it.
         others = [other for other in written if other is not region]
@@ -52,6 +54,8 @@ def _copy(
         return backend.copy_between_views(*places, source.size, views[2] if baseline else None)
 
     cause = f"of a kernel argument that doesn't start on a multiple of {backend.view_alignment}"
+    if backend.word_size > 1:
+        cause += f" or end on a multiple of {backend.word_size}"
     count_copy(backend._pool, source.size, cause)
     regions = [target, source, baseline] if baseline else [target, source]
     launch.run_command(backend._pool, command, regions, [True, False, False])

@@ -9,10 +9,11 @@ from allocator_core.memory.pool cimport Pool
 from allocator_core.memory.region cimport MemoryRegion
 
 cpdef Py_ssize_t lead(MemoryRegion region) except -1
+cpdef bint needs_scratch(MemoryRegion region, Py_ssize_t word) except -1
 cpdef bint overlap(MemoryRegion first, MemoryRegion second) except -1
 
 @cython.locals(region=MemoryRegion)
-cpdef bint check_regions(Pool pool, list regions) except -1
+cpdef bint check_regions(Pool pool, list regions, Py_ssize_t word) except -1
 
 @cython.locals(region=MemoryRegion, block=Block, index=Py_ssize_t)
 cpdef run_command(Pool pool, object command, list regions, list writes)

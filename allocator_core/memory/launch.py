@@ -23,6 +23,12 @@ def lead(region: MemoryRegion) -> int:
     return offset & (region.pool.view_alignment - 1) if region.size else 0
 
 
+def needs_scratch(region: MemoryRegion, word: int) -> bool:
+    """Whether the region has a lead, or ends inside a word that holds other bytes of its block."""
+    ragged = region.size % word != 0 and region.start + region.size < region.require_live().size
+    return ragged or lead(region) != 0
+
+
 def overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
     return (
         first.block is second.block
@@ -31,8 +37,8 @@ def overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
     )
 
 
-def check_regions(pool: Pool, regions: list[MemoryRegion]) -> bool:
-    """Raise unless a command may use these regions now. Tell whether none has a lead."""
+def check_regions(pool: Pool, regions: list[MemoryRegion], word: int) -> bool:
+    """Raise unless a command may use these regions now. Tell whether none needs scratch."""
     pool.prepare()
     aligned = True
     for region in regions:
@@ -40,7 +46,7 @@ def check_regions(pool: Pool, regions: list[MemoryRegion]) -> bool:
         if region.pool is not pool:
             raise ValueError(f"{region} belongs to another backend")
         refuse_overlap(block, region.start, region.start + region.size, True, "launch on")
-        if lead(region):
+        if needs_scratch(region, word):
             aligned = False
     return aligned
 

@@ -357,6 +357,7 @@ class Pool(BlockCache):
                 self._release(self.leaving.pop())
             if not self.slabs:
                 lifecycle.open_pools.discard(self)
+                self.timeline.end()
             return True
         finally:
             self.timeline.lock.release()

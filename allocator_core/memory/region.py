@@ -151,6 +151,15 @@ class MemoryRegion:
         self.require_live()
         return self._backend.export_cl_buffer(self, queue)
 
+    @property
+    def gl_buffer(self) -> Any:
+        """The GL buffer's `name`, and the region's `offset` and `size` in it. It keeps the memory.
+
+        Use them inside `backend.make_current()`. `map` and reuse wait for those commands.
+        """
+        self.require_live()
+        return self._backend.export_gl_buffer(self)
+
     def fileno(self) -> int:
         """The region's descriptor, borrowed. Its memory is shared from now on and never reused."""
         with self.pool.timeline.lock:

@@ -58,6 +58,9 @@ class Timeline:
     def hold_foreign_queues(self, event: Event) -> None:
         """Make later commands on each other queue wait for `event`."""
 
+    def end(self) -> None:
+        """The backend is closed and its last memory has gone back. May be called again."""
+
     def require(self, event: Event | None) -> None:
         """Make the next command wait for `event`."""
         if event is not None:

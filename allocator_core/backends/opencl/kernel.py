@@ -9,10 +9,9 @@ import pyopencl as cl
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opencl.parameters import describe
 from allocator_core.backends.opencl.queues import Queues
+from allocator_core.backends.parameters import sort_arguments
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.errors import KernelError
-from allocator_core.memory.region import MemoryRegion
-from allocator_core.tensors.tensor import Tensor
 
 
 class Kernel:
@@ -37,18 +36,7 @@ class Kernel:
         parameters = self._parameters
         if len(args) != len(parameters):
             raise TypeError(f"{self.name} takes {len(parameters)} arguments, not {len(args)}")
-        values, regions, writes = [], [], []
-        for index, argument in enumerate(args):
-            parameter = parameters[index]
-            region = argument.region if isinstance(argument, Tensor) else argument
-            if type(region) is not MemoryRegion:
-                values.append(parameter.pack(argument))
-            elif parameter.takes_memory:
-                values.append(None)
-                regions.append(region)
-                writes.append(parameter.writable)
-            else:
-                raise parameter.mismatch(argument)
+        values, regions, writes = sort_arguments(parameters, args)
         self._backend.submit(
             functools.partial(self._enqueue, items, group, values), regions, writes
         )

@@ -1,12 +1,12 @@
-"""Turns the numbers in a launch into the bytes that a kernel's parameters are declared to take."""
+"""Reads from the driver what a kernel's parameters are declared to take."""
 
-import dataclasses
 import re
 import struct
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
+
+from allocator_core.backends.parameters import Parameter
 
 _FORMATS = {
     "char": "b",
@@ -26,51 +26,12 @@ _NUMERIC_TYPE = re.compile(rf"({'|'.join(_FORMATS)})(2|3|4|8|16)?")
 _OBJECT_TYPE = re.compile(r"(image[123]d\w*|sampler|queue)_t")
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Parameter:
-    """One parameter of a kernel. The defaults stand for one that the driver says nothing about."""
-
-    label: str
-    takes_memory: bool = True
-    takes_value: bool = True
-    takes_local: bool = True
-    writable: bool = True
-    layout: struct.Struct | None = None
-    lanes: int = 1
-
+class _TakesLocalMemory(Parameter):
     def pack(self, value: Any) -> Any:
-        """What `set_arg` takes for an argument that is neither a region nor a tensor."""
-        if self.takes_local and isinstance(value, cl.LocalMemory):
-            return value
-        if not self.takes_value:
-            raise self.mismatch(value)
-        if self.layout is None:
-            if not isinstance(value, np.generic):
-                raise self.mismatch(value)
-            return value.tobytes()
-        try:
-            if self.lanes == 1:
-                return self.layout.pack(bool(value) if isinstance(value, np.bool_) else value)
-            lanes = value.item()[: self.lanes] if isinstance(value, np.void) else value
-            return self.layout.pack(*lanes)
-        except (struct.error, OverflowError, TypeError) as error:
-            if self.lanes == 1 and (
-                isinstance(error, OverflowError) or hasattr(value, "__index__")
-            ):
-                raise ValueError(f"{value!r} is out of range for {self.label}") from None
-            raise self.mismatch(value) from None
+        return value if isinstance(value, cl.LocalMemory) else super().pack(value)
 
-    def mismatch(self, value: Any) -> TypeError:
-        if self.layout is not None:
-            kind = "number" if self.layout.format.strip("=0123456789x") in "efd" else "whole number"
-            wanted = f"a {kind}" if self.lanes == 1 else f"{self.lanes} {kind}s"
-        elif self.takes_value:
-            wanted = "a NumPy scalar, as the driver doesn't tell its layout"
-        elif self.takes_memory:
-            wanted = "a region or a tensor"
-        else:
-            wanted = "a pyopencl.LocalMemory" if self.takes_local else "nothing that can be passed"
-        return TypeError(f"{self.label} takes {wanted}, not {type(value).__name__}")
+    def wanted(self) -> str:
+        return super().wanted() if self.takes_value else "a pyopencl.LocalMemory"
 
 
 def describe(kernel: cl.Kernel, index: int) -> Parameter:
@@ -81,7 +42,7 @@ def describe(kernel: cl.Kernel, index: int) -> Parameter:
             for query in (info.NAME, info.ADDRESS_QUALIFIER, info.TYPE_QUALIFIER, info.TYPE_NAME)
         )
     except cl.Error:
-        return Parameter(f"parameter {index} of {kernel.function_name}")
+        return _TakesLocalMemory(f"parameter {index} of {kernel.function_name}")
     return _from_declaration(kernel.function_name, name, space, qualifiers, declared)
 
 
@@ -96,11 +57,11 @@ def _from_declaration(
         code, lanes = _FORMATS[numeric[1]], int(numeric[2] or 1)
         # A vector of three has the size of one of four.
         layout = struct.Struct(f"={lanes}{code}{struct.calcsize(code) * (lanes == 3)}x")
-    return Parameter(
+    kind = _TakesLocalMemory if space == spaces.LOCAL else Parameter
+    return kind(
         f"parameter '{declared} {name}' of {kernel}",
         takes_memory=space in (spaces.GLOBAL, spaces.CONSTANT) and not opaque,
         takes_value=space == spaces.PRIVATE and not opaque,
-        takes_local=space == spaces.LOCAL,
         writable=not constant,
         layout=layout,
         lanes=lanes,

@@ -1,0 +1,74 @@
+# cython: language_level=3, annotation_typing=False
+"""Matches the arguments of a launch to a kernel's parameters, and packs numbers as declared."""
+
+import dataclasses
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from allocator_core.memory.region import MemoryRegion
+from allocator_core.tensors.tensor import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """One parameter of a kernel. The defaults stand for one that the driver says nothing about."""
+
+    label: str
+    takes_memory: bool = True
+    takes_value: bool = True
+    writable: bool = True
+    layout: struct.Struct | None = None
+    lanes: int = 1
+
+    def pack(self, value: Any) -> Any:
+        """What the driver takes for an argument that is neither a region nor a tensor."""
+        if not self.takes_value:
+            raise self.mismatch(value)
+        if self.layout is None:
+            if not isinstance(value, np.generic):
+                raise self.mismatch(value)
+            return value.tobytes()
+        try:
+            if self.lanes == 1:
+                return self.layout.pack(bool(value) if isinstance(value, np.bool_) else value)
+            lanes = value.item()[: self.lanes] if isinstance(value, np.void) else value
+            return self.layout.pack(*lanes)
+        except (struct.error, OverflowError, TypeError) as error:
+            if self.lanes == 1 and (
+                isinstance(error, OverflowError) or hasattr(value, "__index__")
+            ):
+                raise ValueError(f"{value!r} is out of range for {self.label}") from None
+            raise self.mismatch(value) from None
+
+    def mismatch(self, value: Any) -> TypeError:
+        return TypeError(f"{self.label} takes {self.wanted()}, not {type(value).__name__}")
+
+    def wanted(self) -> str:
+        if self.layout is not None:
+            kind = "number" if self.layout.format.strip("=0123456789x") in "efd" else "whole number"
+            return f"a {kind}" if self.lanes == 1 else f"{self.lanes} {kind}s"
+        if self.takes_value:
+            return "a NumPy scalar, as the driver doesn't tell its layout"
+        return "a region or a tensor" if self.takes_memory else "nothing that can be passed"
+
+
+def sort_arguments(
+    parameters: Sequence[Parameter], arguments: Sequence[Any]
+) -> tuple[list[Any], list[MemoryRegion], list[bool]]:
+    """Each argument packed (None for memory), then the regions and writes that `submit` takes."""
+    values, regions, writes = [], [], []
+    for index, argument in enumerate(arguments):
+        parameter = parameters[index]
+        region = argument.region if isinstance(argument, Tensor) else argument
+        if type(region) is not MemoryRegion:
+            values.append(parameter.pack(argument))
+        elif parameter.takes_memory:
+            values.append(None)
+            regions.append(region)
+            writes.append(parameter.writable)
+        else:
+            raise parameter.mismatch(argument)
+    return values, regions, writes
