@@ -6,8 +6,10 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+FLAGS = ["-g0", "-fno-plt", "-fno-semantic-interposition"]
+
 extensions = [
-    Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=["-O2", "-g0"])
+    Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=FLAGS)
     for path in sorted(Path("allocator_core").rglob("*.py"))
     if path.read_bytes().startswith(b"# cython:")
 ]

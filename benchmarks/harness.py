@@ -60,3 +60,9 @@ def compare(
 def _calls_per_round(side: Callable[[], Any]) -> int:
     side()
     return max(1, int(ROUND_SECONDS / min(timeit.repeat(side, number=1, repeat=3))))
+
+
+def pyopencl_pool(queue: Any) -> Any:
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+    return MemoryPool(ImmediateAllocator(queue))

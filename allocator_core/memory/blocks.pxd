@@ -36,7 +36,7 @@ cdef class BlockCache:
     cdef readonly bint closed
     cdef bint needs_drain, exact
     cdef int shift
-    cdef long long epoch, clock
+    cdef long long epoch, handed_out, borrow_below, newly_cached_bytes
     cdef list bins, returned, oversized
     cdef ClassSet filled
     cdef OffsetHeap heap
@@ -65,7 +65,7 @@ cdef class BlockCache:
     @cython.final
     cdef Block carve(self, Py_ssize_t size, Py_ssize_t alignment, bint exhaustive)
     @cython.final
-    cdef Block borrow(self, Py_ssize_t size, Py_ssize_t alignment)
+    cdef Block _borrow(self, int size_class, Py_ssize_t size, Py_ssize_t alignment)
     @cython.final
     @cython.locals(block=Block)
     cdef void merge_cached(self, bint even_busy) noexcept

@@ -89,7 +89,9 @@ class BlockCache:
         self.live_bytes = self.peak_bytes = self.live_blocks = 0
         self.pinned_bytes = self.pinned_blocks = 0
         self.idle_bytes = self.idle_slabs = self.most_idle_bytes = self.most_idle_slabs = 0
-        self.epoch = self.clock = 0
+        self.newly_cached_bytes = 0  # what the bins have gained since they were last merged
+        self.borrow_below = 0  # a miss borrows while fewer blocks than this are live
+        self.epoch = self.handed_out = 0
         self.exact = False  # memory is tight, so sizes aren't rounded up to their class
         self.needs_drain = self.closed = False
 
@@ -97,13 +99,16 @@ class BlockCache:
         return floor_class((size - 1) >> self.shift) + 1 if size else 1
 
     def capacity_for(self, size: int) -> int:
-        if self.exact and size:
-            return size
+        if self.exact:
+            return max(size, 1)
         return class_units(self.class_of(size)) << self.shift
 
     def take(self, size: int, alignment: int) -> Block | None:
         """The hit path."""
-        return self._take_from(self.class_of(size), size, alignment)
+        size_class = self.class_of(size)
+        if self.bins[size_class] is None and self.live_blocks < self.borrow_below:
+            return self._borrow(size_class, size, alignment)
+        return self._take_from(size_class, size, alignment)
 
     def _take_from(self, size_class: int, size: int, alignment: int) -> Block | None:
         block = self.bins[size_class]
@@ -113,6 +118,7 @@ class BlockCache:
             return None
         self.bins[size_class] = block.next_cached
         block.next_cached = None
+        self.newly_cached_bytes -= block.capacity
         self._hand_out(block, size)
         return block
 
@@ -124,6 +130,7 @@ class BlockCache:
             self.idle_bytes -= block.slab.size
             self.idle_slabs -= 1
         block.slab.live += 1
+        self.handed_out += 1
         self.live_blocks += 1
         self.live_bytes += size
         if self.live_bytes > self.peak_bytes:
@@ -169,6 +176,7 @@ class BlockCache:
         block.next_cached = self.bins[block.size_class]
         self.bins[block.size_class] = block
         self.filled.add(block.size_class)
+        self.newly_cached_bytes += block.capacity
         self.leave_slab(block.slab)
 
     def leave_slab(self, slab: Slab) -> None:
@@ -176,8 +184,7 @@ class BlockCache:
         if not slab.live:
             self.idle_bytes += slab.size
             self.idle_slabs += 1
-            self.clock += 1
-            slab.idle_since = self.clock
+            slab.idle_since = self.handed_out
             if (
                 slab.retired
                 or self.idle_bytes > self.most_idle_bytes
@@ -205,12 +212,12 @@ class BlockCache:
         span = self.heap.allocate(capacity + alignment - self.unit, exhaustive)
         return None if span is None else self.cut(span.owner, span, size, alignment)
 
-    def borrow(self, size: int, alignment: int) -> Block | None:
+    def _borrow(self, size_class: int, size: int, alignment: int) -> Block | None:
         """Take a larger cached block whole. Its tail is cut off only if the heap comes to need it.
 
         So sizes that take turns share one block, with no splitting and merging in between.
         """
-        size_class = self.filled.first_from(self.class_of(size) + 1)
+        size_class = self.filled.first_from(size_class + 1)
         while size_class >= 0 and self.bins[size_class] is None:
             self.filled.discard(size_class)
             size_class = self.filled.first_from(size_class)
@@ -225,6 +232,7 @@ class BlockCache:
     def merge_cached(self, even_busy: bool) -> None:
         """Give the heap the cached blocks and the tails of borrowed ones."""
         self._sweep(True, even_busy)
+        self.newly_cached_bytes = 0
         kept = 0
         for block in self.oversized:
             if block.holders and block.span is not None and not block.slab.detached:

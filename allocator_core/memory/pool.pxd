@@ -11,13 +11,14 @@ cdef class Pool(BlockCache):
     cdef readonly bint require_zero_copy
     cdef public long long copied_bytes
     cdef bint pooled, divisible, orphaned, unseen_work
-    cdef Py_ssize_t regretted_bytes, released_bytes
+    cdef long long merges, merges_counted_at, drops_at_growth
     cdef dict slabs, claims
     cdef list abandoned, pending, leaving
     cdef long long final_ticket
 
     cdef Block acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner)
     cdef Block _reuse(self, Py_ssize_t size, Py_ssize_t alignment)
+    cdef void _merge(self) noexcept
     cdef Block _grow(self, Py_ssize_t size, Py_ssize_t alignment, object owner)
     cdef Block _reclaim(self, Py_ssize_t size, Py_ssize_t alignment, bint wait)
     @cython.locals(slab=Slab, span=Span)
@@ -29,5 +30,5 @@ cdef class Pool(BlockCache):
     cdef int _collect(self, bint wait) except -1
     cdef int _take_back(self, Block block) except -1
     @cython.locals(slab=Slab)
-    cdef Py_ssize_t _evict(self, Py_ssize_t most_bytes, Py_ssize_t most_slabs) except -1
+    cdef int _evict(self, Py_ssize_t most_bytes, Py_ssize_t most_slabs) except -1
     cdef int _release(self, Slab slab) except -1

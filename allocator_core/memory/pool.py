@@ -69,7 +69,7 @@ class Pool(BlockCache):
             descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
             self.most_idle_slabs = min(_MOST_CACHED_DESCRIPTORS, descriptors // 8)
         self.reserved_bytes = self.peak_reserved_bytes = self.copied_bytes = 0
-        self.released_bytes = self.regretted_bytes = 0
+        self.merges = self.merges_counted_at = self.drops_at_growth = 0
         self.slabs: dict[Slab, None] = {}
         self.claims: dict[Any, None] = {}
         self.abandoned: list[tuple[Any, Block]] = []  # mappings whose region was dropped
@@ -106,13 +106,28 @@ class Pool(BlockCache):
         block = self.take(size, alignment)
         if block is not None or not self.divisible or size > self.largest:
             return block
-        block = self.carve(size, alignment, False)
+        # Carving around many cached blocks would scatter what should lie together.
+        if self.newly_cached_bytes < self.reserved_bytes >> 5:
+            block = self.carve(size, alignment, False)
         if block is None:
-            block = self.borrow(size, alignment)
-        if block is None:
-            self.merge_cached(False)
+            self._merge()
             block = self.carve(size, alignment, False)
         return block
+
+    def _merge(self) -> None:
+        """Merge the cache. Where a few sizes keep evicting each other, let them borrow instead.
+
+        That ends when blocks start to pile up, or small ones would settle in the large holes.
+        """
+        if self.live_blocks >= self.borrow_below:
+            self.borrow_below = 0
+        if self.newly_cached_bytes > 0:
+            self.merges += 1
+        if self.merges == 32:
+            if self.handed_out - self.merges_counted_at < 4 * self.merges:
+                self.borrow_below = self.live_blocks + 1
+            self.merges, self.merges_counted_at = 0, self.handed_out
+        self.merge_cached(False)
 
     def _reclaim(self, size: int, alignment: int, wait: bool) -> Block | None:
         self._collect(wait)
@@ -149,13 +164,22 @@ class Pool(BlockCache):
         """Choose the next slab's size, giving back idle slabs that it would make redundant."""
         if not self.divisible:
             return needed
-        wanted = max(_SMALLEST_SLAB, (self.reserved_bytes - self.idle_bytes) // 8)
+        # A program that is only allocating will soon fill a large slab. One that also frees won't.
+        drops = self.handed_out - self.live_blocks
+        in_use = self.reserved_bytes - self.idle_bytes
+        wanted = max(
+            _SMALLEST_SLAB, in_use * 3 // 16 if drops == self.drops_at_growth else in_use // 32
+        )
         wanted = max(needed, wanted - wanted % needed)
+        self.drops_at_growth = drops
         peak = max(self.peak_bytes, self.live_bytes + size)
-        excess = self.reserved_bytes + wanted - (peak + peak // 8 + 16 * _SMALLEST_SLAB)
-        if excess > 0:
-            self._evict(max(0, self.idle_bytes - excess), self.most_idle_slabs)
+        budget = max(peak + peak // 5, 16 * _SMALLEST_SLAB)
+        before = self.reserved_bytes
+        if before + wanted > budget and self.idle_slabs:
+            self._evict(max(0, self.idle_bytes - (before + wanted - budget)), self.most_idle_slabs)
             self._collect(False)
+            # The new slab takes over the work of those that went, so that they aren't missed.
+            wanted = max(wanted, (min(before, budget) - self.reserved_bytes) & -self.unit)
         return wanted
 
     def _request(self, least: int, wanted: int, alignment: int, owner: Any) -> tuple[Any, str]:
@@ -276,11 +300,16 @@ class Pool(BlockCache):
         return 0
 
     def _evict(self, most_bytes: int, most_slabs: int) -> int:
-        """Detach retired idle slabs, then the longest idle, until the rest is within bounds."""
+        """Detach idle slabs until the rest is within bounds, and retired ones in any case.
+
+        A large slab of the heap can do the work of small ones, so those go first. Descriptors,
+        which serve one size each, go by age.
+        """
         idle = []
         for slab in list(self.slabs):
             if not slab.live and not slab.detached:
-                idle.append((-1 if slab.retired else slab.idle_since, slab))
+                worth = slab.size if self.divisible else slab.idle_since
+                idle.append((-1 if slab.retired else worth, slab))
         idle.sort(key=operator.itemgetter(0))
         chosen = []
         left_bytes, left_slabs = self.idle_bytes, self.idle_slabs

@@ -232,6 +232,14 @@ def make_region(pool: Pool, backend: Any, block: Block, start: int, size: int) -
     return region
 
 
+def _small_count(number: Any) -> int:
+    """A plain `int` as a machine word. Negative for anything that needs a closer look."""
+    if type(number) is not int:
+        return -1
+    overflow = 0
+    return PyLong_AsLongAndOverflow(number, cython.address(overflow))  # type: ignore[no-any-return]
+
+
 class RegionSource:
     """The compiled base of `Backend`, so that a cache hit runs no Python code."""
 
@@ -246,15 +254,13 @@ class RegionSource:
         pool = self._pool
         if pool is None:
             raise TypeError(f"{type(self).__name__}.__init__ must call Backend.__init__")
-        overflow = cython.declare(cython.int, 0)
-        count = boundary = cython.cast(cython.long, -1)
-        if type(size) is int and type(alignment) is int:
-            count = PyLong_AsLongAndOverflow(size, cython.address(overflow))
-            boundary = PyLong_AsLongAndOverflow(alignment, cython.address(overflow))
+        count = _small_count(size)
+        boundary = _small_count(alignment)
         if count < 0 or boundary < 0 or boundary & (boundary - 1) or boundary >> 30:
-            size, boundary = byte_count(size, "size"), checked_alignment(alignment)
+            size = byte_count(size, "size")
             pool.refuse_impossible(size)
-            count = size
+            count = cython.cast(cython.Py_ssize_t, size)
+            boundary = cython.cast(cython.Py_ssize_t, checked_alignment(alignment))
         block = None if pool.needs_drain else pool.take(count, boundary)
         if block is None:
             block = pool.acquire(count, max(boundary, pool.unit), self)

@@ -27,19 +27,21 @@ class Sharing(enum.Enum):
     """The same address, on a CPU with fine-grained system SVM: waiting for an event is enough."""
 
 
+_found: dict[tuple[cl.Device, int, bool], Sharing] = {}
+
+
 class SharingProbe:
     """Tries scratch memory placed like the real thing, as drivers decide by alignment and size."""
 
     def __init__(self, queues: Queues, programs: Programs) -> None:
         self._queues = queues
         self._programs = programs
-        self._found: dict[tuple[int, bool], Sharing] = {}
 
     def sharing(self, address: int, size: int) -> Sharing:
-        key = min(address & -address, PAGE), size % _CACHE_LINE == 0
-        if key not in self._found:
-            self._found[key] = self._try(*key)
-        return self._found[key]
+        key = self._queues.device, min(address & -address, PAGE), size % _CACHE_LINE == 0
+        if key not in _found:
+            _found[key] = self._try(*key[1:])
+        return _found[key]
 
     def _try(self, alignment: int, whole_lines: bool) -> Sharing:
         queue = self._queues.ready

@@ -1,0 +1,106 @@
+"""Forks and exits. Each runs in a process of its own, since the usual failure is a crash."""
+
+import pytest
+
+from support import run_python
+
+SLOW_KERNEL = """
+kernel void slow(global uint *out) {
+    for (uint i = 0; i < 300; i++) out[(get_global_id(0) * 7919 + i * 104729) % (1 << 22)] += i;
+}
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "del region, backend, slow", "backend.close()"])
+def test_ending_with_a_kernel_running_is_safe_and_frees_everything(ending):
+    printed = run_python(f"""
+        class Loud(Ledger):
+            def free(self, handle):
+                super().free(handle)
+                print("freed")
+        backend = ac.open_backend("opencl", Loud())
+        region = backend.allocate(16 * MIB)
+        slow = backend.kernel({SLOW_KERNEL!r}, "slow")
+        slow(1 << 16, region)
+        {ending}
+    """)
+    assert printed == "freed\n"
+
+
+@pytest.mark.parametrize("allocator", ["aligned_malloc", "memfd", "cl_mem"])
+def test_exit_with_everything_still_held_is_quiet(allocator):
+    run_python(f"""
+        backend = ac.open_backend("opencl", {allocator!r})
+        array = backend.allocate(MIB).map().array
+        buffer = backend.allocate(MIB).cl_buffer(backend.queue)
+        region = backend.allocate(MIB)
+        kernel(backend, "fill")(MIB // 4, region, 1)
+        mapping = region.map("r", blocking=False)
+    """)
+
+
+@pytest.mark.parametrize("source", ["Malloc", "DmaBuf"])
+def test_parent_and_child_never_take_the_same_block(source):
+    run_python(f"""
+        ledger = Ledger(ac.MemorySource.{source})
+        backend = ac.open_backend("host", ledger)
+        inherited, cached = backend.allocate(4096), backend.allocate(4096)
+        write(inherited, 1)
+        cached.free()
+        (child_waits, parent_says), (parent_waits, child_says) = os.pipe(), os.pipe()
+        if os.fork() == 0:
+            own = backend.allocate(4096)
+            write(own, 2)
+            os.write(child_says, b".")
+            os.read(child_waits, 1)
+            intact = set(read(inherited)) == {{1}} and set(read(own)) == {{2}}
+            backend._pool.check()
+            backend.close()
+            os._exit(0 if intact and ledger.frees == 1 else 1)
+        os.read(parent_waits, 1)
+        inherited.free()
+        regions = [backend.allocate(4096) for _ in range(20)]
+        for region in regions:
+            write(region, 3)
+        os.write(parent_says, b".")
+        assert os.wait()[1] == 0
+        del regions, region
+        backend.trim()
+        assert not ledger.live
+    """)
+
+
+def test_opencl_in_a_forked_child_raises_and_advises_spawn():
+    run_python("""
+        import pytest, sys
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger)
+        region, fill = backend.allocate(64), kernel(backend, "fill")
+        backend.allocate(64)
+        if os.fork() == 0:
+            uses = [
+                lambda: backend.allocate(64),
+                region.map,
+                lambda: fill(1, region, 0),
+                backend.finish,
+                lambda: ac.open_backend("opencl"),
+            ]
+            for use in uses:
+                with pytest.raises(ac.BackendUnavailableError, match="spawn"):
+                    use()
+            region.free()
+            backend.close()
+            sys.exit(ledger.frees)
+        assert os.wait()[1] == 0
+        fill(16, region, 4)
+        assert set(read(region)) == {4}
+    """)
+
+
+def test_importing_and_the_host_backend_start_no_driver():
+    run_python("""
+        import sys
+        ac.list_plugins()
+        ac.open_backend("host").allocate(8)
+        assert "pyopencl" not in sys.modules
+    """)
