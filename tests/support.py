@@ -1,6 +1,7 @@
 """What tests of every backend share: kernels, a plugin that keeps books, and subprocesses."""
 
 import contextlib
+import fcntl
 import mmap
 import os
 import subprocess
@@ -131,3 +132,24 @@ def run_python(source, timeout=120):
 
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def placed(count, past_page=0):
+    """Zeroed 32-bit words that start `past_page` bytes after a page boundary."""
+    return np.frombuffer(mmap.mmap(-1, past_page + 4 * count), np.uint32, count, past_page)
+
+
+@contextlib.contextmanager
+def sealed_memfd(words, seals=0):
+    """A descriptor that holds `words` and can't shrink."""
+    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+    try:
+        os.write(descriptor, np.asarray(words, np.uint32).tobytes())
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | seals)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def words_of(descriptor):
+    return np.frombuffer(os.pread(descriptor, os.fstat(descriptor).st_size, 0), np.uint32)

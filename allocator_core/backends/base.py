@@ -7,11 +7,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from numpy.typing import DTypeLike
 
 from allocator_core import registry
-from allocator_core.backends import realign
+from allocator_core.backends import importing, realign
 from allocator_core.contract import ICustomAllocator, MemorySource
-from allocator_core.errors import AllocatorError, BackendUnavailableError
+from allocator_core.errors import (
+    AllocatorError,
+    BackendUnavailableError,
+    MemoryImportError,
+    OutOfMemoryError,
+)
 from allocator_core.memory import launch, lifecycle, machine, upstream
 from allocator_core.memory.arguments import byte_count
+from allocator_core.memory.imports import Imports
 from allocator_core.memory.pool import Pool
 from allocator_core.memory.region import MemoryRegion, RegionSource
 from allocator_core.memory.storage import Memory, Storage
@@ -72,6 +78,7 @@ class Backend(RegionSource):
         cache_limit: int | None = None,
         pool: bool = True,
         require_zero_copy: bool = False,
+        protected_mode: bool = False,
         timeline: Timeline | None = None,
         allocator_context: object | None = None,
     ) -> None:
@@ -81,6 +88,13 @@ class Backend(RegionSource):
         self.allocator_name = allocator if isinstance(allocator, str) else type(allocator).__name__
         self.allocator = _resolve(allocator, allocator_options, allocator_context)
         plugin = upstream.Upstream(self.allocator, self.allocator_name)
+        self.protected_mode = bool(protected_mode)
+        if self.protected_mode != (plugin.source == MemorySource.DmaBufProtected):
+            raise BackendUnavailableError(
+                "protected_mode=True and a DmaBufProtected allocator go together, but "
+                f"protected_mode is {self.protected_mode} and allocator {self.allocator_name!r} "
+                f"gives {plugin.source.name} memory."
+            )
         if plugin.source not in self.sources:
             raise BackendUnavailableError(
                 f"the {self.name} backend takes {self.sources.name} memory, and allocator "
@@ -100,6 +114,39 @@ class Backend(RegionSource):
             pooled=pool,
             require_zero_copy=require_zero_copy,
         )
+        self._pool.imports = Imports(self._pool)
+
+    def import_memory(
+        self,
+        memory: Any,
+        source: MemorySource | None = None,
+        *,
+        size: int | None = None,
+        offset: int = 0,
+    ) -> MemoryRegion:
+        """A region on `size` bytes at `offset` in memory that someone else made, and keeps.
+
+        `memory` is a buffer object, a `pyopencl.Buffer`, or with `source` an address or a
+        descriptor. Raises `MemoryImportError` if it can't be used safely.
+        """
+        return importing.import_memory(self, memory, source, size, offset, False)
+
+    def can_import(
+        self,
+        memory: Any,
+        source: MemorySource | None = None,
+        *,
+        size: int | None = None,
+        offset: int = 0,
+    ) -> bool:
+        """Whether `import_memory` works, found by trying it. Nothing is kept."""
+        try:
+            importing.import_memory(self, memory, source, size, offset, True)
+        except (MemoryImportError, OutOfMemoryError):
+            return False
+        finally:
+            self._pool.prepare()
+        return True
 
     def tensor(
         self, shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None = None
@@ -192,7 +239,7 @@ class Backend(RegionSource):
         """
         pool = self._pool
         with pool.timeline.lock:
-            if launch.check_regions(pool, regions, self.word_size):
+            if launch.check_regions(pool, regions, writes, self.word_size):
                 launch.run_command(pool, command, regions, writes)
             else:
                 realign.run_command(self, command, regions, writes)
@@ -200,6 +247,23 @@ class Backend(RegionSource):
     def wrap(self, memory: Memory) -> Storage:
         """For subclasses: take on memory from the plugin. The storage mustn't refer to `self`."""
         return Storage(memory)
+
+    def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
+        """For subclasses: `wrap` for a caller's memory, which may be read-only.
+
+        An `obstacle` says why the device mustn't use it in place. This serves a `wrap` that stages.
+        """
+        storage = self.wrap(memory)
+        if storage.zero_copy and (obstacle or memory.read_only):
+            storage.release()
+            raise MemoryImportError(
+                f"cannot import this memory: {obstacle or 'it is read-only'}, "
+                f"and the {self.name} backend can't stage it."
+            )
+        return storage
+
+    def inspect_buffer(self, buffer: Any) -> Any:
+        raise MemoryImportError(f"the {self.name} backend can't import an OpenCL buffer.")
 
     def is_exhaustion(self, error: BaseException) -> bool:
         """For subclasses: whether an error of the plugin or of `wrap` means "no more memory"."""

@@ -1,6 +1,5 @@
 """The backend that needs only NumPy."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +7,8 @@ from allocator_core.backends.base import Backend
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.contract import MemorySource
 from allocator_core.errors import KernelError
-from allocator_core.memory.launch import host_memory
 from allocator_core.memory.region import MemoryRegion
+from allocator_core.memory.storage import Memory, Storage
 from allocator_core.tensors.tensor import Tensor
 
 
@@ -33,16 +32,18 @@ class HostBackend(Backend):
             regions = [region for arg in args if (region := _region_of(arg)) is not None]
 
             def command(_views: list[Any]) -> None:
-                with contextlib.ExitStack() as accesses:
-                    for memory in map(host_memory, regions):
-                        memory.begin_access("rw")
-                        accesses.callback(memory.end_access, "rw")
-                    if all(items):
-                        function(items, *map(_as_array, args))
+                if all(items):
+                    function(items, *map(_as_array, args))
 
-            self.submit(command, regions, [True] * len(regions))
+            self.submit(command, regions, [not region.read_only for region in regions])
 
         return launch
+
+    def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
+        """NumPy works in place at any address, and keeps a kernel off what is read-only."""
+        storage = Storage(memory)
+        storage.outlives_memory = True
+        return storage
 
 
 def _define(source: str, name: str) -> Callable[..., object]:

@@ -10,6 +10,7 @@ cdef class Slab:
     cdef readonly Py_ssize_t size, live, pins
     cdef readonly Py_ssize_t address
     cdef readonly bint zero_copy
+    cdef bint protected, bracketed
     cdef Span first
     cdef long long last_ticket, merged_ticket, idle_since
     cdef bint retired, detached, inherited
@@ -25,7 +26,7 @@ cdef class Block:
     cdef long long ticket, written, epoch
     cdef bint oversized, exposed
     cdef readonly bint shared
-    cdef list claims
+    cdef list claims, aliases
     cdef object host_newer, device_newer
 
 cdef class BlockCache:

@@ -33,6 +33,9 @@ class Slab:
         self.address = self.host.address
         self.size = storage.memory.size
         self.zero_copy = storage.zero_copy
+        self.protected = storage.memory.protected
+        # Something must happen before and after the device uses it.
+        self.bracketed = storage.native or self.host.dma_buf is not None
         self.first: Span | None = None  # None unless the heap divides this slab
         self.live = self.pins = 0
         self.last_ticket = 0  # the last command that used any of it
@@ -66,6 +69,7 @@ class Block:
         exposed: bool  # the owner may use it in commands of its own
         shared: bool  # someone else may read or write its host memory at any time
         claims: Any  # the open mappings, once there has been one
+        aliases: Any  # other blocks on some of the same bytes, each with where it starts in this
         host_newer: Any  # RangeSets, once a copy has to be kept in step
         device_newer: Any
 

@@ -4,7 +4,10 @@ from allocator_core.memory.blocks cimport Block
 from allocator_core.memory.pool cimport Pool
 
 cdef int track(Block block) except -1
+@cython.locals(alias=Block)
 cdef int set_ticket(Block block, long long ticket) except -1
+cdef int begin_device_access(Block block, bint writes) except -1
+cdef int end_device_access(Pool pool, Block block) except -1
 cdef int mark_newer(Block block, Py_ssize_t start, Py_ssize_t stop, bint on_host) except -1
 cdef list download(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop)
 cdef int upload(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1

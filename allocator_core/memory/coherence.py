@@ -34,6 +34,30 @@ def track(block: Block) -> int:
 def set_ticket(block: Block, ticket: int) -> int:
     block.ticket = ticket
     block.slab.last_ticket = max(block.slab.last_ticket, ticket)
+    if block.aliases:
+        for alias, _ in block.aliases:
+            alias.ticket = max(alias.ticket, ticket)
+    return 0
+
+
+def begin_device_access(block: Block, writes: bool) -> int:
+    """A command that reaches a dma-buf through our mapping is host access like any other."""
+    if block.slab.storage.native:
+        block.slab.storage.acquire()
+    else:
+        block.slab.host.begin_commands("rw" if writes else "r")
+    return 0
+
+
+def end_device_access(pool: Pool, block: Block) -> int:
+    """End it after the block's commands so far. Does nothing if none has begun."""
+    if block.slab.storage.native:
+        if block.slab.storage.hand_back():
+            set_ticket(block, pool.timeline.mark())
+    else:
+        ending = block.slab.host.commands_ending()
+        if ending is not None:
+            pool.timeline.after(block.ticket, ending)
     return 0
 
 
@@ -56,11 +80,16 @@ def download(pool: Pool, block: Block, start: int, stop: int) -> list[Event]:
     track(block)
     for first, last in block.device_newer.within(start, stop):
         count_copy(pool, last - first, "from the device")
+        if block.slab.bracketed:
+            begin_device_access(block, True)
         after = last_event(pool, block)
         event = block.slab.storage.download(block.offset + first, last - first, after)
         block.device_newer.assign(first, last, False)
         if event is not None:
             events.append(event)
+    if events and block.slab.bracketed:
+        pool.timeline.prerequisites += events
+        set_ticket(block, pool.timeline.mark())
     return events
 
 
@@ -90,9 +119,11 @@ def write_back(pool: Pool, block: Block, start: int, stop: int) -> int:
 
 def publish(pool: Pool, block: Block, start: int, stop: int) -> int:
     """Make a range ready for the owner's own commands, on any known queue."""
+    if block.slab.bracketed:
+        begin_device_access(block, not block.slab.storage.memory.read_only)
     if not block.slab.zero_copy:
         upload(pool, block, start, stop)
-    if pool.timeline.prerequisites:
+    if pool.timeline.prerequisites or block.slab.bracketed:
         set_ticket(block, pool.timeline.mark())
     pool.timeline.publish(block.ticket)
     return 0

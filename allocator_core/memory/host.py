@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import struct
@@ -23,10 +24,12 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _DMA_BUF_IOCTL_SYNC = 0x40086200
 _DMA_BUF_MAGIC = 0x444D4142
+_TMPFS_MAGIC = 0x01021994
 _SYNC_DIRECTION = {"r": 1, "discard": 2, "rw": 3}
 _SYNC_END = 4
 
@@ -46,6 +49,8 @@ class HostMemory:
         self.dma_buf = dma_buf
         """The descriptor, if these bytes are a real dma-buf, whose caches need syncing."""
         self._release = release
+        self._commands_mode: str | None = None
+        self._commands_turn = 0
 
     def array(self, offset: int, size: int) -> NDArray[np.uint8]:
         """A view for the framework's and backends' own use. It keeps nothing alive."""
@@ -60,7 +65,28 @@ class HostMemory:
         if self.dma_buf is not None:
             _sync(self.dma_buf, _SYNC_DIRECTION[mode] | _SYNC_END)
 
+    def begin_commands(self, mode: str) -> None:
+        """`begin_access` for commands that go through this mapping. Those in a row share one."""
+        self._commands_turn += 1
+        # A second start could discard cache lines that a running command has written.
+        if self._commands_mode not in (mode, "rw"):
+            self._end_commands(self._commands_turn)
+            self.begin_access(mode)
+            self._commands_mode = mode
+
+    def commands_ending(self) -> Callable[[], None] | None:
+        """What to call once the commands so far are over, if anything."""
+        if self._commands_mode is None:
+            return None
+        return functools.partial(self._end_commands, self._commands_turn)
+
+    def _end_commands(self, turn: int) -> None:
+        if turn == self._commands_turn and self._commands_mode is not None:
+            mode, self._commands_mode = self._commands_mode, None
+            self.end_access(mode)
+
     def close(self) -> None:
+        self._end_commands(self._commands_turn)
         release, self._release = self._release, None
         if release is not None:
             release()
@@ -110,10 +136,34 @@ def map_descriptor(descriptor: int, size: int, alignment: int = PAGE) -> HostMem
     return HostMemory(address, size, lambda: _libc.munmap(base, length), dma_buf)
 
 
+def map_read_only(descriptor: int, size: int) -> HostMemory:
+    """As `map_descriptor`, for one that may not be written."""
+    dma_buf = descriptor if is_dma_buf(descriptor) else None
+    # Before Linux 6.7 a write-sealed memfd can't be mapped shared at all. Pages of a private
+    # mapping that nobody writes go on showing the file.
+    flags = mmap.MAP_PRIVATE if dma_buf is None else mmap.MAP_SHARED
+    address = _map(0, size, mmap.PROT_READ, flags, descriptor)
+    return HostMemory(address, size, lambda: _libc.munmap(address, size), dma_buf)
+
+
+def map_copy_on_write(descriptor: int, size: int) -> HostMemory:
+    """Shows a memfd's bytes, and takes a write without passing it on."""
+    address = _map(0, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor)
+    return HostMemory(address, size, lambda: _libc.munmap(address, size))
+
+
 def is_dma_buf(descriptor: int) -> bool:
+    return _filesystem(descriptor) == _DMA_BUF_MAGIC
+
+
+def is_shared_memory(descriptor: int) -> bool:
+    return _filesystem(descriptor) == _TMPFS_MAGIC
+
+
+def _filesystem(descriptor: int) -> int | None:
     # f_type leads `struct statfs`, and `os.fstatvfs` leaves it out.
     status = (ctypes.c_long * 32)()
-    return bool(_libc.fstatfs(descriptor, status) == 0 and status[0] == _DMA_BUF_MAGIC)
+    return None if _libc.fstatfs(descriptor, status) else status[0]
 
 
 def _reserve(size: int, alignment: int, protection: int) -> tuple[int, int, int]:

@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.memory.blocks cimport Block
 from allocator_core.memory.coherence cimport (
-    mark_newer, set_ticket, upload, write_back
+    begin_device_access, end_device_access, mark_newer, set_ticket, upload, write_back
 )
 from allocator_core.memory.mapping cimport refuse_overlap
 from allocator_core.memory.pool cimport Pool
@@ -12,9 +12,14 @@ cpdef Py_ssize_t lead(MemoryRegion region) except -1
 cpdef bint needs_scratch(MemoryRegion region, Py_ssize_t word) except -1
 cpdef bint overlap(MemoryRegion first, MemoryRegion second) except -1
 
+@cython.locals(region=MemoryRegion, index=Py_ssize_t)
+cpdef bint check_regions(Pool pool, list regions, list writes, Py_ssize_t word) except -1
+
+@cython.locals(other=MemoryRegion, alias=Block, shift=Py_ssize_t)
+cdef int _refuse_second_writer(MemoryRegion region, list regions, list writes) except -1
+
 @cython.locals(region=MemoryRegion)
-cpdef bint check_regions(Pool pool, list regions, Py_ssize_t word) except -1
+cdef int _refuse_leak(list regions, list writes) except -1
 
 @cython.locals(region=MemoryRegion, block=Block, index=Py_ssize_t)
 cpdef run_command(Pool pool, object command, list regions, list writes)
-cpdef host_memory(MemoryRegion region)

@@ -7,10 +7,19 @@ from typing import Any
 
 import cython
 
+from allocator_core.errors import MappingError
+
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
-    from allocator_core.memory.coherence import mark_newer, set_ticket, upload, write_back
+    from allocator_core.memory.coherence import (
+        begin_device_access,
+        end_device_access,
+        mark_newer,
+        set_ticket,
+        upload,
+        write_back,
+    )
     from allocator_core.memory.mapping import refuse_overlap
     from allocator_core.memory.pool import Pool
     from allocator_core.memory.region import MemoryRegion
@@ -37,18 +46,63 @@ def overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
     )
 
 
-def check_regions(pool: Pool, regions: list[MemoryRegion], word: int) -> bool:
+def check_regions(pool: Pool, regions: list[MemoryRegion], writes: list[bool], word: int) -> bool:
     """Raise unless a command may use these regions now. Tell whether none needs scratch."""
     pool.prepare()
     aligned = True
-    for region in regions:
+    protected = False
+    for index in range(len(regions)):
+        region = regions[index]
         block = region.require_live()
         if region.pool is not pool:
             raise ValueError(f"{region} belongs to another backend")
         refuse_overlap(block, region.start, region.start + region.size, True, "launch on")
+        if block.slab.bracketed and block.slab.storage.native:
+            # The device takes such memory whole.
+            refuse_overlap(block, 0, block.size, True, "launch on")
+        if region.read_only and writes[index]:
+            raise MappingError(
+                f"cannot launch with {region}: it is read-only, and the kernel may write to it. "
+                "Declare its parameter const."
+            )
+        if block.aliases and writes[index]:
+            _refuse_second_writer(region, regions, writes)
+        protected = protected or block.slab.protected
         if needs_scratch(region, word):
             aligned = False
+    if protected:
+        _refuse_leak(regions, writes)
     return aligned
+
+
+def _refuse_second_writer(
+    region: MemoryRegion, regions: list[MemoryRegion], writes: list[bool]
+) -> int:
+    """Writing a staged copy back would undo what the kernel wrote through its alias."""
+    for alias, shift in region.block.aliases:
+        for other, is_written in zip(regions, writes, strict=True):
+            if (
+                is_written
+                and other.block is alias
+                and not (alias.slab.zero_copy and region.block.slab.zero_copy)
+                and other.start + shift < region.start + region.size
+                and region.start < other.start + shift + other.size
+            ):
+                raise MappingError(
+                    "cannot launch with two overlapping imports that the kernel may both write. "
+                    "Declare one const, or import the whole and pass subregions."
+                )
+    return 0
+
+
+def _refuse_leak(regions: list[MemoryRegion], writes: list[bool]) -> int:
+    for region, is_written in zip(regions, writes, strict=True):
+        if is_written and not region.protected:
+            raise MappingError(
+                f"cannot launch on protected memory together with {region}: it is unprotected, "
+                "and the kernel may write to it. Declare its parameter const."
+            )
+    return 0
 
 
 def run_command(
@@ -64,6 +118,7 @@ def run_command(
     timeline = pool.timeline
     blocks = []
     views: list[Any] = []
+    leases = []
     exposed = False
     try:
         for region in regions:
@@ -71,6 +126,8 @@ def run_command(
             block = region.require_live()
             block.holders += 1
             blocks.append(block)
+            if region.lease is not None:
+                leases.append(region.lease)
             exposed = exposed or block.exposed
             if not region.size:
                 views.append(None)
@@ -83,6 +140,8 @@ def run_command(
             timeline.prerequisites += timeline.mark_foreign_queues()
         for index in range(len(blocks)):
             region, block = regions[index], blocks[index]
+            if block.slab.bracketed:
+                begin_device_access(block, writes[index])
             if not block.slab.zero_copy:
                 upload(pool, block, region.start, region.start + region.size)
                 # Covers the upload even if a later one raises.
@@ -105,8 +164,9 @@ def run_command(
             timeline.publish(ticket)
     finally:
         for block in blocks:
-            pool.drop(block)
-
-
-def host_memory(region: MemoryRegion) -> Any:
-    return region.require_live().slab.host
+            try:
+                # An owner's own commands need it until the next map.
+                if block.slab.bracketed and not block.exposed:
+                    end_device_access(pool, block)
+            finally:
+                pool.drop(block)

@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.memory.blocks cimport Block
 from allocator_core.memory.coherence cimport (
-    catch_up_with_owner, download, last_event, mark_newer, publish, set_ticket
+    catch_up_with_owner, download, end_device_access, last_event, mark_newer, publish, set_ticket
 )
 from allocator_core.memory.pool cimport Pool
 
@@ -23,6 +23,9 @@ cdef class Claim:
     cpdef end(self)
 
 @cython.locals(claim=Claim)
+cdef int _refuse_claimed(Block block, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
+
+@cython.locals(alias=Block, shift=Py_ssize_t)
 cdef int refuse_overlap(Block block, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
 
 @cython.locals(claim=Claim)
@@ -32,7 +35,7 @@ cdef Claim open_claim(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop,
 cdef class Pin:
     cdef Pool pool
     cdef Block block
-    cdef object keep
+    cdef object keep, lease
     cdef Py_ssize_t start, size
     cdef bint writable
     cdef Claim claim

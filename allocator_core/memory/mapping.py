@@ -20,6 +20,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.coherence import (
         catch_up_with_owner,
         download,
+        end_device_access,
         last_event,
         mark_newer,
         publish,
@@ -55,7 +56,6 @@ class Claim:
         pool, block = self.pool, self.block
         if block.exposed:
             catch_up_with_owner(pool, block)
-        self.ticket = block.ticket
         self.transfers = []
         if block.slab.zero_copy:
             if self.start < self.stop:
@@ -78,6 +78,9 @@ class Claim:
             for other in block.claims:
                 if other.start < self.stop and self.start < other.stop:
                     self.transfers += other.transfers
+        if block.slab.bracketed:
+            end_device_access(pool, block)
+        self.ticket = block.ticket
         return 0
 
     def wait(self) -> int:
@@ -135,6 +138,13 @@ class Claim:
 
 
 def refuse_overlap(block: Block, start: int, stop: int, writes: bool, action: str) -> int:
+    if block.aliases:
+        for alias, shift in block.aliases:
+            _refuse_claimed(alias, start - shift, stop - shift, writes, action)
+    return _refuse_claimed(block, start, stop, writes, action)
+
+
+def _refuse_claimed(block: Block, start: int, stop: int, writes: bool, action: str) -> int:
     if block.claims:
         for claim in block.claims:
             if max(start, claim.start) < min(stop, claim.stop) and (writes or claim.writes):
@@ -177,6 +187,7 @@ class Pin:
         writable: bool
         claim: Claim | None  # if set, the bytes are writable only while it is open
         keep: object
+        lease: object  # as the region's
 
     @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
     def __getbuffer__(self, view: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore

@@ -10,6 +10,7 @@ cdef class Pool(BlockCache):
     cdef readonly Py_ssize_t largest, view_alignment, reserved_bytes, peak_reserved_bytes
     cdef readonly bint require_zero_copy
     cdef public long long copied_bytes
+    cdef public object imports
     cdef bint pooled, divisible, orphaned, unseen_work
     cdef long long merges, merges_counted_at, drops_at_growth
     cdef dict slabs, claims

@@ -75,6 +75,7 @@ class Pool(BlockCache):
         self.abandoned: list[tuple[Any, Block]] = []  # mappings whose region was dropped
         self.pending: list[tuple[list[Event], list[Block]]] = []  # busy on other queues
         self.leaving: list[Slab] = []  # detached, but perhaps still busy
+        self.imports: Any = None
         self.final_ticket = 0
         self.unseen_work = self.orphaned = False
         lifecycle.open_pools.add(self)
@@ -267,6 +268,8 @@ class Pool(BlockCache):
             elif self.divisible and self.idle_slabs:
                 self._evict(self.most_idle_bytes, self.most_idle_slabs)
             self._release_finished(False)
+            if self.imports is not None:
+                self.imports.collect(False)
         return 0
 
     def _take_back(self, block: Block) -> int:
@@ -297,6 +300,8 @@ class Pool(BlockCache):
         if self.timeline.events:
             self.timeline.poll()
         self._release_finished(wait)
+        if self.imports is not None:
+            self.imports.collect(wait)
         return 0
 
     def _evict(self, most_bytes: int, most_slabs: int) -> int:
@@ -384,7 +389,9 @@ class Pool(BlockCache):
                 return False
             while self.leaving:
                 self._release(self.leaving.pop())
-            if not self.slabs:
+            if self.imports is not None and self.imports.release_unpinned():
+                self.imports = None
+            if not self.slabs and self.imports is None:
                 lifecycle.open_pools.discard(self)
                 self.timeline.end()
             return True

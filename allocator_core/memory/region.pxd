@@ -1,7 +1,9 @@
 cimport cython
 
 from allocator_core.memory.blocks cimport Block
-from allocator_core.memory.coherence cimport catch_up_with_owner, publish, write_back
+from allocator_core.memory.coherence cimport (
+    catch_up_with_owner, end_device_access, publish, write_back
+)
 from allocator_core.memory.mapping cimport (
     Claim, Mapping, Pin, make_array, make_pin, open_claim
 )
@@ -15,9 +17,14 @@ cdef class MemoryRegion:
     cdef Py_ssize_t start
     cdef readonly Py_ssize_t size
     cdef Claim claim
+    cdef readonly bint read_only
+    cdef object lease
     cdef object __weakref__
 
     cdef Block require_live(self)
+    cdef Block _require_unprotected(self, str action)
+    @cython.locals(pin=Pin)
+    cdef Pin _pin(self, Py_ssize_t size)
     @cython.locals(mapping=Mapping)
     cpdef Mapping _map(self, object mode, bint blocking, object info)
 

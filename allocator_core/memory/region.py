@@ -17,8 +17,13 @@ if not cython.compiled:  # the .pxd imports these
 
     from allocator_core.contract import MemorySource
     from allocator_core.memory.blocks import Block
-    from allocator_core.memory.coherence import catch_up_with_owner, publish, write_back
-    from allocator_core.memory.mapping import Claim, Mapping, make_array, make_pin, open_claim
+    from allocator_core.memory.coherence import (
+        catch_up_with_owner,
+        end_device_access,
+        publish,
+        write_back,
+    )
+    from allocator_core.memory.mapping import Claim, Mapping, Pin, make_array, make_pin, open_claim
     from allocator_core.memory.pool import Pool
 
 _MODES = ("rw", "r", "discard")
@@ -40,6 +45,9 @@ class MemoryRegion:
         pool: Pool
         start: int
         claim: Claim | None
+        read_only: bool
+        """Whether it is imported memory that may not be written."""
+        lease: Any  # None unless the block is an import
         _backend: Any
 
     def __init__(self) -> None:
@@ -61,6 +69,23 @@ class MemoryRegion:
         block: Block = self.block
         return block
 
+    def _require_unprotected(self, action: str) -> Block:
+        block = self.require_live()
+        if block.slab.protected:
+            raise MappingError(f"cannot {action} protected memory: only kernels may use it.")
+        return block
+
+    def _pin(self, size: int) -> Pin:
+        pin = make_pin(self.pool, self.require_live(), self.start, size)
+        pin.writable = not self.read_only
+        pin.lease = self.lease
+        return pin
+
+    @property
+    def protected(self) -> bool:
+        """Whether only kernels may use it: it is never mapped, copied out or sent."""
+        return self.require_live().slab.protected
+
     @property
     def source(self) -> MemorySource:
         """The kind of memory behind the region."""
@@ -70,7 +95,8 @@ class MemoryRegion:
     @property
     def zero_copy(self) -> bool:
         """Whether the host and the device were found to work on the same bytes."""
-        return self.require_live().slab.zero_copy
+        block = self.require_live()
+        return block.slab.zero_copy and not (block.offset + self.start) % self.pool.view_alignment
 
     @property
     def address(self) -> int | None:
@@ -95,14 +121,16 @@ class MemoryRegion:
         self.require_live()
         with self.pool.timeline.lock:
             self.pool.prepare()
-            block = self.require_live()
+            block = self._require_unprotected("map")
+            if self.read_only and mode != "r":
+                raise MappingError(f"cannot map read-only memory {mode!r}. Map it 'r'.")
             if self.claim is not None and self.claim.is_open:
                 raise MappingError(f"this region is already mapped {self.claim.mode!r}. Unmap it.")
             size = self.size if info is None else info.nbytes
             if size > self.size:
                 raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
             mapping = Mapping.__new__(Mapping)
-            mapping.pin = make_pin(self.pool, block, self.start, size)
+            mapping.pin = self._pin(size)
             self.claim = open_claim(self.pool, block, self.start, self.start + size, str(mode))
             mapping.claim = mapping.pin.claim = self.claim
             mapping.pin.keep = self
@@ -127,18 +155,27 @@ class MemoryRegion:
             raise ValueError(f"bytes {first} to {first + count} exceed a region of {self.size}")
         block = self.require_live()
         block.holders += 1
-        return make_region(self.pool, self._backend, block, self.start + first, count)
+        part = make_region(self.pool, self._backend, block, self.start + first, count)
+        part.read_only, part.lease = self.read_only, self.lease
+        return part
 
     def free(self) -> None:
-        """Unmap and let go of the memory. Optional, and harmless twice."""
+        """Unmap and let go of the memory. Optional, and harmless twice.
+
+        An import first waits for its commands, so that the memory is the caller's again.
+        """
         if self.block is None:
             return
+        lease = self.lease
+        if lease is not None:
+            self.unmap()
+            lease.wait()
         with self.pool.timeline.lock:
             self.unmap()
             block, self.block = self.block, None
             if block is not None:
                 self.pool.drop(block)
-            self.claim = None
+            self.claim = self.lease = lease = None
             if self.pool.needs_drain:
                 self.pool.drain()
         self._backend = None
@@ -163,7 +200,7 @@ class MemoryRegion:
     def fileno(self) -> int:
         """The region's descriptor, borrowed. Its memory is shared from now on and never reused."""
         with self.pool.timeline.lock:
-            block = self.require_live()
+            block = self._require_unprotected("give out the descriptor of")
             self.pool.prepare()
             memory = block.slab.storage.memory
             if memory.source not in DESCRIPTOR_SOURCES:
@@ -182,12 +219,15 @@ class MemoryRegion:
                 catch_up_with_owner(self.pool, block)
             if not block.slab.zero_copy:
                 write_back(self.pool, block, 0, block.size)
+            if block.slab.bracketed and not block.exposed:
+                end_device_access(self.pool, block)
             self.pool.timeline.settle(block.ticket)
             self.pool.timeline.report(block.written)
             if block.capacity > block.size:
                 memory.host.begin_access("rw")
                 memory.host.array(block.size, block.capacity - block.size).fill(0)
                 memory.host.end_access("rw")
+            self.pool.imports.note_export(block)
             block.shared = True
             block.epoch = -1
             return descriptor
@@ -195,8 +235,13 @@ class MemoryRegion:
     def _expose(self) -> tuple[Any, object]:
         """Ready the region for its owner's own commands. Return its view and a pin."""
         with self.pool.timeline.lock:
-            block = self.require_live()
+            block = self._require_unprotected("give out a buffer on")
             self.pool.prepare()
+            if self.lease is not None and block.shared and not block.slab.zero_copy:
+                raise MappingError(
+                    "this import is staged, so your own commands and its owner would overwrite "
+                    "each other. Use backend.kernel, or copy it into a region of the backend."
+                )
             offset = block.offset + self.start
             if not self.size or offset & (self.pool.view_alignment - 1):
                 raise ValueError(
@@ -205,11 +250,11 @@ class MemoryRegion:
                 )
             publish(self.pool, block, self.start, self.start + self.size)
             block.exposed = True
-            return block.slab.storage.view(offset, self.size), make_pin(self.pool, block, 0, 0)
+            return block.slab.storage.view(offset, self.size), self._pin(self.size)
 
     def _array(self, info: Any) -> NDArray[Any]:
         """The bytes with no mapping, for a backend whose device is the host."""
-        return make_array(make_pin(self.pool, self.require_live(), self.start, self.size), info)
+        return make_array(self._pin(self.size), info)
 
     def __reduce__(self) -> Any:
         raise TypeError("a MemoryRegion can't be pickled or copied")

@@ -21,6 +21,12 @@ class Memory:
     host: HostMemory
     """The memory itself, or staging memory of ours where the handle belongs to a device."""
     give_back: Callable[[], object]
+    read_only: bool = False
+    """Writing through `host` would crash. Only imported memory is ever so."""
+
+    @property
+    def protected(self) -> bool:
+        return self.source == MemorySource.DmaBufProtected
 
     def release(self) -> None:
         self.host.close()
@@ -37,9 +43,13 @@ class Storage:
     """
 
     zero_copy = True
+    native = False
+    """The driver imported the memory itself, and `acquire` and `hand_back` bracket its use."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
+        self.outlives_memory = not self.zero_copy
+        """Whether this may sit unused while its host memory is freed and other takes its place."""
         self._views: dict[tuple[int, int], Any] = {}
 
     def make_view(self, offset: int, size: int) -> Any:
@@ -59,6 +69,13 @@ class Storage:
     def upload(self, offset: int, size: int, after: Event | None) -> Event | None:
         """Copy a range from `memory.host` to the device."""
         raise NotImplementedError
+
+    def acquire(self) -> None:
+        """Take all of the memory for the commands that follow, unless it is taken."""
+
+    def hand_back(self) -> bool:
+        """Undo `acquire` after the commands so far. Tell whether that enqueued a command."""
+        return False
 
     def release(self) -> None:
         """Let go of the memory. No command uses it any more."""

@@ -2,7 +2,8 @@ cdef class Timeline:
     cdef readonly object lock
     cdef long long issued, completed, published
     cdef dict events
-    cdef list prerequisites, failures
+    cdef list prerequisites, failures, followers
+    cdef long long followers_added
     cdef object unreported
     cdef public bint has_foreign_queues
 
@@ -16,4 +17,6 @@ cdef class Timeline:
     cdef int poll(self) except -1
     cdef bint reached(self, long long ticket) except -1
     cdef int settle(self, long long ticket) except -1
+    cdef int after(self, long long ticket, object action) except -1
+    cdef int settle_followers(self) except -1
     cdef int report(self, long long ticket) except -1

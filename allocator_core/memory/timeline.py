@@ -3,10 +3,13 @@
 
 from __future__ import annotations
 
+import heapq
 import threading
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from allocator_core.errors import KernelError
+from allocator_core.memory.unraisable import call_unraisably
 
 Event: TypeAlias = Any
 """Whatever a backend's driver uses to tell that a command has finished."""
@@ -32,6 +35,8 @@ class Timeline:
         self.events: dict[int, Event] = {}
         self.prerequisites: list[Event] = []
         self.failures: list[tuple[int, int, str]] = []
+        self.followers: list[tuple[int, int, Callable[[], object]]] = []  # a heap, see `after`
+        self.followers_added = 0
         self.unreported: str | None = None
         self.has_foreign_queues = False
 
@@ -136,6 +141,22 @@ class Timeline:
                     self.failures.append((ticket, self.issued, str(error)))
                 self.events.pop(ticket, None)
                 self.completed = max(self.completed, ticket)
+            while self.followers and self.followers[0][0] <= self.completed:
+                call_unraisably(heapq.heappop(self.followers)[2])
+        return 0
+
+    def after(self, ticket: int, action: Callable[[], object]) -> int:
+        """Call `action` as soon as `ticket` is seen to be over, so before any wait for it ends."""
+        if self.reached(ticket):
+            action()
+        else:
+            self.followers_added += 1
+            heapq.heappush(self.followers, (ticket, self.followers_added, action))
+        return 0
+
+    def settle_followers(self) -> int:
+        if self.followers:
+            self.settle(max(self.followers)[0])
         return 0
 
     def reached(self, ticket: int) -> bool:

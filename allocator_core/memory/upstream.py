@@ -161,6 +161,8 @@ class Upstream:
             actual = os.fstat(handle).st_size
             if actual < size:
                 raise self.bad_handle(f"a descriptor of {actual} bytes where {size} were asked for")
+            if self.source == MemorySource.DmaBufProtected and host.is_dma_buf(handle):
+                return HostMemory(0, size)
             return host.map_descriptor(handle, size, alignment)
         except OSError as error:
             if is_exhaustion(error):

@@ -5,17 +5,14 @@ from typing import Any
 import pyopencl as cl
 
 from allocator_core.backends.base import Backend
+from allocator_core.backends.opencl.caller_buffers import CallerBuffer, inspect_buffer
 from allocator_core.backends.opencl.devices import choose_device, require_unforked
+from allocator_core.backends.opencl.import_routes import ImportRoutes
 from allocator_core.backends.opencl.kernel import Kernel
 from allocator_core.backends.opencl.programs import Programs
 from allocator_core.backends.opencl.queues import Queues, own_reference
-from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
-from allocator_core.backends.opencl.storage import (
-    BufferStorage,
-    MappedStorage,
-    MirroredStorage,
-    buffer_on_host,
-)
+from allocator_core.backends.opencl.sharing_probe import SharingProbe
+from allocator_core.backends.opencl.storage import MirroredStorage
 from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.memory.region import MemoryRegion
@@ -48,7 +45,12 @@ class OpenCLBackend(Backend):
     """Runs on `device` (a `pyopencl.Device`, an index or part of a name), or on `queue`."""
 
     name = "opencl"
-    sources = MemorySource.Malloc | MemorySource.DmaBuf | MemorySource.Gralloc
+    sources = (
+        MemorySource.Malloc
+        | MemorySource.DmaBuf
+        | MemorySource.DmaBufProtected
+        | MemorySource.Gralloc
+    )
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class OpenCLBackend(Backend):
         self._queues = Queues(own_reference(self.queue))
         self._programs = Programs(self.context, self.device)
         self._probe = SharingProbe(self._queues, self._programs)
+        self._routes = ImportRoutes(self._queues, self._probe)
         super().__init__(
             allocator, timeline=self._queues, allocator_context=self.context, **options
         )
@@ -96,12 +99,13 @@ class OpenCLBackend(Backend):
     def wrap(self, memory: Memory) -> Storage:
         if memory.source == MemorySource.Gralloc:
             return MirroredStorage(memory, self._queues, *self._root_of(memory))
-        sharing = self._probe.sharing(memory.host.address, memory.size)
-        if sharing is Sharing.NONE:
-            root = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, memory.size)
-            return MirroredStorage(memory, self._queues, root)
-        kind = BufferStorage if sharing is Sharing.COHERENT else MappedStorage
-        return kind(memory, self._queues, buffer_on_host(self.context, memory))
+        return self._routes.wrap(memory)
+
+    def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
+        return self._routes.wrap_import(memory, obstacle)
+
+    def inspect_buffer(self, buffer: Any) -> CallerBuffer:
+        return inspect_buffer(buffer, self.context)
 
     def _root_of(self, memory: Memory) -> tuple[cl.Buffer, int]:
         """Check a plugin's buffer. A sub-buffer can't be divided, so find its root and offset."""

@@ -1,0 +1,36 @@
+cimport cython
+
+from allocator_core.memory.blocks cimport Block, Slab
+from allocator_core.memory.exports cimport Export, export_of
+from allocator_core.memory.imports cimport Import, Imports, Space
+from allocator_core.memory.mapping cimport Claim, Pin
+from allocator_core.memory.pool cimport Pool
+from allocator_core.memory.region cimport MemoryRegion, RegionSource, make_region
+
+@cython.final
+cdef class Request:
+    cdef object backend
+    cdef Pool pool
+    cdef Imports book
+    cdef Py_ssize_t offset, size
+    cdef bint is_trial
+
+    @cython.locals(export=Export)
+    cdef MemoryRegion take(self, object memory, object source)
+    cdef int fit(self, Py_ssize_t available) except -1
+    @cython.locals(entry=Import, other=Import, flags=int, seals=int, read_only=bint)
+    cdef MemoryRegion descriptor(self, object descriptor, object source)
+    @cython.locals(entry=Import, other=Import, claim=Claim, stop=size_t, first=size_t)
+    cdef MemoryRegion host_memory(self, size_t start, bint read_only, object export)
+    @cython.locals(slab=Slab, entry=Import, known=Space, slabs=list)
+    cdef int refuse_backends_own(self, size_t start, size_t stop) except -1
+    @cython.locals(entry=Import, pin=Pin)
+    cdef MemoryRegion device_buffer(self, object buffer)
+    cdef object wrap(self, object open_memory, object obstacle)
+    @cython.locals(region=MemoryRegion, entry=Import)
+    cdef MemoryRegion region(self, Block block, Py_ssize_t start, bint read_only, object export)
+
+@cython.locals(request=Request)
+cpdef MemoryRegion import_memory(
+    RegionSource backend, object memory, object source, object size, object offset, bint is_trial
+)

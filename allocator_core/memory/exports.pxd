@@ -1,0 +1,9 @@
+cimport cython
+
+@cython.final
+cdef class Export:
+    cdef Py_buffer view
+    cdef Export beneath
+
+@cython.locals(export=Export, layout=bytes)
+cdef Export export_of(object owner)

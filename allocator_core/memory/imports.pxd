@@ -1,0 +1,56 @@
+cimport cython
+
+from allocator_core.memory.blocks cimport Block, Slab
+from allocator_core.memory.coherence cimport catch_up_with_owner
+from allocator_core.memory.pool cimport Pool
+
+@cython.final
+cdef class Import:
+    cdef Block block
+    cdef object space, source, founder
+    cdef size_t start, stop
+    cdef bint read_only, reusable, is_own
+    cdef dict exports
+
+@cython.final
+cdef class Space:
+    cdef list starts, entries
+    cdef size_t longest
+
+@cython.final
+cdef class Lease:
+    cdef Imports book
+    cdef Import entry
+    cdef long long number, ticket
+
+@cython.final
+cdef class Imports:
+    cdef Pool pool
+    cdef dict spaces, by_block, idle
+    cdef list ended, unused
+    cdef long long leases
+    cdef Py_ssize_t idle_bytes, most_bytes, most_entries
+
+    @cython.locals(known=Space, entry=Import, index=Py_ssize_t)
+    cdef list overlapping(self, object space, size_t start, size_t stop)
+    @cython.locals(entry=Import)
+    cdef Import find(self, object space, size_t start, size_t stop, object source, bint read_only)
+    @cython.locals(entry=Import)
+    cdef list make_way(self, object space, size_t start, size_t stop)
+    @cython.locals(entry=Import, other=Import, block=Block)
+    cdef Import add(self, object space, size_t start, object storage, bint reusable)
+    @cython.locals(entry=Import, known=Space)
+    cdef Import _enter(self, object space, size_t start, Block block)
+    @cython.locals(lease=Lease)
+    cdef Lease lease(self, Import entry, object export)
+    cpdef end_lease(self, Import entry, object number)
+    @cython.locals(entry=Import)
+    cpdef collect(self, bint wait)
+    cdef int _evict(self, Import entry) except -1
+    cdef int _release(self, Import entry) except -1
+    @cython.locals(known=Space, other=Block)
+    cpdef _forget(self, Import entry, object give_back)
+    @cython.locals(entry=Import)
+    cpdef note_export(self, Block block)
+    @cython.locals(entry=Import)
+    cpdef bint release_unpinned(self) except -1
