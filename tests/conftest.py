@@ -1,5 +1,8 @@
 """Fixtures that run a test on every backend, allocator and way of sharing memory."""
 
+import functools
+import os
+
 import pytest
 
 import allocator_core as ac
@@ -14,7 +17,24 @@ OPENCL_SETUPS = [
     "opencl-aligned_malloc-mapped",
     "opencl-memfd-discrete",
 ]
-SETUPS = ["host-aligned_malloc", "host-memfd", *OPENCL_SETUPS]
+GLES_SETUPS = ["gles", "gles-aligned_malloc", "gles-memfd"]
+SETUPS = ["host-aligned_malloc", "host-memfd", *OPENCL_SETUPS, *GLES_SETUPS]
+
+
+@functools.cache
+def why_no_gles():
+    try:
+        ac.open_backend("gles").close()
+    except ac.BackendUnavailableError as error:
+        return str(error)
+
+
+def pytest_runtest_setup(item):
+    """Tests in a `gles` folder, or with a parameter for that backend, need a driver."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    named = any(isinstance(value, str) and value.split("-")[0] == "gles" for value in values)
+    if (named or item.path.parent.name == "gles") and why_no_gles():
+        (pytest.fail if os.environ.get("REQUIRE_GLES") else pytest.skip)(why_no_gles())
 
 
 @pytest.fixture
@@ -53,6 +73,6 @@ def opencl(request, open_backend):
     return open_backend(request.param)
 
 
-@pytest.fixture(params=["host", "opencl"])
+@pytest.fixture(params=["host", "opencl", "gles"])
 def backend_name(request):
     return request.param

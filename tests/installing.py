@@ -40,12 +40,13 @@ def offering(answer):
 
 
 def without_drivers(folder):
-    """Return the environment variables of a machine with no OpenCL driver."""
+    """Return the environment variables of a machine with no OpenCL or EGL driver."""
     (folder / "vendors").mkdir(exist_ok=True)
     return {
         "OCL_ICD_VENDORS": folder / "vendors",
         "OCL_ICD_FILENAMES": "",
         "PYOPENCL_CTX": "",
+        "__EGL_VENDOR_LIBRARY_FILENAMES": os.devnull,
         "XDG_DATA_HOME": folder / "user data",
     }
 

@@ -29,6 +29,19 @@ KERNELS = {
             out[get_global_id(0)] = a[get_global_id(0)] + value;
         }""",
     },
+    "gles": {
+        "fill": """#version 310 es
+            layout(local_size_x = 1) in;
+            layout(std430, binding = 0) writeonly buffer Out { uint result[]; };
+            uniform uint value;
+            void fill() { result[gl_GlobalInvocationID.x] = value; }""",
+        "add": """#version 310 es
+            layout(local_size_x = 1) in;
+            layout(std430, binding = 0) readonly buffer A { uint a[]; };
+            layout(std430, binding = 1) writeonly buffer Out { uint result[]; };
+            uniform uint value;
+            void add() { uint i = gl_GlobalInvocationID.x; result[i] = a[i] + value; }""",
+    },
 }
 
 

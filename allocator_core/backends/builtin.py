@@ -15,6 +15,12 @@ def _opencl(*arguments: Any, **options: Any) -> Backend:
     return OpenCLBackend(*arguments, **options)
 
 
+def _gles(*arguments: Any, **options: Any) -> Backend:
+    from allocator_core.backends.gles.backend import GLESBackend
+
+    return GLESBackend(*arguments, **options)
+
+
 @hookimpl
 def allocator_core_backends() -> dict[str, Callable[..., Backend]]:
-    return {"host": HostBackend, "opencl": _opencl}
+    return {"host": HostBackend, "opencl": _opencl, "gles": _gles}

@@ -8,7 +8,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.contract import ICustomAllocator
 from allocator_core.errors import BackendUnavailableError, PluginError
 
-_BEST_FIRST = ("opencl", "host")
+_BEST_FIRST = ("opencl", "gles", "host")
 _COMMON_OPTIONS = inspect.signature(Backend.__init__).parameters.keys()
 
 
@@ -33,6 +33,8 @@ def open_backend(
         return open_backend(_BEST_FIRST[0], allocator, **options)
     reasons = []
     for candidate in _BEST_FIRST:
+        if candidate == "gles" and allocator is not None and options.get("require_zero_copy"):
+            continue  # It stages every allocator's memory but its own.
         try:
             return open_backend(candidate, allocator, **options)
         except BackendUnavailableError as error:

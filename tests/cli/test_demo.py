@@ -53,7 +53,7 @@ def test_test_card_runs_through_every_allocator():
     assert re.search(r"cl_mem +correct +no +4.0 MiB", result.stdout)
 
 
-@pytest.mark.parametrize("backend", ["opencl", "host"])
+@pytest.mark.parametrize("backend", ["opencl", "gles", "host"])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 16), (33, 1), (31, 47)])
 def test_result_is_the_sobel_filter(backend, shape):
     picture = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)

@@ -26,6 +26,13 @@ kernel void look_up(global const int *padded, int offset, int row_bytes, global 
         AT((padded + (offset - row_bytes) / 4));
 }
 """
+GLSL_ADD = """#version 310 es
+layout(local_size_x = 1) in;
+layout(std430, binding = 0) buffer Box { int box[]; };
+uniform uint row_bytes;
+uniform int amount;
+void main() { box[gl_GlobalInvocationID.y * (row_bytes / 4u) + gl_GlobalInvocationID.x] += amount; }
+"""
 
 
 def counting(backend, shape, **options):
@@ -191,6 +198,8 @@ def test_subtensor_keeps_its_memory(backend, let_go):
 def test_nested_subtensors_act_as_slices_under_host_and_kernel_writes(backend, padding):
     if backend.name == "host":
         add = backend.kernel(lambda _size, box, _pitch, amount: np.add(box, amount, out=box))
+    elif backend.name == "gles":
+        add = backend.kernel(GLSL_ADD, "main")
     else:
         add = backend.kernel(SOURCE, "add")
     random = np.random.default_rng(1)

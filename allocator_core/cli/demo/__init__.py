@@ -26,7 +26,8 @@ def demo(
         typer.Option(metavar="FILE", readable=False, help="Save the edges here."),
     ] = None,
     backend: Annotated[
-        str, typer.Option(metavar="NAME", help="opencl, host, or auto for the first that works.")
+        str,
+        typer.Option(metavar="NAME", help="opencl, gles, host, or auto for the first that works."),
     ] = "auto",
     device: Annotated[
         str | None, typer.Option(help="An OpenCL device: its index or a part of its name.")
@@ -53,14 +54,15 @@ def demo(
     job = frames.EdgeJob(picture)
     outcomes: dict[str, Outcome] = {}
     names, skipped = ([allocator], []) if allocator is not None else _installed_allocators()
-    for name in names:
+    # GL's own buffers are no plugin, and the only memory that gles doesn't stage.
+    for name in [None, *names] if backend == "gles" and allocator is None else names:
         try:
             with ac.open_backend(backend, name, **options) as opened:
-                outcomes[name] = job.run(opened)
+                outcomes[name or "default"] = job.run(opened)
         except PLUGIN_FAULTS as fault:
             if allocator is not None:
                 fail(reason(fault))
-            skipped.append(f"{name} can't run here: {reason(fault)}")
+            skipped.append(f"{name or 'default'} can't run here: {reason(fault)}")
     _print_report(outcomes, skipped)
 
     if not outcomes:
@@ -88,11 +90,13 @@ def _choose_backend(name: str, options: dict[str, Any]) -> tuple[str, str]:
     try:
         with ac.open_backend(name, **options) as backend:
             queue = getattr(backend, "queue", None)
-            return name, f"{name} ({queue.device.name})" if queue else name
+            device = queue.device.name if queue else getattr(backend, "renderer", None)
+            return name, f"{name} ({device})" if device else name
     except ac.AllocatorError as error:
         if not may_fall_back:
             fail(error)
-        return "host", f"host, since OpenCL is unavailable: {error}"
+        with ac.open_backend("auto") as backend:
+            return backend.name, f"{backend.name}, since OpenCL is unavailable: {error}"
 
 
 def _installed_allocators() -> tuple[list[str], list[str]]:

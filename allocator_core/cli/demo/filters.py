@@ -33,6 +33,32 @@ kernel void edges(global const uchar *padded, global uchar16 *result) {
 }
 """
 
+_GLSL = """#version 310 es
+layout(local_size_x = 1) in;
+layout(std430, binding = 0) readonly buffer Padded { uint padded[]; };
+layout(std430, binding = 1) writeonly buffer Result { uint result[]; };
+
+// Four pixels from any byte on. GLSL reads only whole words.
+ivec4 at(uint first) {
+    uint shift = first % 4u * 8u, word = padded[first / 4u];
+    if (shift != 0u) word = word >> shift | padded[first / 4u + 1u] << (32u - shift);
+    return ivec4(uvec4(word) >> uvec4(0, 8, 16, 24) & 255u);
+}
+
+void edges() {
+    uint x = gl_GlobalInvocationID.x, y = gl_GlobalInvocationID.y;
+    uint items_per_row = gl_NumWorkGroups.x, stride = 16u * items_per_row + 2u;
+    for (uint word = 0u; word < 4u; word++) {
+        uint top = y * stride + 16u * x + 4u * word, middle = top + stride, low = middle + stride;
+        ivec4 falling = at(low + 2u) - at(top), rising = at(top + 2u) - at(low);
+        ivec4 gx = falling + rising + 2 * (at(middle + 2u) - at(middle));
+        ivec4 gy = falling - rising + 2 * (at(low + 1u) - at(top + 1u));
+        uvec4 bytes = uvec4(min((abs(gx) + abs(gy)) >> 1, 255)) << uvec4(0, 8, 16, 24);
+        result[4u * (y * items_per_row + x) + word] = bytes.x | bytes.y | bytes.z | bytes.w;
+    }
+}
+"""
+
 
 def pad(picture: Picture) -> Picture:
     """Repeat the border by a pixel, and on to a whole number of work items in each row."""
@@ -53,5 +79,5 @@ def _host(global_size: tuple[int, ...], padded: Picture, result: Picture) -> Non
     result[:] = numpy_edges(padded)
 
 
-EDGE_FILTERS: dict[str, Any] = {"opencl": _OPENCL, "host": _host}
+EDGE_FILTERS: dict[str, Any] = {"opencl": _OPENCL, "gles": _GLSL, "host": _host}
 """What `backend.kernel(source, "edges")` takes, by backend."""

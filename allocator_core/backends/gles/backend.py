@@ -1,0 +1,116 @@
+"""The `gles` backend."""
+
+import contextlib
+import dataclasses
+import functools
+import struct
+from typing import Any
+
+from allocator_core.backends.base import Backend
+from allocator_core.backends.gles import glsl
+from allocator_core.backends.gles.api import gl
+from allocator_core.backends.gles.context import Context, check
+from allocator_core.backends.gles.fences import Fence
+from allocator_core.backends.gles.kernel import Kernel, Shader
+from allocator_core.backends.gles.storage import WORD, BufferStorage, GLBuffers, MirroredStorage
+from allocator_core.backends.realign import Place
+from allocator_core.contract import ICustomAllocator, MemorySource
+from allocator_core.memory.region import MemoryRegion
+from allocator_core.memory.storage import Memory, Storage
+
+_MOST_CACHED_SHADERS = 256
+_COPY_GROUP = 64
+_COPY_CHANGES = f"""#version 310 es
+layout(local_size_x = {_COPY_GROUP}) in;
+layout(std430, binding = 0) buffer Target {{ uint target[]; }};
+layout(std430, binding = 1) readonly buffer Source {{ uint source[]; }};
+layout(std430, binding = 2) readonly buffer Baseline {{ uint baseline[]; }};
+uniform uvec3 place;  // the target's offset, the source's offset and the size
+#define BYTE(words, at) (words[(at) / 4u] >> (at) % 4u * 8u & 255u)
+void main() {{
+    uint index = gl_GlobalInvocationID.x;
+    if (index >= place.z) return;
+    uint value = BYTE(source, place.y + index), at = place.x + index;
+    if (value == BYTE(baseline, index)) return;
+    atomicAnd(target[at / 4u], ~(255u << at % 4u * 8u));
+    atomicOr(target[at / 4u], value << at % 4u * 8u);
+}}
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class GLBuffer:
+    """Where a region lies in a GL buffer. While held, it keeps the memory."""
+
+    name: int
+    offset: int
+    size: int
+    _pin: object = dataclasses.field(repr=False, compare=False)
+
+
+class GLESBackend(Backend):
+    """Runs compute shaders in an OpenGL ES 3.1 context of its own, on the device `renderer`."""
+
+    name = "gles"
+    sources = MemorySource.Malloc | MemorySource.DmaBuf
+    word_size = WORD
+
+    def __init__(self, allocator: str | ICustomAllocator | None = None, **options: Any) -> None:
+        self._context = context = Context()
+        self.renderer = context.renderer
+        self.view_alignment = max(context.offset_alignment, WORD)
+        self.alignment = max(self.view_alignment, Backend.alignment)
+        self._buffers = GLBuffers(context)
+        self._shader = functools.lru_cache(_MOST_CACHED_SHADERS)(functools.partial(Shader, context))
+        if allocator is None and "GL_EXT_buffer_storage" in context.extensions:
+            allocator = self._buffers
+        try:
+            super().__init__(allocator, timeline=context, **options)
+        except BaseException:
+            context.end()
+            raise
+
+    def kernel(self, source: str, name: str = "main") -> Kernel:
+        """Build a GLSL compute shader that starts in `name`. Raises `KernelError` with the log."""
+        self._pool.prepare()
+        if not isinstance(source, str):
+            raise TypeError(f"source must be GLSL in a string, not {type(source).__name__}")
+        return Kernel(self, self._context, self._shader(glsl.with_entry_point(source, name)), name)
+
+    def make_current(self) -> contextlib.AbstractContextManager[None]:
+        """A `with` block in which this thread's GL calls go to the backend's context.
+
+        They keep their order with the backend's commands. Other threads wait for the block to end.
+        """
+        self._pool.prepare()
+        return self._context.lent()
+
+    def export_gl_buffer(self, region: MemoryRegion) -> GLBuffer:
+        view, pin = region._expose()
+        return GLBuffer(view.name, view.offset, view.size, pin)
+
+    def wrap(self, memory: Memory) -> Storage:
+        place = self._buffers.places.get(memory.handle) if type(memory.handle) is int else None
+        if place is None:
+            return MirroredStorage(memory, self._context)
+        return BufferStorage(memory, *place)
+
+    def copy_between_views(
+        self, target: Place, source: Place, size: int, baseline: Any | None
+    ) -> Fence:
+        if baseline is None:
+            return self._context.run(self._copy, target, source, size)
+        place = struct.pack("=3I", target[1], source[1], size)
+        return self._shader(_COPY_CHANGES).enqueue(
+            [-(-size // _COPY_GROUP), 1, 1],
+            [0, 1, 2, "place"],
+            [target[0], source[0], baseline, place],
+        )
+
+    def _copy(self, target: Place, source: Place, size: int) -> Fence:
+        gl.glBindBuffer(gl.GL_COPY_READ_BUFFER, source[0].name)
+        gl.glBindBuffer(gl.GL_COPY_WRITE_BUFFER, target[0].name)
+        offsets = source[0].offset + source[1], target[0].offset + target[1]
+        gl.glCopyBufferSubData(gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER, *offsets, size)
+        check("copy between buffers")
+        return self._context.fence()

@@ -1,0 +1,86 @@
+"""Finds an EGL display that runs OpenGL ES 3.1 with no window, and makes a context on it.
+
+A display is never terminated: EGL gives the same one to every backend and to the caller's code.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator
+
+from allocator_core.backends.gles.api import INSTALL_ADVICE, egl, integers, words
+from allocator_core.backends.gles.switching import Undo, bind_es, restore
+from allocator_core.errors import BackendUnavailableError
+
+# Not every release of PyOpenGL has these two.
+_TRACK_REFERENCES = 0x3352
+_PLATFORM_SURFACELESS = 0x31DD
+_MOST_DEVICES = 64
+_starters: set[int] = set()
+
+
+def create_context() -> tuple[int, int]:
+    """A display, and a new context on it."""
+    if _starters - {os.getpid()}:
+        raise BackendUnavailableError(
+            "OpenGL ES was started before this process was forked, and doesn't survive a fork. "
+            "Start the process with multiprocessing's 'spawn' method."
+        )
+    _starters.add(os.getpid())
+    undo: Undo = []
+    try:
+        bind_es(undo)
+        for display in _displays():
+            if display and egl.eglInitialize(display, None, None):
+                context = _context_on(display)
+                if context:
+                    return display, context
+    finally:
+        restore(undo)
+    raise BackendUnavailableError(f"no EGL device offers OpenGL ES 3.1. {INSTALL_ADVICE}")
+
+
+def _displays() -> Iterator[int | None]:
+    """Hardware before software, and last the default, which may need a window system."""
+    offered = words(egl.eglQueryString(None, egl.EGL_EXTENSIONS))
+    # On a display that counts its users, nobody else's eglTerminate can unmap our memory.
+    counted = [_TRACK_REFERENCES, 1] if "EGL_KHR_display_reference" in offered else []
+    attributes = integers(*counted, egl.EGL_NONE)
+    if "EGL_EXT_platform_device" in offered:
+        for device in sorted(_devices(), key=_is_software):
+            yield egl.eglGetPlatformDisplayEXT(egl.EGL_PLATFORM_DEVICE_EXT, device, attributes)
+    if "EGL_MESA_platform_surfaceless" in offered:
+        yield egl.eglGetPlatformDisplayEXT(_PLATFORM_SURFACELESS, None, None)
+    yield egl.eglGetDisplay(None)
+
+
+def _devices() -> list[int | None]:
+    devices, count = (ctypes.c_void_p * _MOST_DEVICES)(), integers(0)
+    egl.eglQueryDevicesEXT(_MOST_DEVICES, devices, count)
+    return list(devices[: count[0]])
+
+
+def _is_software(device: int | None) -> bool:
+    return "EGL_MESA_device_software" in words(
+        egl.eglQueryDeviceStringEXT(device, egl.EGL_EXTENSIONS)
+    )
+
+
+def _context_on(display: int) -> int | None:
+    offered = words(egl.eglQueryString(display, egl.EGL_EXTENSIONS))
+    if "EGL_KHR_surfaceless_context" not in offered or "EGL_KHR_fence_sync" not in offered:
+        return None
+    wanted = integers(
+        *(egl.EGL_RENDERABLE_TYPE, egl.EGL_OPENGL_ES3_BIT_KHR),
+        *(egl.EGL_SURFACE_TYPE, 0),
+        egl.EGL_NONE,
+    )
+    config, count = (ctypes.c_void_p * 1)(), integers(0)
+    if not egl.eglChooseConfig(display, wanted, config, 1, count) or not count[0]:
+        return None
+    version = integers(
+        *(egl.EGL_CONTEXT_MAJOR_VERSION_KHR, 3),
+        *(egl.EGL_CONTEXT_MINOR_VERSION_KHR, 1),
+        egl.EGL_NONE,
+    )
+    context: int | None = egl.eglCreateContext(display, config[0], None, version)
+    return context

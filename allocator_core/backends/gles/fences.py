@@ -1,0 +1,90 @@
+# cython: language_level=3, annotation_typing=False
+"""The events of the GLES timeline."""
+
+import collections
+import threading
+from collections.abc import Callable
+
+from allocator_core.backends.gles.api import egl, gl
+from allocator_core.errors import KernelError
+
+# Waiting in slices lets Ctrl-C through.
+_SLICE_NANOSECONDS = 100_000_000
+_dropped: collections.deque[tuple[int, int]] = collections.deque()
+
+
+class Fence:
+    """The end of the current context's commands so far.
+
+    It is EGL's kind and not GL's, so any thread can wait for it while another uses the context.
+    """
+
+    __slots__ = ("_display", "_done", "_sync")
+
+    def __init__(self, display: int) -> None:
+        self._display = display
+        self._done = False
+        self._sync: int | None = None
+        self._sync = egl.eglCreateSyncKHR(display, egl.EGL_SYNC_FENCE_KHR, None)
+        if not self._sync:
+            gl.glFinish()
+            self._done = True
+        # A fence that never reaches the device is never signalled.
+        gl.glFlush()
+        destroy_dropped_fences()
+
+    def __del__(self, dropped: "collections.deque[tuple[int, int]]" = _dropped) -> None:
+        if self._sync:
+            dropped.append((self._display, self._sync))
+
+    def is_done(self, nanoseconds: int = 0) -> bool:
+        if not self._done:
+            status = egl.eglClientWaitSyncKHR(self._display, self._sync, 0, nanoseconds)
+            if not status:
+                raise KernelError(
+                    f"waiting for the device failed (EGL error {egl.eglGetError():#x})."
+                )
+            if status == egl.EGL_CONDITION_SATISFIED_KHR:
+                self._done = True
+        return self._done
+
+    def wait(self) -> None:
+        while not self.is_done(_SLICE_NANOSECONDS):
+            pass
+
+
+class Download:
+    """A copy to the host after a fence. GL can't queue one, so the first to ask makes it."""
+
+    def __init__(
+        self, after: "Fence | Download", copy: Callable[[], object], lock: threading.RLock
+    ) -> None:
+        self._after = after
+        self._copy: Callable[[], object] | None = copy
+        self._lock = lock
+
+    @property
+    def pending(self) -> bool:
+        return self._copy is not None
+
+    def is_done(self) -> bool:
+        if not self._after.is_done():
+            return False
+        with self._lock:
+            if self._copy is not None:
+                self._copy()
+                self._copy = None
+        return True
+
+    def wait(self) -> None:
+        self._after.wait()
+        self.is_done()
+
+
+def destroy_dropped_fences() -> None:
+    while _dropped:
+        try:
+            display, sync = _dropped.popleft()
+        except IndexError:  # Another backend's thread took the last.
+            return
+        egl.eglDestroySyncKHR(display, sync)

@@ -1,0 +1,241 @@
+import gc
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import allocator_core as ac
+from installing import without_drivers
+from support import KERNELS, kernel, read, run_python, write
+
+
+@pytest.fixture
+def egl():
+    from allocator_core.backends.gles.api import egl
+
+    return egl
+
+
+@pytest.fixture
+def gl():
+    from allocator_core.backends.gles.api import gl
+
+    return gl
+
+
+def work(backend, value=1):
+    region = backend.allocate(4096)
+    write(region, value)
+    kernel(backend, "add")(1024, region, region, 1)
+    assert set(read(region)) == {value + 1}
+
+
+def overwrite(gl, place, value):
+    gl.glBindBuffer(gl.GL_COPY_WRITE_BUFFER, place.name)
+    data = np.full(place.size // 4, value, "u4").tobytes()
+    gl.glBufferSubData(gl.GL_COPY_WRITE_BUFFER, place.offset, place.size, data)
+    assert not gl.glGetError()
+
+
+def test_threads_share_a_backend_and_a_kernel(gles):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda value: work(gles, value), range(200)))
+
+
+def test_no_context_is_left_current(gles, egl):
+    work(gles)
+    assert not egl.eglGetCurrentContext()
+
+
+@pytest.mark.parametrize("api", ["EGL_OPENGL_API", "EGL_OPENGL_ES_API"])
+def test_the_callers_context_surface_and_api_come_back(gles, egl, api):
+    from allocator_core.backends.gles.api import integers
+
+    display, api = gles._context.display, getattr(egl, api)
+
+    def on_a_thread_with_its_own():
+        config, count = np.zeros(1, np.uintp), integers(0)
+        both = egl.EGL_OPENGL_BIT | egl.EGL_OPENGL_ES3_BIT_KHR
+        wanted = egl.EGL_SURFACE_TYPE, egl.EGL_PBUFFER_BIT, egl.EGL_RENDERABLE_TYPE, both
+        egl.eglChooseConfig(display, integers(*wanted, egl.EGL_NONE), config.ctypes, 1, count)
+        size = integers(egl.EGL_WIDTH, 4, egl.EGL_HEIGHT, 4, egl.EGL_NONE)
+        surface = egl.eglCreatePbufferSurface(display, config.item(), size)
+        egl.eglBindAPI(api)
+        version = integers(egl.EGL_CONTEXT_CLIENT_VERSION, 2, egl.EGL_NONE)
+        context = egl.eglCreateContext(display, config.item(), None, version)
+        assert egl.eglMakeCurrent(display, surface, surface, context)
+        with ac.open_backend("gles") as another, gles.make_current():
+            work(another)
+        work(gles)
+        state = (
+            egl.eglQueryAPI(),
+            egl.eglGetCurrentContext(),
+            egl.eglGetCurrentSurface(egl.EGL_DRAW),
+        )
+        egl.eglReleaseThread()
+        assert state == (api, context, surface)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(on_a_thread_with_its_own).result()
+
+
+def test_the_callers_glx_context_comes_back(monkeypatch):
+    if not shutil.which("Xvfb"):
+        pytest.skip("needs Xvfb")
+    command = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        try:
+            monkeypatch.setenv("DISPLAY", f":{int(server.stdout.readline())}")
+            run_python("""
+                import moderngl
+                own = moderngl.create_standalone_context(libgl="libGL.so.1", libx11="libX11.so.6")
+                buffer = own.buffer(b"mine")
+                backend = ac.open_backend("gles")
+                region = backend.allocate(64)
+                kernel(backend, "fill")(16, region, 3)
+                assert set(read(region)) == {3}
+                assert buffer.read() == b"mine"
+            """)
+        finally:
+            server.terminate()
+
+
+def test_closing_one_backend_leaves_another_working(gles):
+    with ac.open_backend("gles") as other:
+        work(other)
+        work(gles)
+    work(gles)
+
+
+def test_the_callers_commands_keep_their_order_with_ours(gles, gl):
+    region, add = gles.allocate(8192), kernel(gles, "add")
+    write(region, 1)
+    place = region.subregion(4096, 4096).gl_buffer
+    assert (place.offset - region.gl_buffer.offset, place.size) == (4096, 4096)
+    add(2048, region, region, 1)
+    with gles.make_current():
+        overwrite(gl, place, 10)
+        gl.glEnable(0)  # Their error is not ours.
+        add(2048, region, region, 1)
+    assert read(region).tolist() == [3] * 1024 + [11] * 1024
+    with gles.make_current():
+        overwrite(gl, place, 20)
+        gl.glEnable(0)
+    assert read(region)[-1] == 20
+    work(gles)
+
+
+def test_a_gl_buffer_keeps_its_memory_past_free(gles, gl):
+    region = gles.allocate(4096)
+    place = region.gl_buffer
+    region.free()
+    successor = gles.allocate(4096)
+    kernel(gles, "fill")(1024, successor, 1)
+    with gles.make_current():
+        overwrite(gl, place, 2)
+    assert set(read(successor)) == {1}
+    del place
+    assert gles.stats().live_bytes == 4096
+
+
+def test_other_backends_have_no_gl_buffer(open_backend):
+    with pytest.raises(ac.AllocatorError, match="no OpenGL buffer"):
+        _ = open_backend("host").allocate(4).gl_buffer
+
+
+def test_the_context_lasts_as_long_as_the_last_array(gles):
+    array = gles.allocate(4096).map().array
+    array[:] = 9
+    with gles.make_current():
+        gles.close()
+    assert (array == 9).all()
+    assert gles._context.handle
+    with pytest.raises(ac.BackendUnavailableError, match="closed"):
+        gles.make_current()
+    del array
+    assert gles._context.handle is None
+
+
+def test_dropping_things_calls_no_driver(gles, egl, gl, monkeypatch):
+    region, fill = gles.allocate(4096), kernel(gles, "fill")
+    fill(1024, region, 1)
+    things = [region, region.gl_buffer, region.map(), fill, gles._context.run(gles._context.fence)]
+    program = fill._shader._program.name
+    del region, fill
+    with monkeypatch.context() as patch:
+        for name in ("eglMakeCurrent", "eglDestroySyncKHR", "eglClientWaitSyncKHR"):
+            patch.setattr(egl, name, None)
+        patch.setattr(gl, "glDeleteProgram", None)
+        gles._shader.cache_clear()
+        things.clear()
+        gc.collect()
+    assert gles._context.run(gl.glIsProgram, program)
+    work(gles)
+    assert not gles._context.run(gl.glIsProgram, program)
+
+
+def test_a_source_is_built_once(gles):
+    first, second = (gles.kernel(KERNELS["gles"]["fill"], "fill") for _ in range(2))
+    assert first._shader is second._shader
+
+
+def test_exit_with_work_queued_and_an_array_alive():
+    run_python("""
+        backend = ac.open_backend("gles")
+        array = backend.allocate(MIB).map().array
+        place = ac.open_backend("gles", "memfd").allocate(MIB).gl_buffer
+        region = backend.allocate(MIB)
+        for value in range(5):
+            kernel(backend, "fill")(MIB // 4, region, value)
+    """)
+
+
+def test_a_forked_child_is_told_to_spawn_and_harms_nothing():
+    run_python("""
+        import pytest
+        backend = ac.open_backend("gles")
+        fill, region = kernel(backend, "fill"), backend.allocate(64)
+        fill(16, region, 1)
+        with region.map("r") as array:
+            pass
+        if not os.fork():
+            for call in (region.map, backend.make_current, lambda: fill(16, region, 2),
+                         lambda: ac.open_backend("gles")):
+                with pytest.raises(ac.BackendUnavailableError, match="spawn"):
+                    call()
+            array.sum()
+            raise SystemExit
+        assert os.wait()[1] == 0
+        assert set(read(region)) == {1}
+    """)
+
+
+def test_auto_takes_gles_where_there_is_no_opencl(tmp_path, monkeypatch):
+    for name, value in without_drivers(tmp_path).items():
+        if "EGL" not in name:
+            monkeypatch.setenv(name, os.fspath(value))
+    run_python("""
+        assert ac.open_backend().name == "gles"
+        assert ac.open_backend("auto", "memfd", require_zero_copy=True).name == "host"
+    """)
+
+
+@pytest.mark.parametrize(
+    ("removal", "advice"),
+    [
+        ("import sys; sys.modules['OpenGL'] = None", "allocator-core[gles]"),
+        ("from OpenGL import platform; platform.PLATFORM.EGL = None", "apt install libegl1"),
+        ("os.environ['__EGL_VENDOR_LIBRARY_FILENAMES'] = os.devnull", "apt install libegl1"),
+    ],
+)
+def test_what_is_missing_is_named(removal, advice):
+    assert advice in run_python(f"""
+        {removal}
+        try:
+            ac.open_backend("gles")
+        except ac.BackendUnavailableError as error:
+            print(error)
+    """)
