@@ -57,7 +57,8 @@ class _Api:
 
 
 def _plain(kind: Any) -> Any:
-    is_number = isinstance(kind, type) and issubclass(kind, ctypes._SimpleCData)
+    """PyOpenGL's pointer types convert their arguments in Python."""
+    is_number = getattr(kind, "_type_", None) in tuple("?cbBhHiIlLqQf")
     return kind if kind is None or is_number else ctypes.c_void_p
 
 
