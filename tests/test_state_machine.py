@@ -164,15 +164,15 @@ class Program(RuleBasedStateMachine):
         handle.mode = handle.array = None
 
     @has_regions
-    @rule(source=picks, target=picks, value=values, copy=st.booleans())
-    def launch(self, source, target, value, copy):
-        source, target = self.pick(source), self.pick(target)
-        if not copy or (source.overlaps(target) and source is not target):
+    @rule(source=picks, output=picks, value=values, copy=st.booleans())
+    def launch(self, source, output, value, copy):
+        source, output = self.pick(source), self.pick(output)
+        if not copy or (source.overlaps(output) and source is not output):
             source = None
-        count = min(len(each.words) for each in (source, target) if each)
-        regions = [each.region for each in (source, target) if each]
+        count = min(len(each.words) for each in (source, output) if each)
+        regions = [each.region for each in (source, output) if each]
         launch = self.add if source else self.fill
-        if any(self.conflicts(each) for each in (source, target) if each):
+        if any(self.conflicts(each) for each in (source, output) if each):
             with pytest.raises(ac.MappingError):
                 launch(count, *regions, value)
             return
@@ -181,7 +181,7 @@ class Program(RuleBasedStateMachine):
         except (ac.OutOfMemoryError, InterruptedError):  # Staging needs memory too.
             return
         inputs = source.words[:count] if source else np.zeros(count, np.int64)
-        target.words[:count] = np.where(inputs == UNKNOWN, UNKNOWN, inputs + value)
+        output.words[:count] = np.where(inputs == UNKNOWN, UNKNOWN, inputs + value)
 
     @precondition(lambda self: self.handles and self.backend.name == "opencl")
     @rule(number=picks, value=values, other=st.booleans(), keep=st.booleans())
