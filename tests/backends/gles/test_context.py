@@ -64,7 +64,7 @@ def test_the_callers_context_surface_and_api_come_back(gles, egl, api):
         size = integers(egl.EGL_WIDTH, 4, egl.EGL_HEIGHT, 4, egl.EGL_NONE)
         surface = egl.eglCreatePbufferSurface(display, config.item(), size)
         egl.eglBindAPI(api)
-        version = integers(egl.EGL_CONTEXT_CLIENT_VERSION, 2, egl.EGL_NONE)
+        version = integers(egl.EGL_CONTEXT_MAJOR_VERSION_KHR, 2, egl.EGL_NONE)
         context = egl.eglCreateContext(display, config.item(), None, version)
         assert egl.eglMakeCurrent(display, surface, surface, context)
         with ac.open_backend("gles") as another, gles.make_current():
