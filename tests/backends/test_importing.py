@@ -172,6 +172,7 @@ def test_casting_const_away_harms_nothing():
     """)
 
 
+@pytest.mark.parametrize("backend_name", ["host", "opencl"])
 def test_read_only_memfd_is_not_copied_and_follows_its_writer(open_backend, backend_name):
     backend = open_backend(backend_name, require_zero_copy=True)
     with sealed_memfd(RAMP) as descriptor, mmap.mmap(descriptor, 0) as pages:

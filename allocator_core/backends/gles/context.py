@@ -28,6 +28,7 @@ class Context(Timeline):
         self.handle: int | None = handle
         self.users = 0  # buffers and `lent` blocks, which the context must outlive
         self.dropped_programs: list[int] = []
+        self._downloads: list[Download] = []
         self._ended = False
         # An array can outlive every module. By then the device is idle, and the process cleans up.
         self._is_finalizing = sys.is_finalizing
@@ -79,6 +80,16 @@ class Context(Timeline):
         """Inside `run`: make the commands so far visible to all later ones and to the host."""
         gl.glMemoryBarrier(gl.GL_ALL_BARRIER_BITS)
         return Fence(self.display)
+
+    def defer_download(self, after: Fence, copy: Callable[[], object]) -> Download:
+        download = Download(after, copy, self.lock)
+        self._downloads = [*(other for other in self._downloads if other.pending), download]
+        return download
+
+    def finish_downloads(self) -> None:
+        """Until they have landed, an upload of the same bytes would undo a kernel's writes."""
+        for download in self._downloads:
+            self.wait_quietly(download)
 
     def enqueue_marker(self, wait_for: list[Download]) -> Fence | Download | None:
         if self.handle is None or self._is_finalizing():

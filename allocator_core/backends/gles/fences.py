@@ -62,6 +62,7 @@ class Download:
         self._after = after
         self._copy: Callable[[], object] | None = copy
         self._lock = lock
+        self._failure = ""
 
     @property
     def pending(self) -> bool:
@@ -72,8 +73,14 @@ class Download:
             return False
         with self._lock:
             if self._copy is not None:
-                self._copy()
+                try:
+                    self._copy()
+                except KernelError as error:
+                    # Trying again later could write to memory that has gone.
+                    self._failure = str(error)
                 self._copy = None
+        if self._failure:
+            raise KernelError(self._failure)
         return True
 
     def wait(self) -> None:

@@ -123,13 +123,10 @@ class MirroredStorage(BufferStorage):
     def __init__(self, memory: Memory, context: Context) -> None:
         super().__init__(memory, context.run(_create_buffer, context, memory.size, False)[0], 0)
         self._context = context
-        self._downloads: list[Download] = []
 
     def upload(self, offset: int, size: int, after: Fence | None) -> None:
         if after is not None:
-            # The host's bytes are stale until these have landed.
-            for download in self._downloads:
-                download.wait()
+            self._context.finish_downloads()
         self._context.run(self._write, offset, size)
 
     def download(self, offset: int, size: int, after: Fence | None) -> Download | None:
@@ -137,31 +134,21 @@ class MirroredStorage(BufferStorage):
         if after is None:
             copy()
             return None
-        download = Download(after, copy, self._context.lock)
-        self._downloads = [*(other for other in self._downloads if other.pending), download]
-        return download
+        return self._context.defer_download(after, copy)
 
     def _write(self, offset: int, size: int) -> None:
-        host = self.memory.host
         gl.glBindBuffer(_TARGET, self._name)
-        host.begin_access("r")
-        try:
-            gl.glBufferSubData(_TARGET, offset, size, host.address + offset)
-        finally:
-            host.end_access("r")
+        gl.glBufferSubData(_TARGET, offset, size, self.memory.host.address + offset)
         check("write to a buffer")
 
     def _read(self, offset: int, size: int) -> None:
-        host = self.memory.host
         gl.glBindBuffer(_TARGET, self._name)
         try:
             mapped = _map(offset, size, gl.GL_MAP_READ_BIT)
         except MemoryError as error:
             raise KernelError(f"a copy from the device failed ({error}).") from None
         try:
-            host.begin_access("rw")
-            ctypes.memmove(host.address + offset, mapped, size)
-            host.end_access("rw")
+            ctypes.memmove(self.memory.host.address + offset, mapped, size)
         finally:
             intact = gl.glUnmapBuffer(_TARGET)
         if not intact:
