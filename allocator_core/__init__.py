@@ -18,7 +18,10 @@ from allocator_core.errors import (
 if TYPE_CHECKING:
     from allocator_core.backends.base import Backend
     from allocator_core.backends.opening import open_backend
+    from allocator_core.diagnostics.trace import Trace
+    from allocator_core.diagnostics.tracer import Tracer
     from allocator_core.discovery import hookimpl
+    from allocator_core.memory.observer import TRACEMALLOC_DOMAIN
     from allocator_core.memory.region import MemoryRegion
     from allocator_core.memory.storage import Memory, Storage
     from allocator_core.memory.timeline import Timeline
@@ -39,6 +42,9 @@ _ON_DEMAND: dict[str, str] = {
     "Tensor": ".tensors.tensor",
     "TensorInfo": ".tensors.info",
     "Timeline": ".memory.timeline",
+    "Trace": ".diagnostics.trace",
+    "Tracer": ".diagnostics.tracer",
+    "TRACEMALLOC_DOMAIN": ".memory.observer",
     "hookimpl": ".discovery",
     "list_plugins": ".registry",
     "load_allocator": ".registry",
@@ -59,6 +65,7 @@ if not TYPE_CHECKING:
 
 
 __all__ = [
+    "TRACEMALLOC_DOMAIN",
     "AllocatorError",
     "Backend",
     "BackendUnavailableError",
@@ -80,6 +87,8 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "Timeline",
+    "Trace",
+    "Tracer",
     "hookimpl",
     "list_plugins",
     "load_allocator",

@@ -1,6 +1,7 @@
 cimport cython
 
 from allocator_core.memory.heap cimport OffsetHeap, Span
+from allocator_core.memory.observer cimport Observed
 from allocator_core.memory.size_classes cimport ClassSet, class_units, floor_class
 from allocator_core.memory.timeline cimport Timeline
 
@@ -21,7 +22,8 @@ cdef class Block:
     cdef readonly Py_ssize_t offset, capacity, size
     cdef Span span
     cdef Block next_cached
-    cdef Py_ssize_t holders, pins
+    cdef Py_ssize_t holders
+    cdef readonly Py_ssize_t pins
     cdef int size_class
     cdef long long ticket, written, epoch
     cdef bint oversized, exposed
@@ -29,7 +31,7 @@ cdef class Block:
     cdef list claims, aliases
     cdef object host_newer, device_newer
 
-cdef class BlockCache:
+cdef class BlockCache(Observed):
     cdef readonly Timeline timeline
     cdef readonly Py_ssize_t unit
     cdef readonly Py_ssize_t live_bytes, peak_bytes, live_blocks, pinned_bytes, pinned_blocks

@@ -17,6 +17,7 @@ from allocator_core.memory.size_classes import CLASS_COUNT
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.heap import OffsetHeap, Span
     from allocator_core.memory.host import HostMemory
+    from allocator_core.memory.observer import Observed
     from allocator_core.memory.size_classes import ClassSet, class_units, floor_class
     from allocator_core.memory.storage import Storage
     from allocator_core.memory.timeline import Timeline
@@ -74,7 +75,7 @@ class Block:
         device_newer: Any
 
 
-class BlockCache:
+class BlockCache(Observed):
     """Blocks by size class, in front of a heap.
 
     A block is in exactly one place: with its holders, in a bin, or in `returned`, where it waits
@@ -139,6 +140,8 @@ class BlockCache:
         self.live_bytes += size
         if self.live_bytes > self.peak_bytes:
             self.peak_bytes = self.live_bytes
+        if self.observer is not None:
+            self.observer.allocated(block)
 
     def drop(self, block: Block) -> None:
         """One holder lets go."""
@@ -147,6 +150,8 @@ class BlockCache:
             return
         self.live_blocks -= 1
         self.live_bytes -= block.size
+        if self.observer is not None:
+            self.observer.freed(block)
         if block.exposed:
             block.ticket = block.slab.last_ticket = self.timeline.issued + 1
         if block.epoch == self.epoch and not (block.exposed and self.timeline.has_foreign_queues):

@@ -23,6 +23,8 @@ def count_copy(pool: Pool, size: int, cause: str) -> None:
     if pool.require_zero_copy:
         raise MappingError(f"require_zero_copy=True forbids copying {format_bytes(size)} {cause}.")
     pool.copied_bytes += size
+    if pool.observer is not None:
+        pool.observer.copied(size, cause)
 
 
 def track(block: Block) -> int:

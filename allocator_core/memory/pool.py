@@ -212,6 +212,8 @@ class Pool(BlockCache):
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         self.idle_bytes += slab.size
         self.idle_slabs += 1
+        if self.observer is not None:
+            self.observer.slab_added(slab)
         span = None
         if self.divisible:
             span = slab.first = self.heap.add_range(slab, slab.size)
@@ -342,6 +344,8 @@ class Pool(BlockCache):
         storage, slab.storage = slab.storage, None
         del self.slabs[slab]
         self.reserved_bytes -= slab.size
+        if self.observer is not None:
+            self.observer.slab_released(slab)
         if not slab.inherited:
             call_unraisably(storage.release)
             storage.memory.release()
@@ -367,6 +371,11 @@ class Pool(BlockCache):
                 return
             for claim in list(self.claims):
                 call_unraisably(claim.end)
+            if self.observer is not None:
+                self.drain()
+            observer = self.observer
+            if observer is not None:
+                observer.closing()
             self.closed = self.needs_drain = self.unseen_work = True
             self.epoch += 1
             self.merge_cached(True)

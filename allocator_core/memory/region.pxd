@@ -7,6 +7,7 @@ from allocator_core.memory.coherence cimport (
 from allocator_core.memory.mapping cimport (
     Claim, Mapping, Pin, make_array, make_pin, open_claim
 )
+from allocator_core.memory.observer cimport show_in_tracemalloc
 from allocator_core.memory.pool cimport Pool
 
 @cython.final

@@ -24,6 +24,7 @@ if not cython.compiled:  # the .pxd imports these
         write_back,
     )
     from allocator_core.memory.mapping import Claim, Mapping, Pin, make_array, make_pin, open_claim
+    from allocator_core.memory.observer import show_in_tracemalloc
     from allocator_core.memory.pool import Pool
 
 _MODES = ("rw", "r", "discard")
@@ -309,4 +310,5 @@ class RegionSource:
         block = None if pool.needs_drain else pool.take(count, boundary)
         if block is None:
             block = pool.acquire(count, max(boundary, pool.unit), self)
+        show_in_tracemalloc(pool, block, count)
         return make_region(pool, self, block, 0, count)

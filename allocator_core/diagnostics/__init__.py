@@ -1,0 +1,1 @@
+"""Where memory went: tracing, saved traces and the report."""
