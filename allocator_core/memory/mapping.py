@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.timeline import Event
 
 _BYTE = np.dtype(np.uint8)
+_is_finalizing = cython.declare(object, sys.is_finalizing)
 
 
 @cython.no_gc
@@ -203,7 +205,12 @@ class Pin:
                 self.pool.unseen_work = True
             self.pool.unpin(self.block)
             if self.pool.closed and not self.block.slab.pins:
-                lifecycle.release_from_finaliser(self.pool)
+                try:
+                    lifecycle.release_from_finaliser(self.pool)
+                except Exception:
+                    # An array can outlive the modules that would give its memory back.
+                    if not _is_finalizing():
+                        raise
 
 
 def make_pin(pool: Pool, block: Block, start: int, size: int) -> Pin:
