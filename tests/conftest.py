@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +33,11 @@ def why_no_gles():
 def pytest_runtest_setup(item):
     """Tests in a `gles` folder, or with a parameter for that backend, need a driver."""
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    named = any(isinstance(value, str) and value.split("-")[0] == "gles" for value in values)
+    named = any(
+        Path(value).stem.split("-")[0] == "gles"
+        for value in values
+        if isinstance(value, str | Path)
+    )
     if (named or item.path.parent.name == "gles") and why_no_gles():
         (pytest.fail if os.environ.get("REQUIRE_GLES") else pytest.skip)(why_no_gles())
 

@@ -63,7 +63,7 @@ def check_regions(pool: Pool, regions: list[MemoryRegion], writes: list[bool], w
         if region.read_only and writes[index]:
             raise MappingError(
                 f"cannot launch with {region}: it is read-only, and the kernel may write to it. "
-                "Declare its parameter const."
+                "Declare its parameter const (in GLSL, readonly)."
             )
         if block.aliases and writes[index]:
             _refuse_second_writer(region, regions, writes)
@@ -90,7 +90,7 @@ def _refuse_second_writer(
             ):
                 raise MappingError(
                     "cannot launch with two overlapping imports that the kernel may both write. "
-                    "Declare one const, or import the whole and pass subregions."
+                    "Declare one const or readonly, or import the whole and pass subregions."
                 )
     return 0
 
@@ -100,7 +100,7 @@ def _refuse_leak(regions: list[MemoryRegion], writes: list[bool]) -> int:
         if is_written and not region.protected:
             raise MappingError(
                 f"cannot launch on protected memory together with {region}: it is unprotected, "
-                "and the kernel may write to it. Declare its parameter const."
+                "and the kernel may write to it. Declare its parameter const (in GLSL, readonly)."
             )
     return 0
 

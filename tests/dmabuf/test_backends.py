@@ -9,6 +9,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core_dmabuf import UDMABUF_LIMIT
+from support import kernel, write
 from tensors import test_tensor
 
 pytestmark = pytest.mark.dmabuf
@@ -74,6 +75,21 @@ def test_kernel_works_in_the_dmabuf_itself(heap):
         with frame.map("r") as pixels:
             assert (pixels == 248).all()
         assert backend.stats().copied_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["gles"])
+def test_a_shader_reaches_the_dmabuf_by_bracketed_copies(name, heap, syncs):
+    with ac.open_backend(name, "dmabuf", allocator_options={"heap": heap}) as backend:
+        region = backend.allocate(4096)
+        write(region, 7)
+        with mmap.mmap(region.fileno(), 4096) as seen:
+            syncs.clear()
+            kernel(backend, "add")(1024, region, region, 1)
+            backend.finish()
+            assert set(np.frombuffer(seen[:], np.uint32)) == {8}
+        assert backend.stats().copied_bytes == 8192
+        assert syncs[-1] == READ | WRITE | END
+        assert sum(-1 if flags & END else 1 for flags in syncs) == 0
 
 
 @pytest.mark.parametrize(("mode", "way"), [("r", READ), ("discard", WRITE), ("rw", READ | WRITE)])

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from allocator_core.backends.gles import displays
 from allocator_core.backends.gles.api import egl, gl, integers, words
 from allocator_core.backends.gles.fences import Download, Fence, destroy_dropped_fences
+from allocator_core.backends.gles.forking import is_forked
 from allocator_core.backends.gles.switching import Undo, restore, switch
 from allocator_core.errors import BackendUnavailableError, KernelError, OutOfMemoryError
 from allocator_core.memory.timeline import Timeline
@@ -73,8 +74,9 @@ class Context(Timeline):
                 undo.append((_set_callers_commands_apart, ()))
                 yield
             finally:
-                restore(undo)
-                self._drop_user()
+                if not is_forked():
+                    restore(undo)
+                    self._drop_user()
 
     def fence(self) -> Fence:
         """Inside `run`: make the commands so far visible to all later ones and to the host."""

@@ -4,10 +4,10 @@ A display is never terminated: EGL gives the same one to every backend and to th
 """
 
 import ctypes
-import os
 from collections.abc import Iterator
 
 from allocator_core.backends.gles.api import INSTALL_ADVICE, egl, integers, words
+from allocator_core.backends.gles.forking import start_driver
 from allocator_core.backends.gles.switching import Undo, bind_es, restore
 from allocator_core.errors import BackendUnavailableError
 
@@ -15,17 +15,11 @@ from allocator_core.errors import BackendUnavailableError
 _TRACK_REFERENCES = 0x3352
 _PLATFORM_SURFACELESS = 0x31DD
 _MOST_DEVICES = 64
-_starters: set[int] = set()
 
 
 def create_context() -> tuple[int, int]:
     """A display, and a new context on it."""
-    if _starters - {os.getpid()}:
-        raise BackendUnavailableError(
-            "OpenGL ES was started before this process was forked, and doesn't survive a fork. "
-            "Start the process with multiprocessing's 'spawn' method."
-        )
-    _starters.add(os.getpid())
+    start_driver()
     undo: Undo = []
     try:
         bind_es(undo)

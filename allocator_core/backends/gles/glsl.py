@@ -11,11 +11,6 @@ ALL_GROUPS = "allocator_core_all_groups"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)(?:\\\n|[^\n])*", re.MULTILINE)
 _VARIABLE = re.compile(r"(\w+)\s*(?:\[\s*(\w*)[^\]]*\]\s*)?$")
-_SHIFTED = {
-    "gl_WorkGroupID": f"(gl_WorkGroupID + {FIRST_GROUP})",
-    "gl_GlobalInvocationID": f"(gl_GlobalInvocationID + {FIRST_GROUP} * gl_WorkGroupSize)",
-    "gl_NumWorkGroups": ALL_GROUPS,
-}
 
 
 class Declaration(NamedTuple):
@@ -73,8 +68,17 @@ def declarations(code: str) -> tuple[list[Declaration], list[Declaration]]:
     return blocks, uniforms
 
 
-def in_parts(code: str) -> str:
+def has_conditions(code: str) -> bool:
+    return any(directive[1].startswith("if") for directive in _DIRECTIVE.finditer(code))
+
+
+def in_parts(code: str, group: tuple[int, ...]) -> str:
     """The same shader, for a launch made of several dispatches that each begin at `FIRST_GROUP`."""
+    shifted = {
+        "gl_WorkGroupID": f"(gl_WorkGroupID + {FIRST_GROUP})",
+        "gl_GlobalInvocationID": f"(gl_GlobalInvocationID + {FIRST_GROUP} * uvec3{group})",
+        "gl_NumWorkGroups": ALL_GROUPS,
+    }
     # Declarations must follow every #extension, and lie outside every #if.
     place = depth = 0
     pending = False
@@ -84,7 +88,7 @@ def in_parts(code: str) -> str:
         if pending and not depth:
             place, pending = directive.end(), False
     head, body = (
-        re.sub(rf"\b(?:{'|'.join(_SHIFTED)})\b", lambda name: _SHIFTED[name[0]], part)
+        re.sub(rf"\b(?:{'|'.join(shifted)})\b", lambda name: shifted[name[0]], part)
         for part in (code[:place], code[place:])
     )
     return f"{head}\nuniform highp uvec3 {FIRST_GROUP}, {ALL_GROUPS};{body}"

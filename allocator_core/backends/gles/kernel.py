@@ -43,7 +43,7 @@ class Shader:
         most = context.most_groups
         fits = groups[0] <= most[0] and groups[1] <= most[1] and groups[2] <= most[2]
         if not fits and self._program_in_parts is None:
-            self._program_in_parts = Program(context, glsl.in_parts(self._program.code))
+            self._program_in_parts = Program(context, glsl.in_parts(self._program.code, self.group))
         program = self._program if fits or not self._program_in_parts else self._program_in_parts
         gl.glUseProgram(program.name)
         for index, target in enumerate(targets):

@@ -26,17 +26,20 @@ class _Unused(Parameter):
 
 
 def signatures(program: Program) -> dict[tuple[int, int], Signature]:
-    """By the number of regions and of other arguments. Unused parameters may be left out."""
+    """By the number of regions and of other arguments."""
     blocks, uniforms = glsl.declarations(program.code)
     found = {}
-    for memory in _with_and_without_unused(_bindings(program, blocks)):
-        for numbers in _with_and_without_unused(_uniforms(program, uniforms)):
+    for memory in _readings(program, _bindings(program, blocks)):
+        for numbers in _readings(program, _uniforms(program, uniforms)):
             both = memory + numbers
             found[len(memory), len(numbers)] = Signature([p for p, _ in both], [t for _, t in both])
     return found
 
 
-def _with_and_without_unused(entries: list[tuple[Parameter, Any]]) -> list[Any]:
+def _readings(program: Program, entries: list[tuple[Parameter, Any]]) -> list[Any]:
+    """What looks unused may have been cut out by an `#if`, and is then no parameter at all."""
+    if not glsl.has_conditions(program.code):
+        return [entries]
     return [entries, [entry for entry in entries if entry[1] is not None]]
 
 

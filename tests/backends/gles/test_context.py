@@ -207,9 +207,37 @@ def test_a_forked_child_is_told_to_spawn_and_harms_nothing():
                 with pytest.raises(ac.BackendUnavailableError, match="spawn"):
                     call()
             array.sum()
-            raise SystemExit
-        assert os.wait()[1] == 0
-        assert set(read(region)) == {1}
+            raise SystemExit(7)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+        kernel(backend, "add")(16, region, region, 1)
+        assert set(read(region)) == {2}
+    """)
+
+
+def test_a_forked_child_flushes_its_output_and_runs_no_inherited_exit_handler():
+    output = run_python("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"handler")), None)
+        backend = ac.open_backend("gles")
+        with backend.make_current():
+            child = os.fork()
+        if child:
+            os.wait()
+        else:
+            print("python")
+            libc.puts(b"c")
+    """)
+    assert sorted(output.split()) == ["c", "handler", "python"]
+
+
+def test_an_array_that_outlives_every_module_ends_quietly():
+    run_python("""
+        backend = ac.open_backend("gles", "aligned_malloc")
+        with backend.allocate(MIB).map() as array:
+            pass
+        cycle = lambda: array
     """)
 
 

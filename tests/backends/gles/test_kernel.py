@@ -104,6 +104,8 @@ def test_regions_go_by_binding_whether_used_or_not(gles):
     write(regions[1], 0)
     gles.kernel(source)(1, *regions)
     assert [read(region)[0] for region in regions] == [1, 0, 3]
+    with pytest.raises(TypeError, match="takes 3 regions"):
+        gles.kernel(source)(1, *regions[:2])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,37 @@
+"""Keeps a forked child away from the driver, whose connection to the device is the parent's."""
+
+import ctypes
+import os
+
+from allocator_core.errors import BackendUnavailableError
+
+_libc = ctypes.CDLL(None)
+_started_in: int | None = None
+
+
+def is_forked() -> bool:
+    return _started_in not in (None, os.getpid())
+
+
+def start_driver() -> None:
+    """Call before the first call to EGL."""
+    global _started_in
+    if is_forked():
+        raise BackendUnavailableError(
+            "OpenGL ES was started before this process was forked, and doesn't survive a fork. "
+            "Start the process with multiprocessing's 'spawn' method."
+        )
+    _started_in = os.getpid()
+
+
+def _skip_inherited_exit_handlers() -> None:
+    """NVIDIA's would shut the connection down, and the parent would abort.
+
+    Handlers run last to first, so the child ends with `_exit` once Python and its own are done.
+    """
+    if is_forked() and hasattr(_libc, "on_exit"):
+        _libc.on_exit(_libc["_exit"], None)
+        _libc["__cxa_atexit"](_libc.fflush, None, None)
+
+
+os.register_at_fork(after_in_child=_skip_inherited_exit_handlers)
