@@ -43,6 +43,17 @@ def eight_live(pool: object, sizes: list[int]) -> Callable[[], None]:
     return work
 
 
+def in_batches(pool: object, sizes: list[int]) -> Callable[[], None]:
+    """Sets of 20 that take turns. Ours share their memory, so every request splits and merges."""
+    batches = [sizes[start : start + 20] for start in range(0, len(sizes), 20)]
+
+    def work() -> None:
+        for batch in batches:
+            [pool.allocate(size) for size in batch]
+
+    return work
+
+
 def first_allocations(queue: object, allocator: str) -> Row:
     sizes = log_uniform(500, 4 << 10, 4 << 20)
 
@@ -88,6 +99,9 @@ def run() -> Iterator[Row]:
                     target=2,
                     operations=len(sizes),
                 )
+    with ac.open_backend("opencl") as backend:
+        ours, theirs = in_batches(backend, sizes), in_batches(pyopencl_pool(queue), sizes)
+        yield compare("allocate and drop, no hits", ours, PEER, theirs, operations=len(sizes))
     for allocator in ("aligned_malloc", "cl_mem"):
         yield first_allocations(queue, allocator)
     yield start_up("import allocator_core")

@@ -13,6 +13,7 @@ cdef class Slab:
     cdef readonly bint zero_copy
     cdef bint protected, bracketed
     cdef Span first
+    cdef Py_ssize_t dedicated_to
     cdef long long last_ticket, merged_ticket, idle_since
     cdef bint retired, detached, inherited
 
@@ -37,7 +38,7 @@ cdef class BlockCache(Observed):
     cdef readonly Py_ssize_t live_bytes, peak_bytes, live_blocks, pinned_bytes, pinned_blocks
     cdef readonly Py_ssize_t idle_bytes, idle_slabs, most_idle_bytes, most_idle_slabs
     cdef readonly bint closed
-    cdef bint needs_drain, exact
+    cdef bint needs_drain, exact, dedicating
     cdef int shift
     cdef long long epoch, handed_out, borrow_below, newly_cached_bytes
     cdef list bins, returned, oversized
@@ -66,8 +67,12 @@ cdef class BlockCache(Observed):
     @cython.locals(block=Block)
     cdef Block cut(self, Slab slab, Span span, Py_ssize_t size, Py_ssize_t alignment)
     @cython.final
+    @cython.locals(slab=Slab)
     cdef Block carve(self, Py_ssize_t size, Py_ssize_t alignment, bint exhaustive)
     @cython.final
+    cdef bint _is_kept_clear(self, Slab slab, Py_ssize_t size) noexcept
+    @cython.final
+    @cython.locals(block=Block)
     cdef Block _borrow(self, int size_class, Py_ssize_t size, Py_ssize_t alignment)
     @cython.final
     @cython.locals(block=Block)

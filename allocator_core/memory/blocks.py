@@ -42,6 +42,7 @@ class Slab:
         self.last_ticket = 0  # the last command that used any of it
         self.merged_ticket = 0  # the last command that used what is now free in the heap
         self.idle_since = 0
+        self.dedicated_to = 0  # the size of a dominant request; see `Growth`
         self.retired = False  # goes back to the plugin as soon as it is idle
         self.detached = False  # out of the books, on its way back
         self.inherited = False  # belongs to the parent of this forked process
@@ -98,7 +99,7 @@ class BlockCache(Observed):
         self.borrow_below = 0  # a miss borrows while fewer blocks than this are live
         self.epoch = self.handed_out = 0
         self.exact = False  # memory is tight, so sizes aren't rounded up to their class
-        self.needs_drain = self.closed = False
+        self.needs_drain = self.closed = self.dedicating = False
 
     def class_of(self, size: int) -> int:
         return floor_class((size - 1) >> self.shift) + 1 if size else 1
@@ -219,7 +220,18 @@ class BlockCache(Observed):
         """Cut a block from the heap's free space."""
         capacity = size if exhaustive and size else self.capacity_for(size)
         span = self.heap.allocate(capacity + alignment - self.unit, exhaustive)
-        return None if span is None else self.cut(span.owner, span, size, alignment)
+        if span is None:
+            return None
+        slab = span.owner
+        if not exhaustive and self._is_kept_clear(slab, capacity):
+            self.heap.free(span)
+            return None
+        return self.cut(slab, span, size, alignment)
+
+    def _is_kept_clear(self, slab: Slab, size: int) -> bool:
+        if not slab.dedicated_to or slab.live or not self.dedicating:
+            return False
+        return 3 * size <= slab.size and 4 * slab.size >= self.peak_bytes
 
     def _borrow(self, size_class: int, size: int, alignment: int) -> Block | None:
         """Take a larger cached block whole. Its tail is cut off only if the heap comes to need it.
@@ -230,7 +242,8 @@ class BlockCache(Observed):
         while size_class >= 0 and self.bins[size_class] is None:
             self.filled.discard(size_class)
             size_class = self.filled.first_from(size_class)
-        if size_class < 0:
+        block = None if size_class < 0 else self.bins[size_class]
+        if block is None or self._is_kept_clear(block.slab, size):
             return None
         block = self._take_from(size_class, size, alignment)
         if block is not None and not block.oversized:

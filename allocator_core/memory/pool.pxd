@@ -12,7 +12,8 @@ cdef class Pool(BlockCache):
     cdef public long long copied_bytes
     cdef public object imports
     cdef bint pooled, divisible, orphaned, unseen_work
-    cdef long long merges, merges_counted_at, drops_at_growth
+    cdef long long merges, merges_counted_at, thrashing_below
+    cdef object growth
     cdef dict slabs, claims
     cdef list abandoned, pending, leaving
     cdef long long final_ticket
@@ -31,5 +32,5 @@ cdef class Pool(BlockCache):
     cdef int _collect(self, bint wait) except -1
     cdef int _take_back(self, Block block) except -1
     @cython.locals(slab=Slab)
-    cdef int _evict(self, Py_ssize_t most_bytes, Py_ssize_t most_slabs) except -1
+    cdef list _evict(self, Py_ssize_t most_bytes, Py_ssize_t most_slabs)
     cdef int _release(self, Slab slab) except -1

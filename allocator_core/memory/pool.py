@@ -15,6 +15,7 @@ from allocator_core.contract import MemorySource
 from allocator_core.errors import BackendUnavailableError, OutOfMemoryError, format_bytes
 from allocator_core.memory import lifecycle, machine
 from allocator_core.memory.blocks import BlockCache
+from allocator_core.memory.growth import Growth
 from allocator_core.memory.host import PAGE
 from allocator_core.memory.unraisable import call_unraisably
 from allocator_core.memory.upstream import DESCRIPTOR_SOURCES
@@ -25,7 +26,6 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.timeline import Event, Timeline
     from allocator_core.memory.upstream import Upstream
 
-_SMALLEST_SLAB = 64 << 10
 _MOST_CACHED_BYTES = 1 << 30
 _MOST_CACHED_DESCRIPTORS = 256
 
@@ -69,7 +69,8 @@ class Pool(BlockCache):
             descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
             self.most_idle_slabs = min(_MOST_CACHED_DESCRIPTORS, descriptors // 8)
         self.reserved_bytes = self.peak_reserved_bytes = self.copied_bytes = 0
-        self.merges = self.merges_counted_at = self.drops_at_growth = 0
+        self.merges = self.merges_counted_at = self.thrashing_below = 0
+        self.growth = Growth()
         self.slabs: dict[Slab, None] = {}
         self.claims: dict[Any, None] = {}
         self.abandoned: list[tuple[Any, Block]] = []  # mappings whose region was dropped
@@ -107,27 +108,33 @@ class Pool(BlockCache):
         block = self.take(size, alignment)
         if block is not None or not self.divisible or size > self.largest:
             return block
+        thrashing = self.live_blocks < self.thrashing_below
         # Carving around many cached blocks would scatter what should lie together.
-        if self.newly_cached_bytes < self.reserved_bytes >> 5:
+        if thrashing or self.newly_cached_bytes < self.reserved_bytes >> 5:
             block = self.carve(size, alignment, False)
+        if block is None and thrashing and not self.borrow_below:
+            self.borrow_below = self.thrashing_below
+            block = self.take(size, alignment)
         if block is None:
             self._merge()
             block = self.carve(size, alignment, False)
         return block
 
     def _merge(self) -> None:
-        """Merge the cache. Where a few sizes keep evicting each other, let them borrow instead.
+        """Merge the cache, and notice when a few sizes keep evicting each other.
 
-        That ends when blocks start to pile up, or small ones would settle in the large holes.
+        Those then carve for as long as they can, and borrow after that. It ends when blocks start
+        to pile up, or small ones would settle in the large holes.
         """
-        if self.live_blocks >= self.borrow_below:
-            self.borrow_below = 0
+        self.borrow_below = 0
+        if self.live_blocks >= self.thrashing_below:
+            self.thrashing_below = 0
         if self.newly_cached_bytes > 0:
             self.merges += 1
-        if self.merges == 32:
-            if self.handed_out - self.merges_counted_at < 4 * self.merges:
-                self.borrow_below = self.live_blocks + 1
-            self.merges, self.merges_counted_at = 0, self.handed_out
+            if not self.merges & 31:
+                if self.handed_out - self.merges_counted_at < 4 * 32:
+                    self.thrashing_below = self.live_blocks + 1
+                self.merges_counted_at = self.handed_out
         self.merge_cached(False)
 
     def _reclaim(self, size: int, alignment: int, wait: bool) -> Block | None:
@@ -159,29 +166,33 @@ class Pool(BlockCache):
             storage, refusal = self._request(least, least, alignment, owner)
         if storage is None:
             raise self._exhausted(size, refusal)
-        return self._add_slab(storage, size, alignment)
+        others = self.live_bytes
+        block = self._add_slab(storage, size, alignment)
+        if self.growth.deserves_dedication(size, others, self.peak_bytes, self.merges):
+            block.slab.dedicated_to = block.capacity
+        return block
 
     def _make_room(self, needed: int, size: int) -> int:
         """Choose the next slab's size, giving back idle slabs that it would make redundant."""
+        slab = cython.declare(Slab)
         if not self.divisible:
             return needed
-        # A program that is only allocating will soon fill a large slab. One that also frees won't.
-        drops = self.handed_out - self.live_blocks
         in_use = self.reserved_bytes - self.idle_bytes
-        wanted = max(
-            _SMALLEST_SLAB, in_use * 3 // 16 if drops == self.drops_at_growth else in_use // 32
-        )
-        wanted = max(needed, wanted - wanted % needed)
-        self.drops_at_growth = drops
-        peak = max(self.peak_bytes, self.live_bytes + size)
-        budget = max(peak + peak // 5, 16 * _SMALLEST_SLAB)
-        before = self.reserved_bytes
-        if before + wanted > budget and self.idle_slabs:
-            self._evict(max(0, self.idle_bytes - (before + wanted - budget)), self.most_idle_slabs)
-            self._collect(False)
-            # The new slab takes over the work of those that went, so that they aren't missed.
-            wanted = max(wanted, (min(before, budget) - self.reserved_bytes) & -self.unit)
-        return wanted
+        wanted = self.growth.slab_size(needed, in_use, self.handed_out - self.live_blocks)
+        budget = self.growth.budget(needed, max(self.peak_bytes, self.live_bytes + size))
+        self.dedicating = self.growth.dedicates and not self.exact
+        excess = self.reserved_bytes + wanted - budget
+        if excess <= 0 or not self.idle_slabs:
+            return wanted
+        missed = 0
+        for slab in self._evict(max(0, self.idle_bytes - excess), self.most_idle_slabs):
+            if slab.dedicated_to:
+                self.growth.note_given_back(slab.dedicated_to)
+            else:
+                missed += slab.size
+        self._collect(False)
+        # The new slab takes over the work of those that went.
+        return max(wanted, min(missed, budget - self.reserved_bytes) & -self.unit)
 
     def _request(self, least: int, wanted: int, alignment: int, owner: Any) -> tuple[Any, str]:
         """Get a slab's storage, asking for less after each refusal. Or else say what refused."""
@@ -306,7 +317,7 @@ class Pool(BlockCache):
             self.imports.collect(wait)
         return 0
 
-    def _evict(self, most_bytes: int, most_slabs: int) -> int:
+    def _evict(self, most_bytes: int, most_slabs: int) -> list[Slab]:
         """Detach idle slabs until the rest is within bounds, and retired ones in any case.
 
         A large slab of the heap can do the work of small ones, so those go first. Descriptors,
@@ -327,7 +338,7 @@ class Pool(BlockCache):
             left_bytes -= slab.size
             left_slabs -= 1
         self.detach(chosen, self.leaving)
-        return 0
+        return chosen
 
     def _release_finished(self, wait: bool) -> None:
         slab = cython.declare(Slab)

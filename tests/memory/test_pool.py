@@ -3,7 +3,9 @@ import itertools
 import os
 import random
 import re
+import runpy
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 import allocator_core as ac
 from support import KIB, MIB, Ledger, kernel, open_descriptors, read, run_python, write
 
+WORKLOADS = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "workloads.py")
 SOURCES = [ac.MemorySource.Malloc, ac.MemorySource.DmaBuf]
 
 
@@ -220,13 +223,12 @@ def test_sizes_that_take_turns_share_memory_and_keep_their_data(open_backend, ba
     assert backend.stats().reserved_bytes == before
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_reserved_memory_stays_close_to_live_memory(open_backend, seed):
-    backend, rng, live = open_backend("host"), random.Random(seed), []
-    for _ in range(5000):
-        live.append(backend.allocate(int(2 ** rng.uniform(8, 22))))
-        if len(live) > 300:
-            live.pop(rng.randrange(len(live)))
+@pytest.mark.parametrize("seed", range(2027, 2032))
+@pytest.mark.parametrize("workload", ["decoding", "training", "churn"])
+def test_reserved_memory_stays_close_to_live_memory(open_backend, workload, seed):
+    backend, steps = open_backend("host"), WORKLOADS[workload](seed)
+    for _ in range(4):
+        WORKLOADS["replay"](steps, backend.allocate)
     stats = backend.stats()
     assert stats.peak_reserved_bytes <= 1.5 * stats.peak_bytes
 
