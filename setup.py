@@ -3,13 +3,20 @@
 import os
 from pathlib import Path
 
+import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 FLAGS = ["-g0", "-fno-plt", "-fno-semantic-interposition"]
 
 extensions = [
-    Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=FLAGS)
+    Extension(
+        ".".join(path.with_suffix("").parts),
+        [str(path)],
+        include_dirs=[numpy.get_include()],
+        define_macros=[("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")],
+        extra_compile_args=FLAGS,
+    )
     for path in sorted(Path("allocator_core").rglob("*.py"))
     if path.read_bytes().startswith(b"# cython:")
 ]

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from allocator_core.diagnostics.tracer import Tracer
     from allocator_core.discovery import hookimpl
     from allocator_core.memory.observer import TRACEMALLOC_DOMAIN
+    from allocator_core.interop.numpy_arrays import use_for_numpy
+    from allocator_core.interop.opencl_arrays import pyopencl_allocator
     from allocator_core.memory.region import MemoryRegion
     from allocator_core.memory.storage import Memory, Storage
     from allocator_core.memory.timeline import Timeline
@@ -49,6 +51,8 @@ _ON_DEMAND: dict[str, str] = {
     "list_plugins": ".registry",
     "load_allocator": ".registry",
     "plan_offsets": ".tensors.planning",
+    "pyopencl_allocator": ".interop.opencl_arrays",
+    "use_for_numpy": ".interop.numpy_arrays",
     "open_backend": ".backends.opening",
 }
 
@@ -94,4 +98,6 @@ __all__ = [
     "load_allocator",
     "open_backend",
     "plan_offsets",
+    "pyopencl_allocator",
+    "use_for_numpy",
 ]

@@ -9,6 +9,8 @@ import pytest
 import allocator_core as ac
 
 pytest.register_assert_rewrite("support")
+# Otherwise ONNX Runtime reports to its makers.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # The third part forces what another kind of device would do. The driver underneath is real.
 OPENCL_SETUPS = [

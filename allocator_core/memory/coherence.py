@@ -123,7 +123,7 @@ def publish(pool: Pool, block: Block, start: int, stop: int) -> int:
     """Make a range ready for the owner's own commands, on any known queue."""
     if block.slab.bracketed:
         begin_device_access(block, not block.slab.storage.memory.read_only)
-    if not block.slab.zero_copy:
+    if not block.slab.zero_copy and (block.shared or block.host_newer is not None):
         upload(pool, block, start, stop)
     if pool.timeline.prerequisites or block.slab.bracketed:
         set_ticket(block, pool.timeline.mark())

@@ -11,6 +11,7 @@ cdef class Pool(BlockCache):
     cdef readonly bint require_zero_copy
     cdef public long long copied_bytes
     cdef public object imports
+    cdef public object front
     cdef bint pooled, divisible, orphaned, unseen_work
     cdef long long merges, merges_counted_at, thrashing_below
     cdef object growth

@@ -77,6 +77,7 @@ class Pool(BlockCache):
         self.pending: list[tuple[list[Event], list[Block]]] = []  # busy on other queues
         self.leaving: list[Slab] = []  # detached, but perhaps still busy
         self.imports: Any = None
+        self.front: Any = None  # keeps a few freed blocks for itself, until told to `flush`
         self.final_ticket = 0
         self.unseen_work = self.orphaned = False
         lifecycle.open_pools.add(self)
@@ -146,6 +147,7 @@ class Pool(BlockCache):
         return block
 
     def _grow(self, size: int, alignment: int, owner: Any) -> Block:
+        self._flush_front()
         block = self._reclaim(size, alignment, False)
         if block is not None:
             return block
@@ -158,6 +160,7 @@ class Pool(BlockCache):
                 break
             if collect_garbage:
                 gc.collect()
+                self._flush_front()
             block = self._reclaim(size, alignment, True)
             if block is not None:
                 return block
@@ -171,6 +174,10 @@ class Pool(BlockCache):
         if self.growth.deserves_dedication(size, others, self.peak_bytes, self.merges):
             block.slab.dedicated_to = block.capacity
         return block
+
+    def _flush_front(self) -> None:
+        if self.front is not None:
+            self.front.flush()
 
     def _make_room(self, needed: int, size: int) -> int:
         """Choose the next slab's size, giving back idle slabs that it would make redundant."""
@@ -371,6 +378,7 @@ class Pool(BlockCache):
     def trim(self) -> None:
         with self.timeline.lock:
             self.prepare()
+            self._flush_front()
             self._collect(True)
             self._evict(0, 0)
             self._collect(True)
@@ -382,6 +390,8 @@ class Pool(BlockCache):
                 return
             for claim in list(self.claims):
                 call_unraisably(claim.end)
+            self._flush_front()
+            self.front = None
             if self.observer is not None:
                 self.drain()
             observer = self.observer

@@ -14,9 +14,13 @@ class _Failure:
         raise self._errors.pop()
 
 
+def report_unraisable(error: Exception) -> None:
+    _Failure(error)
+
+
 def call_unraisably(step: Callable[..., object], *arguments: Any) -> None:
     """Call `step`, and send any exception to `sys.unraisablehook`."""
     try:
         step(*arguments)
     except Exception as error:
-        _Failure(error)
+        report_unraisable(error)

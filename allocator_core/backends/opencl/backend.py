@@ -90,10 +90,11 @@ class OpenCLBackend(Backend):
         self._programs.clear()
 
     def export_cl_buffer(self, region: MemoryRegion, queue: cl.CommandQueue) -> cl.Buffer:
-        self.add_queue(queue)
+        if queue is not self.queue:
+            self.add_queue(queue)
         view, pin = region._expose()
-        buffer: cl.Buffer = own_reference(view)
-        vars(buffer)["_allocator_core_pin"] = pin
+        buffer: cl.Buffer = cl.Buffer.from_int_ptr(view.int_ptr)  # type: ignore[assignment]
+        buffer._allocator_core_pin = pin  # type: ignore[attr-defined]
         return buffer
 
     def wrap(self, memory: Memory) -> Storage:

@@ -1,0 +1,1 @@
+"""Runs code that was written for NumPy, pyopencl or Dask on a backend's memory."""

@@ -1,0 +1,66 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=True
+"""Makes `pyopencl.array` allocate from a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import cython
+
+if not cython.compiled:  # the .pxd imports these
+    import pyopencl as cl
+
+    from allocator_core.backends.base import Backend
+    from allocator_core.memory.region import MemoryRegion
+
+_CACHE_WAY = 4096
+_LEAST_STAGGERED = 64 << 10
+
+
+def pyopencl_allocator(
+    backend: Backend, queue: cl.CommandQueue | None = None
+) -> Callable[[int], cl.Buffer]:
+    """A callable for pyopencl's `allocator=`, for arrays on `queue`: `backend.queue` if left out.
+
+    Tell the backend of any further queue that uses the arrays, with `backend.add_queue`.
+    """
+    from pyopencl import device_type
+
+    from allocator_core.backends.opencl.backend import OpenCLBackend
+
+    if not isinstance(backend, OpenCLBackend):
+        raise TypeError(f"pyopencl needs a backend from open_backend('opencl'), not {backend!r}")
+    backend.add_queue(backend.queue if queue is None else queue)
+    return ArrayAllocator(backend, bool(backend.device.type & device_type.CPU))
+
+
+class ArrayAllocator:
+    """Returns buffers that hold their memory until they are dropped."""
+
+    def __init__(self, backend: Any, staggers: bool) -> None:
+        self.allocate: Callable[[int], MemoryRegion] = backend.allocate
+        self.export: Callable[[MemoryRegion, Any], cl.Buffer] = backend.export_cl_buffer
+        self.queue = backend.queue
+        self.pool = backend._pool
+        self.staggers = staggers
+
+    def __call__(self, size: int) -> cl.Buffer:
+        if self.staggers and _LEAST_STAGGERED <= size <= self.pool.largest - _CACHE_WAY:
+            return self.export(self._staggered(size), self.queue)
+        return self.export(self.allocate(size), self.queue)
+
+    def _staggered(self, size: int) -> MemoryRegion:
+        """Start each block's array at another place in the slack of its size class.
+
+        pyopencl's kernels stride by a power of two, so on a CPU operands that start alike fight
+        for one cache set, and take up to twice as long.
+        """
+        unit, capacity = self.pool.unit, self.pool.capacity_for(size + 1)
+        # An odd count, as blocks tend to lie a power of two apart.
+        places = min(capacity - size, _CACHE_WAY - unit) // unit
+        places += 1 - places % 2
+        region = self.allocate(size + (places - 1) * unit)
+        position = (region.block.slab.address + region.block.offset) // capacity
+        region.start, region.size = position % places * unit, size
+        return region

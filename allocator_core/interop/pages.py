@@ -1,0 +1,37 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Zeroes memory the way `calloc` does: by leaving it to the kernel, page by page, on first use."""
+
+import cython
+from cython.cimports.libc.string import memset
+from cython.cimports.posix.mman import MADV_DONTNEED, MADV_FREE, madvise, mincore
+
+from allocator_core.memory.host import PAGE
+
+_page_mask = PAGE - 1
+
+
+def is_resident(address: int) -> bool:
+    state = cython.declare(cython.uchar, 1)
+    mincore(cython.cast(cython.p_void, address & ~_page_mask), 1, cython.address(state))
+    return bool(state & 1)
+
+
+def zero_lazily(start: int, size: int) -> bool:
+    """Zero `size` bytes by dropping their pages. False where the memory doesn't allow that."""
+    first = (start + _page_mask) & ~_page_mask
+    last = (start + size) & ~_page_mask
+    pages = cython.cast(cython.p_void, first)
+    # Only private anonymous pages come back as zeros, and MADV_FREE refuses every other kind.
+    if madvise(pages, last - first, MADV_FREE) or madvise(pages, last - first, MADV_DONTNEED):
+        return False
+    _zero_edge(start, first)
+    _zero_edge(last, start + size)
+    return True
+
+
+def _zero_edge(start: int, stop: int) -> None:
+    # Reading costs no memory, where a write may bring in a whole huge page.
+    while start < stop and not cython.cast(cython.p_char, start)[0]:
+        start += 1
+    if start < stop:
+        memset(cython.cast(cython.p_void, start), 0, stop - start)

@@ -1,0 +1,379 @@
+import asyncio
+import ctypes
+import gc
+import mmap
+import os
+import random
+import sys
+import tempfile
+import threading
+
+import numpy as np
+import pytest
+from numpy._core.multiarray import get_handler_name
+
+import allocator_core as ac
+from support import KIB, MIB, Ledger, held, kernel, run_python, soon
+
+
+@pytest.fixture
+def host(open_backend):
+    return open_backend("host")
+
+
+def lies_in(ledger, array):
+    starts = [(np.frombuffer(m, "u1").ctypes.data, size) for m, size in ledger.live.values()]
+    return any(start <= array.ctypes.data < start + size for start, size in starts)
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as figures:
+        return int(figures.read().split()[1]) * mmap.PAGESIZE
+
+
+class Calling(Ledger):
+    """Does something of the test's choosing inside `allocate`."""
+
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def allocate(self, size, alignment):
+        self.action()
+        return super().allocate(size, alignment)
+
+
+@pytest.mark.parametrize("count", [0, 1, 100, 5000, 1 << 20])
+@pytest.mark.parametrize("pool", [True, False])
+def test_arrays_are_aligned_and_lie_on_the_plugin(open_backend, count, pool):
+    ledger = Ledger()
+    backend = open_backend("host", ledger, pool=pool)
+    with ac.use_for_numpy(backend):
+        arrays = [np.empty(count), np.zeros(count), np.arange(count) * 2]
+    assert all(lies_in(ledger, array) and array.ctypes.data % 64 == 0 for array in arrays)
+    assert backend.stats().live_bytes == 3 * max(count * 8, 1)
+    assert not lies_in(ledger, np.empty(count))
+    del arrays
+    assert backend.stats().live_regions == 0
+    backend.trim()
+    assert not ledger.live
+
+
+def test_temporaries_are_pooled(host):
+    with ac.use_for_numpy(host):
+        x = np.ones(MIB // 8)
+        x * 2 + x
+        before = host.stats().upstream_allocations
+        for _ in range(20):
+            x * 2 + x
+    assert host.stats().upstream_allocations == before
+
+
+def test_blocks_nest_and_an_exception_restores_the_allocator(open_backend):
+    outer, inner = open_backend("host"), open_backend("host")
+    with ac.use_for_numpy(outer):
+        with pytest.raises(KeyError), ac.use_for_numpy(inner):
+            {}[np.empty(100).size]
+        kept = np.empty(200)
+    assert (outer.stats().live_bytes, inner.stats().peak_bytes) == (kept.nbytes, 800)
+    assert get_handler_name() == "default_allocator"
+
+
+@pytest.mark.parametrize("size", [24, 5000, 200 * KIB + 3, 40 * MIB + 5])
+@pytest.mark.parametrize("shared", [False, True])
+def test_zeros_clears_recycled_memory_and_nothing_else(open_backend, size, shared):
+    with ac.use_for_numpy(open_backend("host", Ledger() if shared else None)):
+        np.full(size * 3 + size // 4, 255, np.uint8)
+        for _ in range(2):
+            before, zeros, after = np.ones(size, "u1"), np.zeros(size, "u1"), np.ones(size, "u1")
+            assert (before.all(), zeros.any(), after.all()) == (True, False, True)
+            zeros[:] = 255
+            del before, zeros, after
+
+
+def test_zeros_clears_shared_pages_that_this_process_never_touched(open_backend, tmp_path):
+    class OnFile(Ledger):
+        def allocate(self, size, alignment):
+            with tempfile.TemporaryFile(dir=tmp_path) as file:
+                file.write(b"\xff" * size)
+                file.flush()
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
+                return mmap.mmap(file.fileno(), size)
+
+        def free(self, handle):
+            handle.close()
+
+    with ac.use_for_numpy(open_backend("host", OnFile())):
+        assert not np.zeros(MIB, np.uint8).any()
+
+
+def test_large_zeros_takes_no_pages_even_on_a_used_block(host):
+    before = resident_bytes()
+    with ac.use_for_numpy(host):
+        np.ones(64 * MIB, np.uint8)
+        arrays = [np.zeros(size, np.uint8) for size in (64 * MIB, 64 * MIB, *[8 * MIB] * 8)]
+    assert resident_bytes() - before < 16 * MIB < sum(array.nbytes for array in arrays)
+
+
+def test_zeros_keeps_the_pages_of_a_plugin_that_may_have_pinned_them(open_backend):
+    class Resident(Ledger):
+        def allocate(self, size, alignment):
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+        def free(self, handle):
+            handle.close()
+
+    before = resident_bytes()
+    with ac.use_for_numpy(open_backend("host", Resident())):
+        zeros = np.zeros(40 * MIB, np.uint8)
+    assert resident_bytes() - before > zeros.nbytes // 2
+
+
+def test_random_use_keeps_every_array_intact(host):
+    choices, arrays = random.Random(1), {}
+    with ac.use_for_numpy(host):
+        for step in range(20_000):
+            slot, count = choices.randrange(700), choices.choice([1, 7, 100, step % 3000 + 1])
+            array, value = arrays.pop(slot, (np.empty(0, "i4"), 0))
+            assert (array == value).all()
+            if step % 3:
+                array = np.full(count, step, "i4")
+            else:
+                kept = min(count, array.size)
+                array.resize(count, refcheck=False)
+                assert (array[:kept] == value).all()
+                array[:] = step
+            arrays[slot] = array, step
+    del array
+    assert host.stats().live_regions == len(arrays)
+    arrays.clear()
+    assert host.stats().live_bytes == 0
+
+
+def test_files_and_text_are_read_onto_the_plugin(open_backend, tmp_path):
+    ledger, numbers = Ledger(), np.arange(200_000.0)
+    numbers.tofile(tmp_path / "binary")
+    numbers.tofile(tmp_path / "text", sep="\n")
+    with ac.use_for_numpy(open_backend("host", ledger)):
+        arrays = [
+            np.fromfile(tmp_path / "binary"),
+            np.fromfile(tmp_path / "text", sep="\n"),
+            np.fromstring((tmp_path / "text").read_text(), sep="\n"),
+            np.loadtxt(tmp_path / "text"),
+            np.fromiter(range(numbers.size), float),
+        ]
+    assert all(lies_in(ledger, array) and np.array_equal(array, numbers) for array in arrays)
+
+
+def test_growing_in_small_steps_seldom_moves(host):
+    with ac.use_for_numpy(host):
+        array, addresses = np.empty(0), set()
+        for count in range(1000, 1_000_000, 1000):
+            array.resize(count, refcheck=False)
+            addresses.add(array.ctypes.data)
+    assert len(addresses) < 40
+
+
+def test_arrays_outlive_the_backend_and_then_go_back():
+    ledger = Ledger()
+    with ac.open_backend("host", ledger) as backend, ac.use_for_numpy(backend):
+        small, large, grown = np.arange(9), np.arange(MIB), np.arange(50)
+        np.ones(3)
+    assert backend.stats().live_regions == 3
+    del backend
+    gc.collect()
+    grown.resize(5000, refcheck=False)
+    assert (small.sum(), large[-1], grown.sum()) == (36, MIB - 1, 1225)
+    del small, large
+    assert not ledger.live
+
+
+def test_numpy_takes_over_once_the_backend_is_closed(host):
+    with ac.use_for_numpy(host):
+        np.ones(10)
+        host.close()
+        assert (np.ones(10).sum(), np.zeros(MIB).sum()) == (10, 0)
+        assert host.stats().reserved_bytes == 0
+    with pytest.raises(ac.BackendUnavailableError, match="closed"), ac.use_for_numpy(host):
+        pass
+
+
+def test_exhaustion_is_a_memory_error_and_loses_nothing(open_backend):
+    backend = open_backend("host", limit=MIB)
+    with ac.use_for_numpy(backend):
+        kept = np.arange(1000)
+        for size in (MIB, 1 << 62):
+            for make in (np.empty, np.zeros):
+                with pytest.raises(MemoryError):
+                    make(size, np.uint8)
+        with pytest.raises(MemoryError):
+            kept.resize(MIB, refcheck=False)
+        assert kept.sum() == 499_500
+        del kept
+        for count in range(1, 60):
+            np.empty(count * 200)
+    assert backend.allocate(MIB).size == MIB
+
+
+def test_a_fault_of_the_plugin_is_shown(open_backend, monkeypatch):
+    seen = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: seen.append(report.exc_type))
+    with ac.use_for_numpy(open_backend("host", Calling(lambda: 1 / 0))), pytest.raises(MemoryError):
+        np.empty(10)
+    assert seen == [ZeroDivisionError]
+
+
+def test_ctrl_c_inside_a_callback_is_not_lost():
+    run_python("""
+        import signal, time
+        class Interrupted(Ledger):
+            def allocate(self, size, alignment):
+                signal.raise_signal(signal.SIGINT)
+        try:
+            with ac.use_for_numpy(ac.open_backend("host", Interrupted())):
+                np.empty(10)
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            pass
+        else:
+            raise AssertionError("lost")
+    """)
+
+
+def test_an_exception_in_flight_survives_the_last_free():
+    ledger = Ledger()
+
+    def last_array():
+        with ac.open_backend("host", ledger) as backend, ac.use_for_numpy(backend):
+            return np.ones(100)
+
+    with pytest.raises(ZeroDivisionError):
+        (last_array(), 1 / 0)
+    assert not ledger.live
+
+
+@pytest.mark.parametrize("first", ["array", "region"])
+def test_the_plugin_may_itself_use_numpy(open_backend, first):
+    class OnArrays(Ledger):
+        def allocate(self, size, alignment):
+            whole = np.zeros(size + alignment, np.uint8)
+            return whole[-whole.ctypes.data % alignment :][:size]
+
+        def free(self, handle):
+            np.ones(MIB)
+
+    backend = open_backend("host", OnArrays())
+    with ac.use_for_numpy(backend):
+        kept = np.empty(MIB, np.uint8) if first == "array" else backend.allocate(MIB)
+        assert backend.stats().live_bytes == kept.size
+        assert np.arange(MIB).sum() == MIB * (MIB - 1) // 2
+        backend.trim()
+
+
+def test_callbacks_work_without_the_gil(host):
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    from allocator_core.interop.numpy_arrays import _capsule_for
+
+    capsule = _capsule_for(host)
+    get_pointer = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)
+    handler = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"mem_handler")
+    context, malloc, calloc, realloc, free = (pointer * 5).from_address(handler + 128)
+    # Unlike PYFUNCTYPE, CFUNCTYPE lets go of the GIL.
+    first = ctypes.CFUNCTYPE(pointer, pointer, size)(malloc)(context, MIB)
+    second = ctypes.CFUNCTYPE(pointer, pointer, size, size)(calloc)(context, MIB, 2)
+    first = ctypes.CFUNCTYPE(pointer, pointer, pointer, size)(realloc)(context, first, 4 * MIB)
+    assert host.stats().live_bytes == 6 * MIB
+    for data in (first, second):
+        ctypes.CFUNCTYPE(None, pointer, pointer, size)(free)(context, data, MIB)
+    assert host.stats().live_bytes == 0
+
+
+def test_threads_share_a_backend(host):
+    intact = []
+
+    def work(seed):
+        with ac.use_for_numpy(host):
+            for count in random.Random(seed).choices([10, 3000, 70_000, 300_000], k=150):
+                intact.append((np.zeros(count) + seed == seed).all())
+                if count == 10:
+                    host.trim()
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(1, 5)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert intact == [True] * 600
+
+
+def test_other_tasks_keep_their_own_allocator(host):
+    async def name(inside):
+        if not inside:
+            return get_handler_name()
+        with ac.use_for_numpy(host):
+            await asyncio.sleep(0.01)
+            return get_handler_name()
+
+    async def both():
+        return await asyncio.gather(name(True), name(False))
+
+    assert asyncio.run(both()) == ["allocator_core", "default_allocator"]
+
+
+@pytest.mark.parametrize("setup", ["opencl-aligned_malloc", "opencl-aligned_malloc-mapped"])
+def test_an_array_waits_for_the_kernel_of_the_blocks_last_owner(backend):
+    fill, region = kernel(backend, "fill"), backend.allocate(4096)
+    with held(backend.queue) as let_go, ac.use_for_numpy(backend):
+        fill(1024, region, 7)
+        del region
+        soon(let_go)
+        zeros = np.zeros(1024, np.uint32)
+    backend.finish()
+    assert backend.stats().peak_bytes == 4096
+    assert not zeros.any()
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"), [("host-memfd", "descriptor"), ("opencl-cl_mem", "device")]
+)
+def test_other_sources_are_refused_with_the_reason(backend, reason):
+    with pytest.raises(ac.BackendUnavailableError, match=reason), ac.use_for_numpy(backend):
+        pass
+
+
+@pytest.mark.parametrize("opened", ["'host'", "'host', Ledger()", "'opencl', Ledger()"])
+def test_a_fork_leaves_each_process_its_own_arrays(opened):
+    run_python(f"""
+        with ac.use_for_numpy(ac.open_backend({opened})):
+            arrays = [np.full(count, 1) for count in (10, MIB)]
+            np.ones(20)
+            readable, writable = os.pipe()
+            if not (child := os.fork()):
+                os.read(readable, 1)
+                unchanged = all((array == 1).all() for array in arrays)
+                for array in (*arrays, np.empty(20), np.empty(MIB)):
+                    array[:] = 3
+                del arrays, array
+                os._exit(0 if unchanged and np.ones(MIB).all() else 1)
+            arrays += [np.empty(20), np.empty(MIB)]
+            for array in arrays:
+                array[:] = 2
+            os.write(writable, b"!")
+            assert os.waitpid(child, 0)[1] == 0
+            assert all((array == 2).all() for array in arrays)
+    """)
+
+
+def test_arrays_are_usable_and_freed_at_exit():
+    printed = run_python("""
+        import atexit
+        atexit.register(lambda: print((kept + np.ones(MIB)).sum() / MIB))
+        block = ac.use_for_numpy(ac.open_backend("host", Ledger()))
+        block.__enter__()
+        kept = np.ones(MIB)
+        cycle = [np.ones(5), np.ones(MIB)]
+        cycle.append(cycle)
+        np.also_kept = os.also_kept = np.ones(2 * MIB)
+    """)
+    assert printed == "2.0\n"
