@@ -2,7 +2,7 @@
 
 import typer
 
-from allocator_core.cli import demo, install_driver, listing, plan, run
+from allocator_core.cli import check, demo, install_driver, listing, plan, run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -15,6 +15,7 @@ def _overview() -> None:
 app.command("demo")(demo.demo)
 app.command("list")(listing.list_installed)
 app.command("install-driver")(install_driver.install_driver)
+app.command()(check.check)
 app.command()(plan.plan)
 app.command(context_settings=run.SETTINGS)(run.run)
 

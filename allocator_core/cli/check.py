@@ -1,0 +1,48 @@
+"""`allocator-core check`."""
+
+import ast
+from typing import Annotated
+
+import typer
+
+from allocator_core.cli.failure import fail
+
+
+def check(
+    name: Annotated[str, typer.Argument(help="An installed allocator.")],
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="An option of the allocator. May be repeated."),
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds for one rule.")] = 60,
+) -> None:
+    """Run the conformance suite on an allocator."""
+    from allocator_core.testing.rules import all_rules
+    from allocator_core.testing.runner import START, Runner
+    from allocator_core.testing.subject import Subject
+
+    rules, broken = all_rules(), []
+    with Runner(Subject(name, dict(map(_keyword, option or []))), timeout) as runner:
+        verdict = runner.judge(START)
+        if verdict.outcome != "passed":
+            fail(f"{name} can't be checked: {verdict.reason}")
+        for rule in rules:
+            verdict = runner.judge(rule)
+            reason = " ".join(verdict.reason.split())
+            typer.echo(f"{rule:{max(map(len, rules))}}  {verdict.outcome:7}  {reason}".rstrip())
+            if verdict.is_fault:
+                broken.append(rule)
+    if broken:
+        fail(f"{name} breaks {len(broken)} of {len(rules)} rules: {', '.join(broken)}")
+
+
+def _keyword(option: str) -> tuple[str, object]:
+    """A value is a Python literal, or else plain text."""
+    key, equals, text = option.partition("=")
+    if not equals:
+        fail(f"--option takes KEY=VALUE, not {option!r}")
+    try:
+        # As text, "false" would be true.
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
+    except (ValueError, SyntaxError):
+        return key, text

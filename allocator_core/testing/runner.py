@@ -1,0 +1,121 @@
+"""Runs rules in another process, so that a crash or a hang is a verdict like any other."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import multiprocessing
+import pickle
+import resource
+import signal
+import sys
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Literal, Self
+
+from allocator_core.discovery import describe
+from allocator_core.errors import AllocatorError, BackendUnavailableError
+from allocator_core.testing.rules import all_rules
+from allocator_core.testing.subject import Subject, Violation
+
+DEFAULT_TIMEOUT = 60
+START = "start"
+"""Not a rule: whether the allocator can be built at all."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["passed", "skipped", "failed", "crashed", "hung"]
+    reason: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.outcome not in ("passed", "skipped")
+
+
+class Runner:
+    """One process serves rule after rule, until a fault may have spoilt it."""
+
+    def __init__(self, subject: Subject, timeout: float) -> None:
+        try:
+            self._subject = pickle.dumps(subject)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise TypeError(
+                "the rules run in another process, so the allocator must be an installed name, or "
+                f"a class at the top of a module, with options that can be pickled ({error})"
+            ) from None
+        self._timeout = timeout
+        self._worker: tuple[BaseProcess, Connection] | None = None
+
+    def judge(self, rule: str) -> Verdict:
+        process, connection = self._worker = self._worker or self._start()
+        try:
+            connection.send(rule)
+            if connection.poll(self._timeout):
+                verdict: Verdict = connection.recv()
+            else:
+                verdict = Verdict("hung", f"no answer in {self._timeout:g} s")
+        except (EOFError, ConnectionError):
+            process.join(self._timeout)
+            verdict = Verdict("crashed", _cause_of_death(process.exitcode or 0))
+        if verdict.is_fault:
+            self._stop()
+        return verdict
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        # OpenCL doesn't survive a fork.
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        with theirs:
+            process = context.Process(target=_serve, args=(self._subject, theirs))
+            process.start()
+        return process, ours
+
+    def _stop(self) -> None:
+        if self._worker is not None:
+            (process, connection), self._worker = self._worker, None
+            process.kill()
+            process.join()
+            connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+
+def _cause_of_death(status: int) -> str:
+    if status < 0:
+        return f"the process died of signal {-status} ({signal.strsignal(-status)})"
+    return f"the process exited with status {status}"
+
+
+def _serve(subject: bytes, connection: Connection) -> None:
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Ctrl-C is for the parent, which ends this process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with contextlib.suppress(EOFError):
+        while True:
+            connection.send(_apply(connection.recv(), subject))
+
+
+def _apply(rule: str, pickled_subject: bytes) -> Verdict:
+    # An exception from the plugin's `free` goes nowhere else.
+    unraisable: list[BaseException | None] = []
+    sys.unraisablehook = lambda report: unraisable.append(report.exc_value)
+    try:
+        subject: Subject = pickle.loads(pickled_subject)
+        if rule == START:
+            subject.open().close()
+        else:
+            all_rules()[rule](subject)
+    except BackendUnavailableError as error:
+        return Verdict("skipped", str(error))
+    except (Violation, AllocatorError) as error:
+        return Verdict("failed", str(error))
+    except Exception as error:
+        return Verdict("failed", describe(error))
+    if failure := next(filter(None, unraisable), None):
+        return Verdict("failed", f"freeing raised {describe(failure)}")
+    return Verdict("passed")

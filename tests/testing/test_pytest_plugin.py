@@ -1,0 +1,80 @@
+"""Runs pytest in an empty project, which finds the plugin by its entry point."""
+
+import sys
+import textwrap
+
+import pytest
+
+from installing import run
+
+
+@pytest.fixture
+def run_tests(tmp_path):
+    def run_them(source, *options):
+        (tmp_path / "test_theirs.py").write_text(textwrap.dedent(source))
+        command = sys.executable, "-m", "pytest", "-rA", "--strict-markers", *options
+        return run(*command, cwd=tmp_path).stdout
+
+    return run_them
+
+
+def test_an_unrelated_run_loads_next_to_nothing(run_tests):
+    report = run_tests("""
+        import sys
+        def test_modules():
+            ours = {name.partition(".")[2] for name in sys.modules if "allocator_core" in name}
+            assert ours == {"", "contract", "errors", "testing", "testing.pytest_plugin"}
+            assert not {"numpy", "pyopencl"} & set(sys.modules)
+    """)
+    assert "1 passed" in report
+
+
+def test_the_backend_fixture_covers_each_pair_that_works(run_tests):
+    report = run_tests("""
+        def test_it(allocator_core_backend, request):
+            pair = f"{allocator_core_backend.name}-{allocator_core_backend.allocator_name}"
+            assert request.node.callspec.id == pair
+    """)
+    for pair in ("host-aligned_malloc", "host-memfd", "opencl-memfd", "opencl-cl_mem"):
+        assert f"PASSED test_theirs.py::test_it[{pair}]" in report
+    assert "needs the opencl backend" in report
+    assert "FAILED" not in report
+
+
+def test_a_leak_fails_its_test_and_nothing_else_does(run_tests):
+    report = run_tests("""\
+        import numpy as np, pytest, allocator_core as ac
+        pytestmark = pytest.mark.allocator_core_no_leaks
+        backend, kept = ac.open_backend("host"), []
+        def test_region():
+            kept.append(backend.allocate(3072))
+        def test_array():
+            with ac.open_backend("host") as own, ac.use_for_numpy(own):
+                kept.append(np.empty(640))
+        @pytest.fixture
+        def region():
+            return backend.allocate(10)
+        def test_tidy(region):
+            cycle = [backend.allocate(10)]
+            cycle.append(cycle)
+            with ac.use_for_numpy(backend):
+                np.ones(10)
+    """)
+    assert "2 failed, 1 passed" in report
+    assert "PASSED test_theirs.py::test_tidy" in report
+    assert "3.0 KiB" in report
+    assert "5.0 KiB" in report
+
+
+def test_an_author_enrols_a_class_beside_the_tests(run_tests):
+    report = run_tests("""
+        import allocator_core as ac
+        from allocator_core.testing import AllocatorConformance
+        class Careless(ac.ICustomAllocator):
+            def allocate(self, size, alignment): return 0
+            def free(self, handle): pass
+            def GetMemorySourceType(self): return ac.MemorySource.Malloc
+        class TestMine(AllocatorConformance):
+            allocator = Careless
+    """, "-k", "alignment")
+    assert "alignment failed: allocator 'Careless' returned 0" in report
