@@ -93,7 +93,9 @@ def pyopencl_rows() -> Iterator[Row]:
                 yield compare(work, ours, "MemoryPool", theirs, target=1, operations=10)
                 sizes = backend.stats().peak_reserved_bytes, pool.managed_bytes
                 held = [size + -size % mmap.PAGESIZE for size in sizes]
-                yield Row(f"{work}: pages held", "MemoryPool", *held, held[1] / held[0], None, 1, "B")
+                yield Row(
+                    f"{work}: pages held", "MemoryPool", *held, held[1] / held[0], None, 1, "B"
+                )
 
 
 def run() -> Iterator[Row]:

@@ -16,7 +16,7 @@ from cython.cimports.libc.stdlib import calloc, free
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.blocks import Block, Slab
 
-    Entry: Any
+    Entry: Any = None
 
 
 class BlockTable:
@@ -81,10 +81,9 @@ class BlockTable:
         size: int = cython.cast(Block, self.entries[index].block).size
         return size
 
-    def pop(self, address: int) -> Block | None:
+    def pop(self, address: int) -> Block:
+        """Remove the block at `address`, which must be there."""
         hole = self._slot(address)
-        if not self.entries[hole].address:
-            return None
         block: Block = cython.cast(Block, self.entries[hole].block)
         Py_DECREF(block)
         self.count -= 1

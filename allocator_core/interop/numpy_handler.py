@@ -35,9 +35,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.mapping import make_pin
 
     Pointer = Any
-    _SHELF_BITS: int
-    _SHELVES: int
-    _SHELF_DEPTH: int
+    _SHELF_BITS = _SHELVES = _SHELF_DEPTH = 0
 
 # NumPy's own cache of these sizes has no lock, so it never asks for them without the GIL.
 _CACHED_BY_NUMPY = 1024

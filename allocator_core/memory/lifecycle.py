@@ -5,6 +5,7 @@ import atexit
 import os
 import sys
 import time
+import types
 from typing import Protocol
 
 from allocator_core.memory.unraisable import call_unraisably
@@ -21,6 +22,14 @@ class _Pool(Protocol):
 
 open_pools: set[_Pool] = set()
 """Pools that hold memory. These references keep the collector off plugins that still have some."""
+
+
+last_module = types.ModuleType(f"{__name__}.last")
+"""An exiting interpreter wipes the modules that are left, newest first, and this is the newest.
+
+Once `intact` is gone, neither our code nor a plugin's can run, and memory is left to the kernel.
+"""
+vars(last_module)["intact"] = True
 
 
 def release_from_finaliser(pool: _Pool) -> None:
@@ -46,6 +55,7 @@ def _release_when_done(pool: _Pool) -> None:
 @atexit.register
 def _close_all() -> None:
     """A kernel that outlives the interpreter would run on memory that is gone."""
+    sys.modules[last_module.__name__] = last_module
     for pool in list(open_pools):
         pool.close()
         call_unraisably(pool.release_unpinned, True)

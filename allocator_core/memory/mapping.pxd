@@ -6,6 +6,9 @@ from allocator_core.memory.coherence cimport (
 )
 from allocator_core.memory.pool cimport Pool
 
+# Unlike an ordinary global, this one outlasts the wiping of the module.
+cdef object _last_module
+
 @cython.final
 cdef class Claim:
     cdef Pool pool

@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +29,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.pool import Pool
     from allocator_core.memory.timeline import Event
 
+_last_module = lifecycle.last_module
 _BYTE = np.dtype(np.uint8)
-_is_finalizing = cython.declare(object, sys.is_finalizing)
 
 
 @cython.no_gc
@@ -204,13 +203,8 @@ class Pin:
             if self.pool.closed and self.block.exposed:
                 self.pool.unseen_work = True
             self.pool.unpin(self.block)
-            if self.pool.closed and not self.block.slab.pins:
-                try:
-                    lifecycle.release_from_finaliser(self.pool)
-                except Exception:
-                    # An array can outlive the modules that would give its memory back.
-                    if not _is_finalizing():
-                        raise
+            if self.pool.closed and not self.block.slab.pins and _last_module.intact:
+                lifecycle.release_from_finaliser(self.pool)
 
 
 def make_pin(pool: Pool, block: Block, start: int, size: int) -> Pin:

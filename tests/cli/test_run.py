@@ -23,10 +23,11 @@ def test_threads_and_exit_handlers_use_the_named_allocator(program, tmp_path):
         pages.Pages.allocate = lambda self, size, to: sizes.append(size) or allocate(self, size, to)
         np.ones(1 << 20, "u1")
         threading.Timer(0.1, np.ones, (2 << 20, "u1")).start()
-        atexit.register(lambda: print(np.ones(4 << 20, "u1").size in sizes, sizes[:2]))
+        atexit.register(lambda: print([size >> 20 for size in sizes if size >> 20]))
+        atexit.register(np.ones, 4 << 20, "u1")
     """)
     done = run(COMMAND, "run", "--allocator", "pages", script, PYTHONPATH=tmp_path)
-    assert (done.stdout, done.stderr) == (f"True {[1 << 20, 2 << 20]}\n", "")
+    assert (done.stdout, done.stderr) == ("[1, 2, 4]\n", "")
 
 
 @pytest.mark.parametrize(

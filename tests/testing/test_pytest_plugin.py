@@ -67,7 +67,8 @@ def test_a_leak_fails_its_test_and_nothing_else_does(run_tests):
 
 
 def test_an_author_enrols_a_class_beside_the_tests(run_tests):
-    report = run_tests("""
+    report = run_tests(
+        """
         import allocator_core as ac
         from allocator_core.testing import AllocatorConformance
         class Careless(ac.ICustomAllocator):
@@ -76,5 +77,8 @@ def test_an_author_enrols_a_class_beside_the_tests(run_tests):
             def GetMemorySourceType(self): return ac.MemorySource.Malloc
         class TestMine(AllocatorConformance):
             allocator = Careless
-    """, "-k", "alignment")
+    """,
+        "-k",
+        "alignment",
+    )
     assert "alignment failed: allocator 'Careless' returned 0" in report
