@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from allocator_core.diagnostics.trace import Trace
     from allocator_core.diagnostics.tracer import Tracer
     from allocator_core.discovery import hookimpl
-    from allocator_core.memory.observer import TRACEMALLOC_DOMAIN
     from allocator_core.interop.numpy_arrays import use_for_numpy
     from allocator_core.interop.opencl_arrays import pyopencl_allocator
+    from allocator_core.memory.observer import TRACEMALLOC_DOMAIN
     from allocator_core.memory.region import MemoryRegion
     from allocator_core.memory.storage import Memory, Storage
     from allocator_core.memory.timeline import Timeline

@@ -32,6 +32,7 @@ cdef class Handler:
     cdef object __weakref__
 
     cdef inline void *allocate(self, size_t size, bint zeroed) noexcept
+    cdef inline bint _may_use_shelves(self) noexcept
     cdef inline Shelf *_shelf_for(self, size_t size) noexcept
     cdef void _empty(self, Shelf *shelf) noexcept
     cdef inline void _count(self, Py_ssize_t size, int blocks) noexcept

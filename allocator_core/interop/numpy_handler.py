@@ -94,6 +94,10 @@ class Handler:
         for index in range(_SHELVES):
             self._empty(cython.address(self.shelves[index]))
 
+    def _may_use_shelves(self) -> bool:
+        # A trace must see every array come and go.
+        return not self.pool.needs_drain and self.pool.observer is None
+
     def _shelf_for(self, size: int) -> Pointer:
         mixed = size * cython.cast(cython.size_t, 0x9E3779B97F4A7C15)
         return cython.address(self.shelves[mixed >> (64 - _SHELF_BITS)])
@@ -110,7 +114,7 @@ class Handler:
 
     def allocate(self, size: int, zeroed: bool) -> Pointer:
         shelf = self._shelf_for(size)
-        if shelf.size != size or not shelf.count or self.pool.needs_drain:
+        if shelf.size != size or not shelf.count or not self._may_use_shelves():
             return self._allocate_from_pool(size, zeroed)
         self._count(size, 1)
         if self.pool.live_bytes > self.pool.peak_bytes:
@@ -232,7 +236,7 @@ class Handler:
         if not held:
             _numpy.free(_numpy.ctx, data, size)
             return
-        if held <= self.largest_spare and not self.pool.needs_drain:
+        if held <= self.largest_spare and self._may_use_shelves():
             shelf = self._shelf_for(held)
             if shelf.size != held:
                 self._empty(shelf)

@@ -43,7 +43,7 @@ class ArrayAllocator:
         self.export: Callable[[MemoryRegion, Any], cl.Buffer] = backend.export_cl_buffer
         self.queue = backend.queue
         self.pool = backend._pool
-        self.staggers = staggers
+        self.staggers = staggers and self.pool.pooled
 
     def __call__(self, size: int) -> cl.Buffer:
         if self.staggers and _LEAST_STAGGERED <= size <= self.pool.largest - _CACHE_WAY:

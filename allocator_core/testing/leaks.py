@@ -2,27 +2,60 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
-from allocator_core.errors import format_bytes
-from allocator_core.memory import lifecycle
+from allocator_core.backends.base import Backend
+from allocator_core.diagnostics.tracer import Tracer
+from allocator_core.errors import BackendUnavailableError, format_bytes
+from allocator_core.memory.pool import Pool
 
 
 @contextlib.contextmanager
 def watch_for_leaks() -> Iterator[list[str]]:
-    """Yield a list, which gets a line for each leak when the block ends."""
+    """Yield a list, which gets a line for each leaking call site when the block ends."""
     leaks: list[str] = []
-    before = _live_bytes()
-    yield leaks
-    for pool, size in _live_bytes().items():
-        if (leaked := size - before.get(pool, 0)) > 0:
-            leaks.append(f"{format_bytes(leaked)} from {pool.upstream.name!r}")
+    tracers: dict[Pool, Tracer] = {}
+    initialise = Backend.__init__
+
+    def watch(backend: Backend) -> None:
+        if backend._pool is not None:
+            with contextlib.suppress(BackendUnavailableError):
+                tracers[backend._pool] = Tracer(backend, history=0)
+
+    def initialise_and_watch(backend: Backend, *arguments: Any, **options: Any) -> None:
+        initialise(backend, *arguments, **options)
+        watch(backend)
+
+    try:
+        _for_each_backend(watch)
+        with mock.patch.object(Backend, "__init__", initialise_and_watch):
+            yield leaks
+        gc.collect()
+        for pool, tracer in tracers.items():
+            leaks.extend(_describe(pool, tracer))
+    finally:
+        for tracer in tracers.values():
+            tracer.stop()
 
 
-def _live_bytes() -> dict[Any, int]:
-    gc.collect()
-    pools: list[Any] = list(lifecycle.open_pools)
-    for pool in pools:
-        pool.catch_up()
-    return {pool: pool.pinned_bytes if pool.closed else pool.live_bytes for pool in pools}
+def _for_each_backend(action: Callable[[Backend], None]) -> None:
+    for each in gc.get_objects():
+        # `isinstance` would wake other libraries' lazy proxies.
+        if issubclass(type(each), Backend):
+            action(each)
+
+
+def _describe(pool: Pool, tracer: Tracer) -> list[str]:
+    lines = [
+        f"{site}: {format_bytes(size)} from {pool.upstream.name!r} "
+        f"in {count} allocation{'s' * (count > 1)}"
+        for site, count, size in tracer.snapshot().live_by_site()
+    ]
+    if not pool.closed or not lines:
+        return lines
+    # A trace ends at `close`, which frees all but what arrays and buffers hold.
+    if not pool.pinned_blocks:
+        return []
+    return [f"{format_bytes(pool.pinned_bytes)} outlived its backend, out of:", *lines]

@@ -69,6 +69,17 @@ def test_temporaries_are_pooled(host):
     assert host.stats().upstream_allocations == before
 
 
+def test_a_trace_sees_even_the_smallest_arrays(host):
+    with ac.use_for_numpy(host):
+        np.empty(3)
+        with ac.Tracer(host) as tracer:
+            np.empty(3)
+            kept = np.empty(3)
+    trace = tracer.snapshot()
+    assert [usage.regions for usage in trace.allocated_by_site()] == [1, 1]
+    assert [region.size for region in trace.live_regions()] == [kept.nbytes]
+
+
 def test_blocks_nest_and_an_exception_restores_the_allocator(open_backend):
     outer, inner = open_backend("host"), open_backend("host")
     with ac.use_for_numpy(outer):

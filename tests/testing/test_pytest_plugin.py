@@ -59,11 +59,13 @@ def test_a_leak_fails_its_test_and_nothing_else_does(run_tests):
             cycle.append(cycle)
             with ac.use_for_numpy(backend):
                 np.ones(10)
+            with ac.open_backend("host") as own:
+                kept.append(own.allocate(10))
     """)
     assert "2 failed, 1 passed" in report
     assert "PASSED test_theirs.py::test_tidy" in report
-    assert "3.0 KiB" in report
-    assert "5.0 KiB" in report
+    assert "test_theirs.py:5 in test_region: 3.0 KiB" in report
+    assert "test_theirs.py:8 in test_array: 5.0 KiB" in report
 
 
 def test_an_author_enrols_a_class_beside_the_tests(run_tests):
