@@ -4,14 +4,21 @@ BIN := $(VENV)/bin
 
 .PHONY: install driver demo test test-dmabuf lint bench clean
 
+COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
+
 $(VENV)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
+	@echo "Installing and compiling. The first time takes a few minutes."
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	touch $@
+	touch $@ $(VENV)/compiled
 
 # Recompiles what changed, so that no test runs a stale extension module.
+$(VENV)/compiled: $(COMPILED) | $(VENV)/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
 install: $(VENV)/installed
-	@$(BIN)/python setup.py --quiet build_ext --inplace
+	@$(MAKE) --no-print-directory --silent $(VENV)/compiled
 
 driver: install
 	$(BIN)/allocator-core install-driver

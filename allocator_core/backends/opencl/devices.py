@@ -6,6 +6,7 @@ import shlex
 import time
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -20,6 +21,7 @@ kernel void probe(global int *values) {
 }
 """
 _PROBE_SECONDS = 20
+_FORKED_WITHOUT_EXEC = 0x40
 _KINDS_BEST_FIRST = {
     "GPU": cl.device_type.GPU,
     "accelerator": cl.device_type.ACCELERATOR,
@@ -89,10 +91,21 @@ def choose_device(device: cl.Device | int | str | None = None) -> cl.Device:
 
 def _note_driver_start() -> None:
     global _driver_started_in
+    if _driver_started_in is None and _pocl_lost_its_threads():
+        _driver_started_in = os.getppid()
     require_unforked()
     # With no driver there is nothing that a fork could break.
     if load_platforms():
         _driver_started_in = os.getpid()
+
+
+def _pocl_lost_its_threads() -> bool:
+    """Whether plain pyopencl started PoCL's workers before this process was forked."""
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    flags, threads = int(fields[6]), int(fields[17])
+    if not flags & _FORKED_WITHOUT_EXEC or threads > 1:
+        return False
+    return b"libpocl-devices-pthread" in Path("/proc/self/maps").read_bytes()
 
 
 def _all_devices() -> list[cl.Device]:

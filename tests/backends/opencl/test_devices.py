@@ -87,10 +87,15 @@ def test_forked_child_is_refused_only_after_the_driver_started(started):
     assert ("spawn" in run_python(TRY_TO_CHOOSE.format(before=before))) == started
 
 
-def test_child_forked_after_plain_pyopencl_does_not_hang():
+@pytest.mark.parametrize(
+    ("blinded", "message"), [(False, "can't be used in a process"), (True, "never finishes")]
+)
+def test_child_forked_after_plain_pyopencl_does_not_hang(blinded, message):
     before = (
         "import os\n[platform.get_devices() for platform in devices.load_platforms()]\n"
-        "devices._PROBE_SECONDS = 0.2\n"
+        f"devices._PROBE_SECONDS = 0.2\nif {blinded}: devices._FORKED_WITHOUT_EXEC = 0\n"
         "if os.fork(): os._exit(os.waitstatus_to_exitcode(os.wait()[1]))"
     )
-    assert "spawn" in run_python(TRY_TO_CHOOSE.format(before=before))
+    printed = run_python(TRY_TO_CHOOSE.format(before=before))
+    assert "spawn" in printed
+    assert message in printed
