@@ -35,11 +35,8 @@ def why_no_gles():
 def pytest_runtest_setup(item):
     """Tests in a `gles` folder, or with a parameter for that backend, need a driver."""
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    named = any(
-        Path(value).stem.split("-")[0] == "gles"
-        for value in values
-        if isinstance(value, str | Path)
-    )
+    names = [Path(value).stem for value in values if isinstance(value, str | Path)]
+    named = any(name.split("-")[0] == "gles" for name in names)
     if (named or item.path.parent.name == "gles") and why_no_gles():
         (pytest.fail if os.environ.get("REQUIRE_GLES") else pytest.skip)(why_no_gles())
 

@@ -84,9 +84,9 @@ def test_a_shader_reaches_the_dmabuf_by_bracketed_copies(name, heap, syncs):
         write(region, 7)
         with mmap.mmap(region.fileno(), 4096) as seen:
             syncs.clear()
-            kernel(backend, "add")(1024, region, region, 1)
+            kernel(backend, "fill")(512, region, 8)
             backend.finish()
-            assert set(np.frombuffer(seen[:], np.uint32)) == {8}
+            assert np.frombuffer(seen[:], np.uint32).tolist() == [8] * 512 + [7] * 512
         assert backend.stats().copied_bytes == 8192
         assert syncs[-1] == READ | WRITE | END
         assert sum(-1 if flags & END else 1 for flags in syncs) == 0
