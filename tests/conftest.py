@@ -8,7 +8,7 @@ import pytest
 
 import allocator_core as ac
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("arm_nn", "support")
 # Otherwise ONNX Runtime reports to its makers.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -149,9 +149,16 @@ class Backend(RegionSource):
         return True
 
     def tensor(
-        self, shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None = None
+        self,
+        shape: ShapeLike | TensorInfo,
+        dtype: DataType | DTypeLike | None = None,
+        *,
+        import_flags: MemorySource | None = None,
     ) -> Tensor:
-        """A tensor with unspecified contents, from a shape and a type or from a `TensorInfo`."""
+        """A tensor with unspecified contents, from a shape and a type or from a `TensorInfo`.
+
+        With `import_flags` it has no memory until it imports some, from one of those sources.
+        """
         if isinstance(shape, TensorInfo):
             if dtype is not None:
                 raise TypeError("a TensorInfo already has its type: leave dtype out")
@@ -160,6 +167,8 @@ class Backend(RegionSource):
             raise TypeError("give a shape and a dtype, or a TensorInfo")
         else:
             info = dense_info(shape, dtype)
+        if import_flags is not None:
+            return Tensor._without_memory(info, self, import_flags)
         return Tensor(info, self.allocate(info.nbytes))
 
     def memory_group(

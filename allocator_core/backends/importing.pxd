@@ -18,12 +18,12 @@ cdef class Request:
     @cython.locals(export=Export)
     cdef MemoryRegion take(self, object memory, object source)
     cdef int fit(self, Py_ssize_t available) except -1
-    @cython.locals(entry=Import, other=Import, flags=int, seals=int, read_only=bint)
+    @cython.locals(entry=Import, other=Import, flags=int, seals=int, least=size_t, read_only=bint)
     cdef MemoryRegion descriptor(self, object descriptor, object source)
-    @cython.locals(entry=Import, other=Import, claim=Claim, stop=size_t, first=size_t)
-    cdef MemoryRegion host_memory(self, size_t start, bint read_only, object export)
+    @cython.locals(entry=Import, other=Import, claim=Claim, slab=Slab, stop=size_t, first=size_t)
+    cdef MemoryRegion host_memory(self, size_t start, bint read_only, Export export)
     @cython.locals(slab=Slab, entry=Import, known=Space, slabs=list)
-    cdef int refuse_backends_own(self, size_t start, size_t stop) except -1
+    cdef Slab slab_under(self, Py_ssize_t start, Py_ssize_t stop)
     @cython.locals(entry=Import, pin=Pin)
     cdef MemoryRegion device_buffer(self, object buffer)
     cdef object wrap(self, object open_memory, object obstacle)

@@ -18,13 +18,13 @@ from allocator_core.errors import MemoryImportError, OutOfMemoryError, format_by
 from allocator_core.memory import foreign
 from allocator_core.memory.arguments import byte_count
 from allocator_core.memory.host import HostMemory
-from allocator_core.memory.storage import Memory
+from allocator_core.memory.storage import Memory, Window
 
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
-    from allocator_core.memory.blocks import Block
-    from allocator_core.memory.exports import export_of
+    from allocator_core.memory.blocks import Block, Slab
+    from allocator_core.memory.exports import Export, export_of
     from allocator_core.memory.imports import Imports
     from allocator_core.memory.pool import Pool
     from allocator_core.memory.region import MemoryRegion, make_region
@@ -33,7 +33,7 @@ if not cython.compiled:  # the .pxd imports these
 _MALLOC, _DMA_BUF = MemorySource.Malloc, MemorySource.DmaBuf
 _PROTECTED, _GRALLOC = MemorySource.DmaBufProtected, MemorySource.Gralloc
 _SOURCES = {source: source for source in (_MALLOC, _DMA_BUF, _PROTECTED, _GRALLOC)}
-_INTEGERS = (int, np.integer)
+_ARRAY, _INTEGERS = np.ndarray, (int, np.integer)
 _F_GET_SEALS = cython.declare(cython.int, 1034)
 _WRITE_SEALS = cython.declare(cython.int, 8 | 16)  # F_SEAL_WRITE and F_SEAL_FUTURE_WRITE
 _O_PATH = cython.declare(cython.int, os.O_PATH)
@@ -50,7 +50,7 @@ def import_memory(
     request.size = -1 if size is None else _count(size, "size")
     request.is_trial = is_trial
     if source is not None:
-        source = checked_source(source)
+        source = _checked_source(source)
     with request.pool.timeline.lock:
         request.pool.prepare()
         request.book = request.pool.imports
@@ -64,7 +64,7 @@ def _count(value: Any, name: str = "offset") -> int:
     return count
 
 
-def checked_source(source: Any) -> MemorySource:
+def _checked_source(source: Any) -> MemorySource:
     if isinstance(source, bool) or not isinstance(source, int):
         raise TypeError(f"source must be a MemorySource, not {source!r}")
     known = _SOURCES.get(source)  # type: ignore[call-overload]
@@ -91,7 +91,11 @@ class Request:
         is_trial: bool
 
     def take(self, memory: Any, source: MemorySource | None) -> MemoryRegion:
-        if isinstance(memory, _INTEGERS) and not isinstance(memory, bool):
+        if (
+            type(memory) is not _ARRAY
+            and isinstance(memory, _INTEGERS)
+            and type(memory) is not bool
+        ):
             number = int(memory)
             if source is _DMA_BUF or source is _PROTECTED:
                 return self.descriptor(number, source)
@@ -171,11 +175,11 @@ class Request:
         entry = self.book.add(space, 0, self.wrap(opener, None), not self.is_trial)
         return self.region(entry.block, self.offset, read_only, None)
 
-    def host_memory(self, start: int, read_only: bool, export: object) -> MemoryRegion:
+    def host_memory(self, start: int, read_only: bool, export: Export | None) -> MemoryRegion:
         if not self.size:
             return self.backend.allocate(0)  # type: ignore[no-any-return]
         stop = start + self.size
-        for claim in list(self.pool.claims):
+        for claim in list(self.pool.claims) if self.pool.claims else ():
             first = claim.block.slab.address + claim.block.offset
             if first + claim.start <= start and stop <= first + claim.stop:
                 return self.region(claim.block, start - first, read_only, export)
@@ -183,7 +187,13 @@ class Request:
         if entry is not None:
             return self.region(entry.block, start - entry.start, read_only, export)
 
-        self.refuse_backends_own(start, stop)
+        slab = self.slab_under(start, stop)
+        # An array from `use_for_numpy` owns its bytes. Any other view may have outlived its region.
+        if slab is not None and (export is None or not export.is_numpys):
+            raise MemoryImportError(
+                "cannot import this memory: it is this backend's own, and no open mapping "
+                "holds all of it. Use its region, or import the array while it is mapped."
+            )
         obstacle = None
         overlaps = bool(self.book.make_way(None, start, stop))
         if start % self.pool.view_alignment:
@@ -192,27 +202,26 @@ class Request:
             obstacle = "it overlaps another import, and a device can't have both in place"
         view = HostMemory(start, self.size)
         opener = functools.partial(Memory, _MALLOC, start, self.size, view, _nothing, read_only)
-        storage = self.wrap(opener, obstacle)
+        if slab is not None and slab.zero_copy and not (obstacle or read_only):
+            storage: Storage = Window(opener(), slab.storage)
+        else:
+            storage = self.wrap(opener, obstacle)
         reusable = storage.outlives_memory and not overlaps and not self.is_trial
         entry = self.book.add(None, start, storage, reusable)
         return self.region(entry.block, 0, read_only, export)
 
-    def refuse_backends_own(self, start: int, stop: int) -> int:
-        """With no open mapping, there is no telling whose these bytes are by now."""
-        slabs = list(self.pool.slabs)
+    def slab_under(self, start: int, stop: int) -> Slab | None:
+        """The plugin's memory, or an imported descriptor's, that a range reaches into."""
+        slabs: list[Slab] = list(self.pool.slabs)
         for space, known in list(self.book.spaces.items()):
             if space is not None:
                 for entry in known.entries:
                     slabs.append(entry.block.slab)
         for slab in slabs:
-            if slab.address < cython.cast(cython.Py_ssize_t, stop) and (
-                cython.cast(cython.Py_ssize_t, start) < slab.address + slab.size
-            ):
-                raise MemoryImportError(
-                    "cannot import this memory: it is this backend's own, and no open mapping "
-                    "holds all of it. Use its region, or import the array while it is mapped."
-                )
-        return 0
+            # Protected memory has no address.
+            if 0 < slab.address < stop and start < slab.address + slab.size:
+                return slab
+        return None
 
     def device_buffer(self, buffer: Any) -> MemoryRegion:
         found = self.backend.inspect_buffer(buffer)
@@ -249,7 +258,7 @@ class Request:
     def region(self, block: Block, start: int, read_only: bool, export: object) -> MemoryRegion:
         block.holders += 1
         region = make_region(self.pool, self.backend, block, start, self.size)
-        region.read_only = read_only
+        region.imported, region.read_only = True, read_only
         entry = self.book.by_block.get(block)
         if entry is not None:
             region.lease = self.book.lease(entry, export)

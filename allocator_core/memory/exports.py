@@ -32,6 +32,7 @@ class Export:
     if TYPE_CHECKING:
         view: Any
         beneath: Export | None
+        is_numpys: bool  # NumPy allocated the memory
 
     def __dealloc__(self) -> None:
         PyBuffer_Release(cython.address(self.view))
@@ -48,6 +49,7 @@ def export_of(owner: Any) -> Export:
         base = owner
         while isinstance(base, _ARRAY):
             base = base.base
+        export.is_numpys = base is None
         if is_array and PyObject_CheckBuffer(base):
             # An array doesn't keep the object that it lies on from being closed.
             export.beneath = Export.__new__(Export)

@@ -14,8 +14,11 @@ cdef class Import:
 
 @cython.final
 cdef class Space:
-    cdef list starts, entries
+    cdef list entries
     cdef size_t longest
+
+    @cython.locals(entry=Import, low=Py_ssize_t, high=Py_ssize_t, middle=Py_ssize_t)
+    cdef Py_ssize_t count_before(self, size_t position) except -1
 
 @cython.final
 cdef class Lease:

@@ -13,7 +13,6 @@ from __future__ import annotations
 import functools
 import os
 import resource
-from bisect import bisect_left, bisect_right
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -52,9 +51,20 @@ class Space:
     """Imports sorted by their start."""
 
     def __init__(self) -> None:
-        self.starts: list[int] = []
         self.entries: list[Import] = []
         self.longest = 0
+
+    def count_before(self, position: int) -> int:
+        """`bisect` would box each address."""
+        low, high = 0, len(self.entries)
+        while low < high:
+            middle = (low + high) >> 1
+            entry = self.entries[middle]
+            if entry.start < position:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
 
 @cython.no_gc
@@ -110,7 +120,7 @@ class Imports:
         found: list[Import] = []
         known = self.spaces.get(space)
         if known is not None:
-            index = bisect_left(known.starts, stop) - 1
+            index = known.count_before(stop) - 1
             while index >= 0:
                 entry = known.entries[index]
                 if entry.start + known.longest <= start:
@@ -180,9 +190,7 @@ class Imports:
         entry.read_only = block.slab.storage.memory.read_only
         entry.exports = {}
         known = self.spaces.setdefault(space, Space())
-        index = bisect_right(known.starts, start)
-        known.starts.insert(index, start)
-        known.entries.insert(index, entry)
+        known.entries.insert(known.count_before(start), entry)
         known.longest = max(known.longest, entry.stop - start)
         return entry
 
@@ -202,7 +210,7 @@ class Imports:
 
     def end_lease(self, entry: Import, number: int) -> None:
         # Dropping an export can run any code, so these two go only once the book is in order.
-        _exports = [entry.exports.pop(number, None), entry.founder]
+        _export, _founder = entry.exports.pop(number, None), entry.founder
         if entry.exports or entry.block.slab.storage is None:
             return
         if entry.reusable:
@@ -270,8 +278,7 @@ class Imports:
 
     def _forget(self, entry: Import, give_back: Callable[[], object] | None) -> None:
         known = self.spaces[entry.space]
-        index = known.entries.index(entry, bisect_left(known.starts, entry.start))
-        del known.starts[index], known.entries[index]
+        del known.entries[known.entries.index(entry, known.count_before(entry.start))]
         if not known.entries:
             del self.spaces[entry.space]
         for other, shift in entry.block.aliases:

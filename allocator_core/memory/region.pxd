@@ -18,7 +18,7 @@ cdef class MemoryRegion:
     cdef Py_ssize_t start
     cdef readonly Py_ssize_t size
     cdef Claim claim
-    cdef readonly bint read_only
+    cdef readonly bint imported, read_only
     cdef object lease
     cdef object __weakref__
 

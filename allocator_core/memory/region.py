@@ -46,6 +46,7 @@ class MemoryRegion:
         pool: Pool
         start: int
         claim: Claim | None
+        imported: bool
         read_only: bool
         """Whether it is imported memory that may not be written."""
         lease: Any  # None unless the block is an import
@@ -157,7 +158,7 @@ class MemoryRegion:
         block = self.require_live()
         block.holders += 1
         part = make_region(self.pool, self._backend, block, self.start + first, count)
-        part.read_only, part.lease = self.read_only, self.lease
+        part.imported, part.read_only, part.lease = self.imported, self.read_only, self.lease
         return part
 
     def free(self) -> None:

@@ -89,3 +89,21 @@ class Storage:
                 self._views.clear()
             view = self._views[offset, size] = self.make_view(offset, size)
         return view
+
+
+class Window(Storage):
+    """Part of zero-copy storage that something else keeps alive."""
+
+    def __init__(self, memory: Memory, whole: Storage) -> None:
+        super().__init__(memory)
+        self._whole = whole
+        self._origin = memory.host.address - whole.memory.host.address
+
+    def make_view(self, offset: int, size: int) -> Any:
+        return self._whole.make_view(self._origin + offset, size)
+
+    def map(self, offset: int, size: int, mode: str, after: Event | None) -> Event | None:
+        return self._whole.map(self._origin + offset, size, mode, after)
+
+    def unmap(self, offset: int, size: int, mode: str) -> Event | None:
+        return self._whole.unmap(self._origin + offset, size, mode)

@@ -1,18 +1,24 @@
 """A region with a shape and a type."""
 
 import math
+import weakref
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from allocator_core.contract import MemorySource
+from allocator_core.errors import MappingError, MemoryImportError
 from allocator_core.memory.mapping import Mapping
 from allocator_core.memory.region import MemoryRegion
 from allocator_core.tensors.conversion import storable
 from allocator_core.tensors.geometry import ShapeLike
+from allocator_core.tensors.import_checks import check_array, check_source
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.quantisation import dequantise
 from allocator_core.tensors.window import window
+
+_EVERY_SOURCE = ~MemorySource.Undefined
 
 
 class Tensor:
@@ -22,7 +28,7 @@ class Tensor:
     0 unless the tensor is padded, and then the kernel may read the padding too.
     """
 
-    __slots__ = ("__weakref__", "info", "parent", "region")
+    __slots__ = ("__weakref__", "_backend", "_flags", "_parts", "_region", "info", "parent")
 
     def __init__(self, info: TensorInfo, region: MemoryRegion) -> None:
         if not isinstance(info, TensorInfo) or not isinstance(region, MemoryRegion):
@@ -32,9 +38,26 @@ class Tensor:
         if info.nbytes > region.size:
             raise ValueError(f"{info} needs {info.nbytes} bytes, and the region has {region.size}")
         self.info = info
-        self.region = region
+        self._region: MemoryRegion | None = region
+        self._backend = region._backend
+        self._flags = _EVERY_SOURCE
+        self._parts: weakref.WeakKeyDictionary[Tensor, int] | None = None  # with their offsets
         self.parent: Tensor | None = None
         """The tensor that this one was cut from, if it is a sub-tensor."""
+
+    @classmethod
+    def _without_memory(cls, info: TensorInfo, backend: Any, flags: MemorySource) -> "Tensor":
+        tensor = cls.__new__(cls)
+        tensor.info, tensor._backend, tensor.import_flags = info, backend, flags
+        tensor._region = tensor._parts = tensor.parent = None
+        return tensor
+
+    @property
+    def region(self) -> MemoryRegion:
+        region = self._region
+        if region is None:
+            raise MappingError("this tensor has no memory yet. Give it some with import_memory().")
+        return region
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,14 +76,77 @@ class Tensor:
         return self.region._map(mode, blocking, info)
 
     def unmap(self) -> None:
-        self.region.unmap()
+        if self._region is not None:
+            self._region.unmap()
 
     def subtensor(self, shape: ShapeLike, origin: ShapeLike) -> "Tensor":
         """The box of `shape` that starts at index `origin`, on the same memory and strides."""
         info, offset = window(self.info, shape, origin)
-        part = Tensor(info, self.region.subregion(offset, info.nbytes))
+        part = Tensor._without_memory(info, self._backend, MemorySource.Undefined)
+        if self._region is not None:
+            part._region = self._region.subregion(offset, info.nbytes)
         part.parent = self
+        if self._parts is None:
+            self._parts = weakref.WeakKeyDictionary()
+        self._parts[part] = offset
         return part
+
+    @property
+    def import_flags(self) -> MemorySource:
+        """The sources that `import_memory` accepts: at first, all of them."""
+        return self._flags
+
+    @import_flags.setter
+    def import_flags(self, flags: MemorySource) -> None:
+        if type(flags) is not MemorySource:
+            if isinstance(flags, bool) or not isinstance(flags, int):
+                raise TypeError(f"import_flags must be MemorySource flags, not {flags!r}")
+            flags = MemorySource(flags)
+        self._flags = flags
+
+    def import_memory(
+        self, memory: Any, source: MemorySource | None = None, *, offset: int = 0
+    ) -> None:
+        """Put this tensor and its sub-tensors on other memory, as in `Backend.import_memory`.
+
+        Commands already queued keep the old memory. If this raises, nothing has changed.
+        """
+        self._check_import(memory, source, offset)
+        size = self.info.nbytes
+        self._bind(self._backend.import_memory(memory, source, size=size, offset=offset))
+
+    def can_import(
+        self, memory: Any, source: MemorySource | None = None, *, offset: int = 0
+    ) -> bool:
+        """Whether `import_memory` works, found by trying it. Nothing changes."""
+        try:
+            self._check_import(memory, source, offset)
+        except MemoryImportError:
+            return False
+        return bool(self._backend.can_import(memory, source, size=self.info.nbytes, offset=offset))
+
+    def _check_import(self, memory: Any, source: MemorySource | None, offset: int) -> None:
+        if self.parent is not None:
+            raise MemoryImportError("a sub-tensor lies on its parent's memory: import into that.")
+        if self._backend is None:
+            raise MemoryImportError("this tensor was made on a freed region.")
+        allocated = self._region is not None and not self._region.imported
+        check_source(memory, source, self._flags, allocated)
+        if isinstance(memory, np.ndarray):
+            check_array(memory, self.info, offset)
+        if self._is_mapped():
+            raise MemoryImportError("this tensor or a sub-tensor is mapped. Unmap it first.")
+
+    def _is_mapped(self) -> bool:
+        if self._region is not None and self._region.address is not None:
+            return True
+        return self._parts is not None and any(part._is_mapped() for part in list(self._parts))
+
+    def _bind(self, region: MemoryRegion) -> None:
+        self._region = region
+        if self._parts is not None:
+            for part, offset in list(self._parts.items()):
+                part._bind(region.subregion(offset, part.info.nbytes))
 
     def copy_from(self, array: ArrayLike) -> None:
         """Overwrite every element. A wrong shape or a lossy type raises, and writes nothing.
@@ -90,11 +176,14 @@ class Tensor:
 
     def free(self) -> None:
         """Free the region."""
-        self.region.free()
+        if self.parent is not None and self.parent._parts is not None:
+            self.parent._parts.pop(self, None)
+        if self._region is not None:
+            self._region.free()
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         # NumPy would otherwise wrap the tensor in an array of one object.
         raise TypeError("a Tensor is no array: take a copy with numpy(), or a view with map()")
 
     def __repr__(self) -> str:
-        return f"Tensor({self.info}, {self.region})"
+        return f"Tensor({self.info}, {self._region or 'no memory yet'})"

@@ -9,9 +9,16 @@ from allocator_core import ICustomAllocator, MemorySource, hookimpl
 
 
 class MemfdAllocator(ICustomAllocator):
-    """Hands out memfds whose pages exist and whose size can't change, so no access gets SIGBUS."""
+    """Hands out memfds whose pages exist and whose size can't change, so no access gets SIGBUS.
 
-    def __init__(self) -> None:
+    `protected=True` stands in for protected memory in tests. Only this library enforces it: the
+    pages are ordinary ones, which any other code in the process could read.
+    """
+
+    def __init__(self, protected: bool = False) -> None:
+        if not isinstance(protected, bool):
+            raise TypeError(f"protected must be True or False, not {protected!r}")
+        self._source = MemorySource.DmaBufProtected if protected else MemorySource.DmaBuf
         self._machine_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def allocate(self, size: int, alignment: int) -> int:
@@ -32,7 +39,7 @@ class MemfdAllocator(ICustomAllocator):
         os.close(handle)
 
     def GetMemorySourceType(self) -> MemorySource:
-        return MemorySource.DmaBuf
+        return self._source
 
 
 @hookimpl

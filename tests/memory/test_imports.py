@@ -5,6 +5,7 @@ import mmap
 import os
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -232,6 +233,38 @@ def test_backends_own_mapped_array_is_its_region(backend):
     assert read(region).tolist() == [0] * 128 + [1] * 128
     with pytest.raises(ac.MemoryImportError, match="backend's own"):
         backend.import_memory(data)
+
+
+def test_forked_child_leaves_its_parents_imports_alone():
+    run_python("""
+        backend, words = ac.open_backend("host"), placed(16)
+        with sealed_memfd([1] * 16) as descriptor:
+            region = backend.import_memory(descriptor, ac.MemorySource.DmaBuf)
+        if os.fork() == 0:
+            kernel(backend, "add")((16,), region, backend.import_memory(words), 1)
+            backend.close()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        assert (read(region) == 1).all() and (words == 2).all()
+    """)
+
+
+def test_threads_import_the_same_frames(backend):
+    add = kernel(backend, "add")
+
+    def work(_):
+        out = backend.allocate(256)
+        for step in range(150):
+            memory = (descriptor, DmaBuf) if step % 3 else (words[step % 2 :],)
+            add((64,), backend.import_memory(*memory, size=256), out, step)
+            assert (read(out) == step + 1).all()
+            if step % 40 == 0:
+                backend.trim()
+
+    words = placed(128)
+    words[:] = 1
+    with sealed_memfd(words) as descriptor, ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
 
 
 def test_array_on_an_imported_descriptor_is_refused_once_unmapped(backend):

@@ -36,7 +36,7 @@ kernel void copy_changes(global uchar *target, ulong target_offset, global const
                          ulong source_offset, global const uchar *baseline) {
     size_t index = get_global_id(0);
     uchar value = source[source_offset + index];
-    if (value != baseline[index]) target[target_offset + index] = value;
+    if (!baseline || value != baseline[index]) target[target_offset + index] = value;
 }
 """
 
@@ -136,7 +136,7 @@ class OpenCLBackend(Backend):
         self, target: Place, source: Place, size: int, baseline: cl.Buffer | None
     ) -> cl.Event:
         queue, wait_for = self._queues.main, self._queues.take_prerequisites()
-        if baseline is None:
+        if baseline is None and self._routes.takes_copy_commands:
             offsets = {"dst_offset": target[1], "src_offset": source[1]}
             event: cl.Event = cl.enqueue_copy(
                 queue, target[0], source[0], byte_count=size, wait_for=wait_for, **offsets

@@ -31,6 +31,10 @@ class ImportRoutes:
         self._queues = queues
         self._probe = probe
         self._is_cpu = bool(queues.device.type & cl.device_type.CPU)
+        # Arm's driver refuses them on an import before version 1.1.0 of its extension.
+        self.takes_copy_commands = "cl_arm_import_memory" not in native_import.extensions(
+            queues.device
+        )
 
     @functools.cached_property
     def _driver(self) -> native_import.Driver:

@@ -1,0 +1,100 @@
+"""Importing into a tensor."""
+
+import numpy as np
+import pytest
+
+import allocator_core as ac
+from support import kernel, placed, sealed_memfd
+
+Source = ac.MemorySource
+
+
+def test_reimport_rebinds_a_tensor_and_its_subtensors(backend):
+    tensor = backend.tensor((4, 32), np.uint32, import_flags=Source.Malloc)
+    row = tensor.subtensor((2, 32), (2, 0)).subtensor((1, 32), (1, 0))
+    with pytest.raises(ac.MappingError, match="no memory yet"):
+        row.map()
+    frames = [placed(128).reshape(4, 32) for _ in range(3)]
+    for value, frame in enumerate(frames, start=1):
+        tensor.import_memory(frame)
+        kernel(backend, "fill")((32,), row, value)
+    backend.finish()
+    assert [frame.sum(axis=1).tolist() for frame in frames] == [[0, 0, 0, n] for n in (32, 64, 96)]
+    assert backend.stats().reserved_bytes == 0
+
+
+def test_import_frees_the_tensors_own_allocation(backend):
+    tensor = backend.tensor(4, np.uint32)
+    with sealed_memfd(range(64)) as descriptor:
+        tensor.import_memory(descriptor, Source.DmaBuf, offset=128)
+    assert tensor.numpy().tolist() == [32, 33, 34, 35]
+    assert backend.stats().live_bytes == 0
+
+
+@pytest.mark.parametrize("source", [None, Source.Malloc, Source.Undefined, 256])
+def test_source_outside_the_flags_is_refused(open_backend, source):
+    tensor = open_backend("host").tensor(4, np.uint32, import_flags=Source.DmaBuf)
+    assert tensor.import_flags == Source.DmaBuf
+    assert not tensor.can_import(placed(4), source)
+    with pytest.raises(ac.MemoryImportError, match="import_flags"):
+        tensor.import_memory(placed(4), source)
+    tensor.import_flags |= Source.Malloc | 256
+    assert tensor.can_import(placed(4), source) == (source in (None, Source.Malloc))
+    with pytest.raises(TypeError):
+        tensor.import_flags = "Malloc"
+
+
+def test_cl_mem_replaces_an_import_but_not_an_allocation(opencl):
+    import pyopencl as cl
+
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    tensor = opencl.tensor(4, np.int32, import_flags=Source.Gralloc)
+    for value in 1, 2:
+        buffer = cl.Buffer(opencl.context, flags, hostbuf=np.full(4, value, np.int32))
+        tensor.import_memory(buffer, Source.Gralloc)
+        assert (tensor.numpy() == value).all()
+    with pytest.raises(ac.MemoryImportError, match="own allocation"):
+        opencl.tensor(4, np.int32).import_memory(buffer)
+
+
+@pytest.mark.parametrize(
+    ("memory", "cause"),
+    [
+        (np.zeros((2, 3), np.int32), "array of int32"),
+        (np.zeros((3, 2), np.float32), "shape"),
+        (np.zeros(5, np.float32), "too short"),
+    ],
+)
+def test_failed_import_changes_nothing(open_backend, memory, cause):
+    tensor = open_backend("host").tensor((2, 3), np.float32)
+    tensor.copy_from(np.ones((2, 3), np.float32))
+    with pytest.raises(ac.MemoryImportError, match=cause):
+        tensor.import_memory(memory)
+    assert (tensor.numpy() == 1).all()
+
+
+def test_flat_arrays_bytes_and_unit_axes_are_accepted(open_backend):
+    tensor = open_backend("host").tensor((1, 2, 3), np.float32)
+    values = np.arange(6, dtype=np.float32)
+    for memory in values, values.reshape(2, 3), values.view(np.uint8).reshape(4, 6):
+        tensor.import_memory(memory)
+        assert (tensor.numpy().ravel() == values).all()
+
+
+def test_mapped_tensors_and_subtensors_import_nothing(open_backend):
+    tensor = open_backend("host").tensor(4, np.uint32)
+    part = tensor.subtensor((2,), (0,))
+    with pytest.raises(ac.MemoryImportError, match="parent"):
+        part.import_memory(placed(4))
+    for mapped in tensor, part:
+        with mapped.map(), pytest.raises(ac.MemoryImportError, match="mapped"):
+            tensor.import_memory(placed(4))
+
+
+def test_freed_subtensor_stays_freed(open_backend):
+    tensor = open_backend("host").tensor(4, np.uint32)
+    part = tensor.subtensor((2,), (0,))
+    part.free()
+    tensor.import_memory(placed(4))
+    with pytest.raises(ac.RegionFreedError):
+        part.map()
