@@ -1,8 +1,6 @@
 import contextlib
-import fcntl
 import mmap
 import os
-import struct
 
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ from tensors import test_tensor
 
 pytestmark = pytest.mark.dmabuf
 
-DMA_BUF_IOCTL_SYNC = 0x40086200
 READ, WRITE, END = 1, 2, 4
 INVERT = """
 kernel void invert(global uchar *pixels, int pitch) {
@@ -28,22 +25,6 @@ kernel void invert(global uchar *pixels, int pitch) {
 def backend(request, heap):
     with ac.open_backend(request.param, "dmabuf", allocator_options={"heap": heap}) as opened:
         yield opened
-
-
-@pytest.fixture
-def syncs(monkeypatch):
-    """The flags of each sync ioctl that the kernel has accepted."""
-    accepted = []
-    ioctl = fcntl.ioctl
-
-    def record(descriptor, request, argument):
-        result = ioctl(descriptor, request, argument)
-        if request == DMA_BUF_IOCTL_SYNC:
-            accepted.extend(struct.unpack("=Q", argument))
-        return result
-
-    monkeypatch.setattr(fcntl, "ioctl", record)
-    return accepted
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,100 @@
+"""Importing real dma-bufs."""
+
+import fcntl
+import mmap
+import os
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import allocator_core as ac
+import arm_nn
+from allocator_core_dmabuf import DMA_HEAP_IOCTL_ALLOC, HEAP_REQUEST
+from support import kernel, open_descriptors, read
+
+pytestmark = pytest.mark.dmabuf
+
+DmaBuf = ac.MemorySource.DmaBuf
+EXAMPLE = Path(__file__).parents[2] / "examples/v4l2_capture.py"
+READ, WRITE, END = 1, 2, 4
+
+
+@pytest.fixture
+def dma_buf(heap):
+    descriptor = ac.load_allocator("dmabuf", heap=heap).allocate(8192, 0)
+    yield descriptor
+    os.close(descriptor)
+
+
+def test_arm_nn_values(heap):
+    with ac.open_backend("opencl", "dmabuf", allocator_options={"heap": heap}) as backend:
+        arm_nn.check_fully_connected(backend)
+        arm_nn.check_relu(backend)
+        arm_nn.check_convolution(backend, ["imported", "copied", "imported"])
+        assert backend.stats().copied_bytes == 0
+
+
+@pytest.mark.parametrize("backend_name", ["host", "opencl"])
+def test_kernel_between_planes_is_bracketed(open_backend, backend_name, dma_buf, syncs):
+    backend = open_backend(backend_name, require_zero_copy=True)
+    add = kernel(backend, "add")
+    before = open_descriptors()
+    first, second = (backend.import_memory(dma_buf, DmaBuf, offset=n, size=4096) for n in (0, 4096))
+    assert open_descriptors() == before + 1
+    add((1024,), second, first, 3)
+    backend.finish()
+    assert [start | END for start in syncs[::2]] == syncs[1::2]
+    assert syncs[-1] == READ | WRITE | END
+    assert (read(first) == 3).all()
+    with mmap.mmap(dma_buf, 8192) as seen:
+        assert np.frombuffer(seen[:], np.uint32).tolist() == [3] * 1024 + [0] * 1024
+
+
+def test_read_only_dma_buf_is_staged(open_backend, syncs):
+    heap = os.open("/dev/dma_heap/system", os.O_RDONLY)
+    request = bytearray(HEAP_REQUEST.pack(4096, 0, os.O_RDONLY, 0))
+    fcntl.ioctl(heap, DMA_HEAP_IOCTL_ALLOC, request)
+    descriptor, backend = HEAP_REQUEST.unpack(request)[1], open_backend("opencl")
+    region, out = backend.import_memory(descriptor, DmaBuf), backend.allocate(4096)
+    os.close(descriptor)
+    os.close(heap)
+    kernel(backend, "add")((1024,), region, out, 3)
+    assert (read(out) == 3).all()
+    assert (region.read_only, backend.stats().copied_bytes) == (True, 4096)
+    assert syncs == [READ, READ | END]
+
+
+def test_protected_dma_buf_needs_the_arm_route(open_backend, dma_buf):
+    options = {"allocator_options": {"protected": True}, "protected_mode": True}
+    with pytest.raises(ac.MemoryImportError, match="cl_arm_import_memory_protected"):
+        open_backend("opencl-memfd", **options).import_memory(
+            dma_buf, ac.MemorySource.DmaBufProtected
+        )
+
+
+def test_camera_frames_reach_a_kernel_uncopied(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [EXAMPLE.name, "--frames", "6"])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    *frames, copies = capsys.readouterr().out.splitlines()
+    assert (len(frames), copies) == (6, "0 bytes copied")
+
+
+def test_kernel_sees_the_cameras_picture(open_backend):
+    example, backend = runpy.run_path(str(EXAMPLE)), open_backend("opencl")
+    camera = example["Camera"]("/dev/video0")
+    frames, expected = camera.frames, []
+
+    def watched(count):
+        for descriptor in frames(count):
+            with mmap.mmap(descriptor, camera.format.size) as pages:
+                expected.append(np.frombuffer(pages[:], np.uint8)[::2].mean())
+            yield descriptor
+
+    camera.frames = watched
+    measured = list(example["brightness"](backend, camera, 6))
+    backend.close()
+    camera.close()
+    assert measured == pytest.approx(expected)
+    assert min(expected) > 16
