@@ -33,6 +33,10 @@ class KernelError(AllocatorError):
     """A kernel failed to build, to launch, or later on the device."""
 
 
+class MemoryCorruptionError(AllocatorError):
+    """With `debug=True`: something wrote outside a region, or to one that was freed."""
+
+
 def format_bytes(count: int) -> str:
     """Spell a byte count for a message: `512 B`, `80.0 MiB`."""
     if count < 1024:

@@ -17,6 +17,7 @@ from allocator_core.errors import (
 )
 from allocator_core.memory import launch, lifecycle, machine, upstream
 from allocator_core.memory.arguments import byte_count
+from allocator_core.memory.guards import Guards
 from allocator_core.memory.imports import Imports
 from allocator_core.memory.pool import Pool
 from allocator_core.memory.region import MemoryRegion, RegionSource
@@ -78,6 +79,7 @@ class Backend(RegionSource):
         cache_limit: int | None = None,
         pool: bool = True,
         require_zero_copy: bool = False,
+        debug: bool = False,
         protected_mode: bool = False,
         timeline: Timeline | None = None,
         allocator_context: object | None = None,
@@ -103,6 +105,7 @@ class Backend(RegionSource):
         largest = self.largest_allocation or machine.total_memory()
         if plugin.source != MemorySource.Gralloc:
             largest = min(largest, machine.total_memory())
+        guarded = bool(debug) and not self.protected_mode
         self._pool = Pool(
             plugin,
             timeline or Timeline(),
@@ -113,7 +116,10 @@ class Backend(RegionSource):
             cache_limit=cache_limit,
             pooled=pool,
             require_zero_copy=require_zero_copy,
+            guarded=guarded,
         )
+        if guarded:
+            self._pool.guards = Guards(self._pool, self.word_size)
         self._pool.imports = Imports(self._pool)
 
     def import_memory(
@@ -200,6 +206,8 @@ class Backend(RegionSource):
         """Wait for every command on every known queue. Raises `KernelError` if one failed."""
         self._pool.prepare()
         self._pool.timeline.finish()
+        if self._pool.guards is not None:
+            self._pool.guards.finish()
         self._pool.catch_up()
 
     def trim(self) -> None:
@@ -211,8 +219,12 @@ class Backend(RegionSource):
 
         Memory that an array or an exported buffer still holds goes back when the last one does.
         """
-        self._pool.close()
-        self._pool.release_unpinned(True)
+        try:
+            if self._pool.guards is not None:
+                self._pool.guards.finish()
+        finally:
+            self._pool.close()
+            self._pool.release_unpinned(True)
 
     def __enter__(self) -> Self:
         return self

@@ -18,8 +18,8 @@ def open_backend(
     """Open the backend `name` on `allocator`, a name or an instance.
 
     `"auto"` takes the best backend that works with the allocator; a named one never falls back.
-    Every backend takes `allocator_options`, `limit`, `cache_limit`, `pool`, `require_zero_copy`
-    and `protected_mode`. `"opencl"` also takes `device` or `queue`.
+    Every backend takes `allocator_options`, `limit`, `cache_limit`, `pool`, `require_zero_copy`,
+    `debug` and `protected_mode`. `"opencl"` also takes `device` or `queue`.
     """
     if name != "auto":
         backend = registry.find_factory("backend", name)(allocator, **options)

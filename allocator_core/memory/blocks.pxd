@@ -40,6 +40,7 @@ cdef class BlockCache(Observed):
     cdef readonly bint closed
     cdef bint needs_drain, exact, dedicating
     cdef int shift
+    cdef Py_ssize_t guard_size
     cdef long long epoch, handed_out, borrow_below, newly_cached_bytes
     cdef list bins, returned, oversized
     cdef ClassSet filled

@@ -98,6 +98,7 @@ class BlockCache(Observed):
         self.newly_cached_bytes = 0  # what the bins have gained since they were last merged
         self.borrow_below = 0  # a miss borrows while fewer blocks than this are live
         self.epoch = self.handed_out = 0
+        self.guard_size = 0  # with debug=True, the room before and after each block
         self.exact = False  # memory is tight, so sizes aren't rounded up to their class
         self.needs_drain = self.closed = self.dedicating = False
 
@@ -208,7 +209,7 @@ class BlockCache(Observed):
         block.slab = slab
         block.span = span
         start = 0 if span is None else span.offset
-        padding = -(slab.address + start) & (alignment - 1)
+        padding = self.guard_size + (-(slab.address + start + self.guard_size) & (alignment - 1))
         block.offset = start + padding
         block.capacity = (slab.size if span is None else span.size) - padding
         block.size_class = self.class_of(size)

@@ -1,14 +1,12 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: language_level=3, annotation_typing=False, infer_types=True
 """Finds the user's line that led to a call."""
 
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import cython
 from cython.cimports.allocator_core.memory.python_api import code_of, current_frame
-
-UNKNOWN_LINE = ("<unknown>", 0, "")
 
 _LIBRARIES = frozenset({"allocator_core", "numpy", "pyopencl", "pytools"})
 _STANDARD_MODULES = sys.stdlib_module_names
@@ -17,13 +15,24 @@ _MOST_REMEMBERED = 4096
 _passed_over: dict[str, bool] = {}
 
 
+class Site(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}" if self.line else self.file
+
+
 def calling_line() -> tuple[str, int, str]:
     """File, line and function of the innermost frame that isn't a library's, or else the outermost.
 
     Runs no Python code, but makes frame objects, which may start the collector unless it is off.
     """
     if not current_frame():
-        return UNKNOWN_LINE
+        return "<unknown>", 0, ""
     frame = cython.cast(object, current_frame())
     while _is_library(frame) and frame.f_back is not None:
         frame = frame.f_back

@@ -37,6 +37,9 @@ _SYNC_END = 4
 class HostMemory:
     """`size` bytes at `address`, valid until `close`."""
 
+    lead = 0
+    """How many of them come before the descriptor's first byte. Only `debug=True` makes any."""
+
     def __init__(
         self,
         address: int,
@@ -120,20 +123,25 @@ def map_anonymous(size: int, alignment: int = PAGE) -> HostMemory:
     return HostMemory(address, size, lambda: _libc.munmap(base, length))
 
 
-def map_descriptor(descriptor: int, size: int, alignment: int = PAGE) -> HostMemory:
-    """Map a descriptor's first `size` bytes shared. It must stay open as long as the mapping."""
-    if alignment <= PAGE:
+def map_descriptor(descriptor: int, size: int, alignment: int = PAGE, lead: int = 0) -> HostMemory:
+    """Map a descriptor's first `size` bytes shared, after `lead` private ones.
+
+    It must stay open as long as the mapping.
+    """
+    if alignment <= PAGE and not lead:
         base = address = _map(0, size, _READ_WRITE, mmap.MAP_SHARED, descriptor)
         length = size
     else:
-        base, length, address = _reserve(size, alignment, 0)
+        base, length, address = _reserve(lead + size, alignment, _READ_WRITE if lead else 0)
         try:
-            _map(address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
+            _map(address + lead, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
         except BaseException:
             _libc.munmap(base, length)
             raise
     dma_buf = descriptor if is_dma_buf(descriptor) else None
-    return HostMemory(address, size, lambda: _libc.munmap(base, length), dma_buf)
+    memory = HostMemory(address, lead + size, lambda: _libc.munmap(base, length), dma_buf)
+    memory.lead = lead
+    return memory
 
 
 def map_read_only(descriptor: int, size: int) -> HostMemory:

@@ -99,6 +99,8 @@ class Claim:
                     timeline.report(0 if self.mode == "discard" else self.block.written)
                 for event in self.transfers:
                     timeline.is_done(event)
+                if self.pool.guards is not None:
+                    self.pool.guards.before_map(self.block)
                 self.block.slab.host.begin_access(self.mode)
                 self.is_ready = True
         return 0

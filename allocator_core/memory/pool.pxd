@@ -12,6 +12,7 @@ cdef class Pool(BlockCache):
     cdef public long long copied_bytes
     cdef public object imports
     cdef public object front
+    cdef public object guards
     cdef bint pooled, divisible, orphaned, unseen_work
     cdef long long merges, merges_counted_at, thrashing_below
     cdef object growth
@@ -27,6 +28,7 @@ cdef class Pool(BlockCache):
     @cython.locals(slab=Slab, span=Span)
     cdef Block _add_slab(self, object storage, Py_ssize_t size, Py_ssize_t alignment)
     cpdef prepare(self)
+    cdef int _admit(self) except -1
     @cython.locals(block=Block)
     cdef int drain(self) except -1
     @cython.locals(block=Block)

@@ -49,10 +49,14 @@ class Pool(BlockCache):
         cache_limit: int | None,
         pooled: bool,
         require_zero_copy: bool,
+        guarded: bool,
     ) -> None:
         by_descriptor = upstream.source in DESCRIPTOR_SOURCES
         BlockCache.__init__(self, timeline, PAGE if by_descriptor else alignment)
         self.upstream = upstream
+        self.guards: Any = None
+        if guarded:
+            self.guard_size, pooled, upstream.has_lead = PAGE, False, by_descriptor
         self.source = upstream.source
         self.view_alignment = view_alignment
         self.largest = largest
@@ -85,6 +89,12 @@ class Pool(BlockCache):
     def prepare(self) -> None:
         """Begin one of the backend's own calls."""
         if self.needs_drain:
+            self._admit()
+        if self.guards is not None:
+            self.guards.report()
+
+    def _admit(self) -> int:
+        if self.needs_drain:
             if self.orphaned:
                 raise BackendUnavailableError(
                     "this backend was opened before a fork, and its driver doesn't survive one. "
@@ -93,17 +103,21 @@ class Pool(BlockCache):
             if self.closed:
                 raise BackendUnavailableError("this backend is closed. Open another.")
             self.drain()
+        return 0
 
     def acquire(self, size: int, alignment: int, owner: Any) -> Block:
         """The miss path."""
-        self.prepare()
+        self._admit()
         block = self._reuse(size, alignment)
         if block is not None:
             return block
         self.refuse_impossible(size)
         with self.timeline.lock:
-            self.prepare()
-            return self._grow(size, alignment, owner)
+            self._admit()
+            block = self._grow(size, alignment, owner)
+            if self.guards is not None:
+                self.guards.add(block)
+            return block
 
     def _reuse(self, size: int, alignment: int) -> Block | None:
         block = self.take(size, alignment)
@@ -152,6 +166,8 @@ class Pool(BlockCache):
         if block is not None:
             return block
         padding = max(0, alignment - PAGE) if self.source == MemorySource.Malloc else 0
+        if self.guard_size:
+            padding = max(alignment, self.guard_size) + self.guard_size
         least = max(size, 1) + padding
         wanted = self._make_room(self.capacity_for(size) + padding, size)
         storage, refusal = self._request(least, wanted, alignment, owner)
@@ -282,6 +298,8 @@ class Pool(BlockCache):
                     self._take_back(block)
             if busy_elsewhere:
                 self.pending.append((self.timeline.mark_foreign_queues(), busy_elsewhere))
+            if self.guards is not None:
+                self.guards.collect(False)
             if self.idle_bytes > self.most_idle_bytes or self.idle_slabs > self.most_idle_slabs:
                 # Going below the bound spreads the cost of choosing over many frees.
                 self._evict(self.most_idle_bytes, self.most_idle_slabs * 3 // 4)
@@ -296,7 +314,7 @@ class Pool(BlockCache):
         slab = block.slab
         if block.epoch == self.epoch:
             self.recycle(block)
-        else:
+        elif self.guards is None or not self.guards.keep(block):
             # Another process may still use these bytes, so they are lost until the slab goes.
             slab.retired = True
             self.leave_slab(slab)
@@ -319,6 +337,8 @@ class Pool(BlockCache):
                     self._take_back(block)
         if self.timeline.events:
             self.timeline.poll()
+        if self.guards is not None:
+            self.guards.collect(wait)
         self._release_finished(wait)
         if self.imports is not None:
             self.imports.collect(wait)
@@ -392,6 +412,9 @@ class Pool(BlockCache):
                 call_unraisably(claim.end)
             self._flush_front()
             self.front = None
+            if self.guards is not None:
+                self.guards.end()
+                self.guards = None
             if self.observer is not None:
                 self.drain()
             observer = self.observer

@@ -225,9 +225,11 @@ class MemoryRegion:
                 end_device_access(self.pool, block)
             self.pool.timeline.settle(block.ticket)
             self.pool.timeline.report(block.written)
+            if self.pool.guards is not None:
+                self.pool.guards.before_export(block)
             if block.capacity > block.size:
                 memory.host.begin_access("rw")
-                memory.host.array(block.size, block.capacity - block.size).fill(0)
+                memory.host.array(block.offset + block.size, block.capacity - block.size).fill(0)
                 memory.host.end_access("rw")
             self.pool.imports.note_export(block)
             block.shared = True
@@ -310,6 +312,7 @@ class RegionSource:
             boundary = cython.cast(cython.Py_ssize_t, checked_alignment(alignment))
         block = None if pool.needs_drain else pool.take(count, boundary)
         if block is None:
+            pool.prepare()
             block = pool.acquire(count, max(boundary, pool.unit), self)
         show_in_tracemalloc(pool, block, count)
         return make_region(pool, self, block, 0, count)

@@ -44,7 +44,8 @@ class ImportRoutes:
         """Take on host memory or a descriptor, from the plugin or from a caller."""
         if memory.protected and not memory.host.address:
             return self._driver.import_protected(memory)
-        if memory.host.dma_buf is not None and (storage := self._driver.import_dma_buf(memory)):
+        whole_dma_buf = memory.host.dma_buf is not None and not memory.host.lead
+        if whole_dma_buf and (storage := self._driver.import_dma_buf(memory)):
             return storage
         if memory.read_only:
             return self._read_only(memory)
