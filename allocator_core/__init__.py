@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from allocator_core.backends.base import Backend
     from allocator_core.backends.opening import open_backend
     from allocator_core.diagnostics.trace import Trace
+    from allocator_core.diagnostics.trace_file import load_trace
     from allocator_core.diagnostics.tracer import Tracer
     from allocator_core.discovery import hookimpl
     from allocator_core.interop.numpy_arrays import use_for_numpy
@@ -51,6 +52,7 @@ _ON_DEMAND: dict[str, str] = {
     "hookimpl": ".discovery",
     "list_plugins": ".registry",
     "load_allocator": ".registry",
+    "load_trace": ".diagnostics.trace_file",
     "plan_offsets": ".tensors.planning",
     "pyopencl_allocator": ".interop.opencl_arrays",
     "use_for_numpy": ".interop.numpy_arrays",
@@ -98,6 +100,7 @@ __all__ = [
     "hookimpl",
     "list_plugins",
     "load_allocator",
+    "load_trace",
     "open_backend",
     "plan_offsets",
     "pyopencl_allocator",

@@ -2,7 +2,7 @@
 
 import typer
 
-from allocator_core.cli import check, demo, install_driver, listing, plan, run
+from allocator_core.cli import check, demo, install_driver, listing, plan, report, run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -18,6 +18,7 @@ app.command("install-driver")(install_driver.install_driver)
 app.command()(check.check)
 app.command()(plan.plan)
 app.command(context_settings=run.SETTINGS)(run.run)
+app.command()(report.report)
 
 
 def main() -> None:

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from allocator_core.diagnostics.files import PathLike
+from allocator_core.memory.call_site import Site
+
 Rows: TypeAlias = NDArray[Any]
 
 _LIFE = ("start", "end", "size", "site", "slab", "offset")
@@ -22,15 +25,8 @@ COLUMNS = {
 MOST_SITES = 50_000
 
 
-class Site(NamedTuple):
-    """A line of the user's program."""
-
-    file: str
-    line: int
-    function: str
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line} in {self.function}" if self.line else self.file
+def row_type(table: str) -> np.dtype[Any]:
+    return np.dtype([(column, np.int64) for column in COLUMNS[table]])
 
 
 class Usage(NamedTuple):
@@ -116,6 +112,24 @@ class Trace:
             for count, size, site, cause in self.tables["copy_totals"].tolist()
         ]
         return sorted(totals, key=lambda total: -total.bytes)
+
+    def save(self, path: PathLike) -> None:
+        """Write a file that `load_trace` and `allocator-core report` read."""
+        from allocator_core.diagnostics.trace_file import save_trace
+
+        save_trace(self, path)
+
+    def export_lifetimes(self, path: PathLike) -> None:
+        """Write every region's lifetime as the CSV file that `allocator-core plan` reads."""
+        from allocator_core.diagnostics.lifetimes import export_lifetimes
+
+        export_lifetimes(self, path)
+
+    def write_report(self, path: PathLike) -> None:
+        """Write one self-contained HTML page. Needs the `report` extra."""
+        from allocator_core.diagnostics.report import write_report
+
+        write_report(self, path)
 
     def rows_at(self, table: str, time_ns: int) -> Rows:
         """The rows of `"regions"` or `"slabs"` that were live at the peak's time or at the end."""

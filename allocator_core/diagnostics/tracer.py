@@ -7,8 +7,9 @@ import numpy as np
 
 from allocator_core.backends.base import Backend
 from allocator_core.diagnostics.recorder import Recorder
-from allocator_core.diagnostics.trace import COLUMNS, Site, Trace
+from allocator_core.diagnostics.trace import COLUMNS, Trace, row_type
 from allocator_core.memory.arguments import byte_count
+from allocator_core.memory.call_site import Site
 
 _MOST_HISTORY = 4_000_000
 
@@ -37,10 +38,7 @@ class Tracer:
         """What was recorded so far. Recording goes on."""
         self._pool.catch_up()
         contents = self._recorder.contents()
-        tables = {
-            name: np.frombuffer(contents[name], [(column, np.int64) for column in columns])
-            for name, columns in COLUMNS.items()
-        }
+        tables = {name: np.frombuffer(contents[name], row_type(name)) for name in COLUMNS}
         for name in ("regions", "slabs"):
             rows = tables[name]
             if len(rows) > self._history:

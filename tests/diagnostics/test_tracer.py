@@ -44,6 +44,29 @@ def test_memory_is_live_while_an_array_or_a_subregion_holds_it(host):
     assert tracer.snapshot().live_regions() == []
 
 
+def test_numpy_arrays_name_the_users_line(host):
+    with ac.use_for_numpy(host):
+        np.empty(100, np.uint8)  # leaves a spare, which the pool doesn't hand out itself
+        with ac.Tracer(host) as tracer:
+            _small, first = np.empty(100, np.uint8), this_line()
+            _large, second = np.linspace(0, 1, 10_000), this_line()
+            np.empty(100, np.uint8)
+    live = [(region.site[:2], region.size) for region in tracer.snapshot().live_regions()]
+    assert live == [((__file__, second), 80_000), ((__file__, first), 100)]
+
+
+def test_pyopencl_arrays_name_the_users_line(opencl):
+    import pyopencl.array
+
+    allocator = ac.pyopencl_allocator(opencl)
+    with ac.Tracer(opencl) as tracer:
+        x, first = pyopencl.array.zeros(opencl.queue, 100, "f4", allocator=allocator), this_line()
+        _y, second = 2 * x + x, this_line()
+        opencl.finish()
+    live = [(region.site[:2], region.size) for region in tracer.snapshot().live_regions()]
+    assert live == [((__file__, first), 400), ((__file__, second), 400)]
+
+
 def test_every_copy_has_its_line_and_cause(open_backend):
     backend = open_backend("opencl-cl_mem")
     region, add = backend.allocate(4 * KIB), kernel(backend, "add")

@@ -1,5 +1,6 @@
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import allocator_core as ac
@@ -29,6 +30,14 @@ def test_tracemalloc_sees_a_region_until_its_last_holder_goes(backend, traced):
     assert traced() == [(100, __file__)]
     del other
     assert traced() == []
+
+
+def test_a_numpy_array_is_left_to_numpy_and_a_pyopencl_array_is_not(open_backend, traced):
+    backend = open_backend("opencl", "aligned_malloc")
+    with ac.use_for_numpy(backend):
+        _array = np.empty(1000)
+    _buffer = ac.pyopencl_allocator(backend)(300)
+    assert traced() == [(300, __file__)]
 
 
 def test_close_takes_out_all_but_what_an_array_holds(open_backend, traced):

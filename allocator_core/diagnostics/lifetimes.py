@@ -1,0 +1,35 @@
+"""A trace as the CSV file that `allocator-core plan` reads."""
+
+import os
+
+import numpy as np
+
+from allocator_core.diagnostics.files import PathLike, encodable, replacing
+from allocator_core.diagnostics.trace import Trace
+from allocator_core.tensors.lifetime_csv import write_lifetimes
+from allocator_core.tensors.planning import MAX_BLOCKS
+
+
+def export_lifetimes(trace: Trace, path: PathLike) -> None:
+    regions = trace.tables["regions"]
+    allocated = sum(usage.regions for usage in trace.allocated_by_site())
+    if allocated > MAX_BLOCKS:
+        raise ValueError(
+            f"a plan takes at most {MAX_BLOCKS:,} blocks, and the trace has {allocated:,}. "
+            "Trace a shorter run."
+        )
+    if allocated > len(regions):
+        raise ValueError(
+            f"the trace kept {len(regions):,} of its {allocated:,} regions, so a plan would leave "
+            "some out. Raise history=."
+        )
+    # A step is an allocation, so a region lasts until the first one after its end.
+    starts = regions["start"]
+    ends = np.where(regions["end"] < 0, len(regions), np.searchsorted(starts, regions["end"]))
+    lines = [encodable(f"{os.path.basename(file)}:{line}") for file, line, _ in trace.sites]
+    lives = zip(regions["site"].tolist(), ends.tolist(), regions["size"].tolist(), strict=True)
+    with replacing(path) as draft:
+        write_lifetimes(
+            draft,
+            ((f"{lines[site]}#{n}", n, end, size) for n, (site, end, size) in enumerate(lives)),
+        )

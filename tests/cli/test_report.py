@@ -1,0 +1,57 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from allocator_core.cli import app
+
+pytest.importorskip("matplotlib")
+
+
+@pytest.fixture(autouse=True)
+def _folder_with_a_trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(Path(__file__).parents[1] / "diagnostics/data/version-1.trace", "run.trace")
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, arguments)
+
+
+def test_report_writes_a_page_and_a_file_that_plan_reads():
+    result = invoke("report", "run.trace", "--csv", "run.csv")
+    assert "peak             13.0 KiB" in result.output
+    assert "pipeline.py:2" in Path("run.html").read_text()
+    assert "lower bound  13288 bytes" in invoke("plan", "run.csv").output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["absent.trace"], "absent.trace: No such file"),
+        ([__file__], "not a trace"),
+        (["run.trace", "-o", "run.trace"], "is the trace itself"),
+        (["run.trace", "--csv", "run.trace"], "is the trace itself"),
+        (["run.trace", "--csv", "run.html"], "the page also goes to"),
+        (["run.trace", "-o", "absent/run.html"], "absent/run.html: No such file"),
+        (["run.trace", "-o", "."], "Is a directory"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_loses_nothing(arguments, cause):
+    before = Path("run.trace").read_bytes()
+    result = invoke("report", *arguments)
+    assert (result.exit_code, result.output.count("\n")) == (1, 1)
+    assert cause in result.output
+    assert [path.read_bytes() for path in Path().iterdir()] == [before]
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    import allocator_core.diagnostics
+
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    for name in ("plots", "report"):
+        monkeypatch.delitem(sys.modules, f"allocator_core.diagnostics.{name}", raising=False)
+        monkeypatch.delattr(allocator_core.diagnostics, name, raising=False)
+    assert "'report' extra" in invoke("report", "run.trace").output
