@@ -196,6 +196,10 @@ class Request:
             )
         obstacle = None
         overlaps = bool(self.book.make_way(None, start, stop))
+        if overlaps and self.pool.require_zero_copy:
+            # Whether this is refused mustn't depend on how soon a dropped import's kernel ends.
+            self.book.collect(True)
+            overlaps = bool(self.book.make_way(None, start, stop))
         if start % self.pool.view_alignment:
             obstacle = _misaligned("address", start, self.pool.view_alignment)
         elif overlaps:

@@ -197,6 +197,28 @@ def test_map_waits_for_a_kernel_on_an_overlapping_import(opencl):
     assert not right.zero_copy
 
 
+def test_require_zero_copy_waits_out_a_dropped_overlapping_import(open_backend):
+    backend, words = open_backend("opencl", require_zero_copy=True), placed(512)
+    fill = kernel(backend, "fill")
+    with held(backend.queue) as let_go:
+        fill((256,), backend.import_memory(words[:256]), 3)
+        soon(let_go)
+        right = backend.import_memory(words[128:])
+    assert right.zero_copy
+    with pytest.raises(ac.MemoryImportError, match="overlaps another import"):
+        backend.import_memory(words[:256])
+
+
+def test_exit_with_kernels_queued_on_dropped_imports():
+    run_python("""
+        backend = ac.open_backend("opencl")
+        add = kernel(backend, "add")
+        for past_page in (0, 4) * 4:
+            region = backend.import_memory(placed(MIB, past_page))
+            add((MIB,), region, region, 1)
+    """)
+
+
 def test_overlapping_imports_cannot_both_be_written_by_one_kernel(opencl):
     words = placed(512)
     two = opencl.kernel("kernel void two(global uint *a, global uint *b) { *b = 1; }", "two")
@@ -233,6 +255,22 @@ def test_backends_own_mapped_array_is_its_region(backend):
     assert read(region).tolist() == [0] * 128 + [1] * 128
     with pytest.raises(ac.MemoryImportError, match="backend's own"):
         backend.import_memory(data)
+
+
+@pytest.mark.parametrize(
+    "setup", ["opencl-aligned_malloc", "opencl-aligned_malloc-mapped", "host-aligned_malloc"]
+)
+def test_array_from_use_for_numpy_is_used_in_place(backend):
+    with ac.use_for_numpy(backend):
+        arrays = [np.zeros(1024, np.uint32) for _ in range(2)]
+    kernel(backend, "fill")((512,), backend.import_memory(arrays[1][512:]), 1)
+    assert (read(backend.import_memory(arrays[1])) == np.arange(1024) // 512).all()
+    assert not arrays[0].any()
+    assert backend.stats().copied_bytes == 0
+    region = backend.import_memory(arrays.pop())
+    backend.close()
+    arrays.clear()
+    assert (backend.stats().reserved_bytes, region.imported) == (0, True)
 
 
 def test_forked_child_leaves_its_parents_imports_alone():
