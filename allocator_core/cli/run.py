@@ -10,6 +10,7 @@ import typer
 
 import allocator_core as ac
 from allocator_core.cli.failure import fail
+from allocator_core.cli.report import report_at_exit
 
 # Whatever follows the script's name is the script's.
 SETTINGS = {"allow_interspersed_args": False}
@@ -19,6 +20,9 @@ def run(
     script: Annotated[Path, typer.Argument(help="A Python program.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Its own arguments.")] = None,
     allocator: Annotated[str | None, typer.Option(help="An installed Malloc allocator.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Trace the arrays, and write an HTML report here at exit.")
+    ] = None,
 ) -> None:
     """Run an unchanged program with its NumPy arrays on an allocator."""
     from allocator_core.interop.numpy_arrays import use_for_program
@@ -27,6 +31,8 @@ def run(
         fail(f"there is no file {script}")
     try:
         backend = ac.open_backend("host", allocator)
+        if report is not None:
+            report_at_exit(backend, report, script)
         use_for_program(backend)
     except (ac.AllocatorError, TypeError) as error:
         fail(error)

@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from allocator_core.diagnostics import MISSING_EXTRA
 from allocator_core.diagnostics.trace import Rows, Trace
 
 try:
-    import matplotlib as mpl
+    from matplotlib import style
     from matplotlib.axes import Axes
     from matplotlib.collections import PolyCollection
     from matplotlib.figure import Figure
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "the report needs matplotlib. Install allocator-core with its 'report' extra."
-    ) from error
+    raise ModuleNotFoundError(MISSING_EXTRA) from error
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 SITE_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
@@ -47,7 +46,7 @@ def bytes_over_time(trace: Trace) -> str:
         times = np.repeat(samples["time"], len(columns))
         return np.append(times, trace.duration_ns) / tick, np.append(values, values[-1]) / unit
 
-    with mpl.rc_context(_STYLE):
+    with style.context(_STYLE, after_reset=True):
         axes = _axes(3.0)
         times, reserved = steps("most_reserved", "reserved")
         axes.fill_between(times, reserved, step="post", color=_UNUSED, linewidth=0)
@@ -72,7 +71,7 @@ def slabs_at_peak(trace: Trace, slabs: Rows, colours: Mapping[int, str]) -> str:
             left, right, top, bottom = start / unit, stop / unit, row - 0.4, row + 0.4
             boxes.append([(left, top), (right, top), (right, bottom), (left, bottom)])
             fills.append(_UNUSED if site is None else colours.get(site, OTHER_SITES))
-    with mpl.rc_context(_STYLE):
+    with style.context(_STYLE, after_reset=True):
         axes = _axes(0.75 + 0.2 * len(slabs))
         axes.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0))
         axes.set(xlabel=unit_name, xlim=(0, widest / unit), ylim=(len(slabs) - 0.5, -0.5))

@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from allocator_core.cli import app
+from installing import COMMAND, run
 
 pytest.importorskip("matplotlib")
 
@@ -55,3 +56,27 @@ def test_the_missing_extra_is_named(monkeypatch):
         monkeypatch.delitem(sys.modules, f"allocator_core.diagnostics.{name}", raising=False)
         monkeypatch.delattr(allocator_core.diagnostics, name, raising=False)
     assert "'report' extra" in invoke("report", "run.trace").output
+
+
+def test_run_reports_on_a_program_however_it_ends(tmp_path):
+    Path("matplotlib.py").write_text("raise SystemExit('shadowed')")
+    Path("app.py").write_text(
+        "import os, sys, numpy as np\n"
+        "kept = np.ones(3 << 20, 'u1')\n"
+        "if not os.fork(): sys.exit()\n"
+        "os.wait(); os.chdir('/'); print('done'); sys.exit(3)\n"
+    )
+    done = run(COMMAND, "run", "--report", tmp_path / "app.html", tmp_path / "app.py")
+    assert (done.returncode, done.stdout) == (3, "done\n")
+    assert done.stderr.count("live at the end  3.0 MiB") == 1
+    assert "app.py:2 in" in Path("app.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"), [("app.py", "program itself"), ("no/a.html", "folder"), (".", "folder")]
+)
+def test_run_refuses_a_bad_report_before_it_starts(output, cause):
+    Path("app.py").write_text("print('started')")
+    result = invoke("run", "--report", output, "app.py")
+    assert (result.exit_code, result.output.count("\n")) == (1, 1)
+    assert cause in result.output
