@@ -66,6 +66,12 @@ def size_rows() -> Iterator[Row]:
         with ac.open_backend("host") as backend:
             for code in ("x * 2 + x", "np.empty(n)", "np.zeros(n)"):
                 yield against_numpy(f"`{code}`, {format_bytes(count * 8)}", backend, code, count)
+    with ac.open_backend("host") as backend:
+        for work, code in (
+            ("1,000 sizes up to 8 KiB in turn", "for k in range(1000): x[:k] * 2"),
+            ("10,000 live arrays of 800 B", "[x[:100] * 2 for _ in range(10_000)]"),
+        ):
+            yield against_numpy(work, backend, code, 200_000)
 
 
 def pyopencl_rows() -> Iterator[Row]:
@@ -84,7 +90,7 @@ def pyopencl_rows() -> Iterator[Row]:
         return loop
 
     for name in ("aligned_malloc", "cl_mem"):
-        for count in (10_000, 300_000, 1 << 20):
+        for count in (10_000, 100_000, 300_000, 1 << 20):
             with ac.open_backend("opencl", name) as backend:
                 pool = MemoryPool(ImmediateAllocator(backend.queue))
                 ours = prepared(backend.queue, ac.pyopencl_allocator(backend), count)

@@ -8,7 +8,7 @@ from allocator_core.memory.blocks cimport Block
 from allocator_core.memory.mapping cimport make_pin
 from allocator_core.memory.pool cimport Pool
 
-cdef size_t _CACHED_BY_NUMPY, _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC
+cdef size_t _CACHED_BY_NUMPY, _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC, _LARGEST_SPARE
 cdef PyDataMemAllocator *_numpy
 
 cdef enum:

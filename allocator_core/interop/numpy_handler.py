@@ -42,6 +42,7 @@ _CACHED_BY_NUMPY = 1024
 # From the first size glibc's calloc is lazy on new memory, and from the second on any.
 _MAPPED_BY_MALLOC = 128 << 10
 _ALWAYS_MAPPED_BY_MALLOC = 32 << 20
+_LARGEST_SPARE = 1 << 20
 
 PyArray_ImportNumPyAPI()
 _numpy = cython.address(
@@ -74,7 +75,7 @@ class Handler:
         self.has_device = backend.name != "host"
         self.may_drop_pages = False
         room = cython.cast(cython.size_t, self.pool.most_idle_bytes // (_SHELVES * _SHELF_DEPTH))
-        self.largest_spare = min(_MAPPED_BY_MALLOC - 1, room) if self.pool.pooled else 0
+        self.largest_spare = min(_LARGEST_SPARE, room) if self.pool.pooled else 0
         strcpy(self.callbacks.name, b"allocator_core")
         self.callbacks.version = 1
         self.callbacks.allocator.ctx = cython.cast(cython.p_void, self)
@@ -204,12 +205,14 @@ class Handler:
         if size < _MAPPED_BY_MALLOC:
             memset(cython.cast(cython.p_void, address), 0, size)
             return
-        with cython.nogil:
-            if size >= _ALWAYS_MAPPED_BY_MALLOC:
-                lazy = self.may_drop_pages or not is_resident(address + size // 2)
-            else:
-                lazy = not recycled and not is_resident(address + size // 2)
-            if not (lazy and zero_lazily(address, size)):
+        if size >= _ALWAYS_MAPPED_BY_MALLOC:
+            lazy = self.may_drop_pages or not is_resident(address + size // 2)
+        else:
+            # Clearing pages that are there is cheaper than faulting them in again.
+            lazy = not (recycled and is_resident(address)) and not is_resident(address + size // 2)
+        # With the GIL, as the pool may otherwise cut off the block's spare capacity meanwhile.
+        if not (lazy and zero_lazily(address, size, block.capacity)):
+            with cython.nogil:
                 memset(cython.cast(cython.p_void, address), 0, size)
 
     def reallocate(self, data: Pointer, size: int) -> Pointer:
@@ -239,9 +242,10 @@ class Handler:
         if held <= self.largest_spare and self._may_use_shelves():
             shelf = self._shelf_for(held)
             if shelf.size != held:
+                # Only a size that recurs is shelved. Others do better on the pool's warm blocks.
                 self._empty(shelf)
                 shelf.size = held
-            if shelf.count < _SHELF_DEPTH:
+            elif shelf.count < _SHELF_DEPTH:
                 shelf.spares[shelf.count] = data
                 shelf.count += 1
                 self._count(held, -1)

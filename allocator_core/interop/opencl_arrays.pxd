@@ -10,6 +10,7 @@ cdef class ArrayAllocator:
     cdef object allocate, export, queue
     cdef Pool pool
     cdef bint staggers
+    cdef dict turns
 
     @cython.locals(region=MemoryRegion)
     cdef MemoryRegion _staggered(self, Py_ssize_t size)

@@ -15,7 +15,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.region import MemoryRegion
 
 _CACHE_WAY = 4096
-_LEAST_STAGGERED = 64 << 10
+_LEAST_STAGGERED = 16 << 10
+_MOST_REMEMBERED = 4096
 
 
 def pyopencl_allocator(
@@ -44,6 +45,7 @@ class ArrayAllocator:
         self.queue = backend.queue
         self.pool = backend._pool
         self.staggers = staggers and self.pool.pooled
+        self.turns: dict[int, int] = {}
 
     def __call__(self, size: int) -> cl.Buffer:
         if self.staggers and _LEAST_STAGGERED <= size <= self.pool.largest - _CACHE_WAY:
@@ -54,13 +56,15 @@ class ArrayAllocator:
         """Start each block's array at another place in the slack of its size class.
 
         pyopencl's kernels stride by a power of two, so on a CPU operands that start alike fight
-        for one cache set, and take up to twice as long.
+        for one cache set, and take several times as long.
         """
         unit, capacity = self.pool.unit, self.pool.capacity_for(size + 1)
-        # An odd count, as blocks tend to lie a power of two apart.
-        places = min(capacity - size, _CACHE_WAY - unit) // unit
-        places += 1 - places % 2
+        places = 1 + min(capacity - size, _CACHE_WAY - unit) // unit
         region = self.allocate(size + (places - 1) * unit)
-        position = (region.block.slab.address + region.block.offset) // capacity
-        region.start, region.size = position % places * unit, size
+        if len(self.turns) >= _MOST_REMEMBERED:
+            self.turns.clear()
+        # A block keeps its place, so that its sub-buffer is made only once.
+        address = region.block.slab.address + region.block.offset
+        turn = self.turns.setdefault(address, len(self.turns))
+        region.start, region.size = turn % places * unit, size
         return region

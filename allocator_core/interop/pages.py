@@ -16,10 +16,10 @@ def is_resident(address: int) -> bool:
     return bool(state & 1)
 
 
-def zero_lazily(start: int, size: int) -> bool:
-    """Zero `size` bytes by dropping their pages. False where the memory doesn't allow that."""
+def zero_lazily(start: int, size: int, capacity: int) -> bool:
+    """Zero `size` of `capacity` bytes by dropping pages. False where the memory forbids that."""
     first = (start + _page_mask) & ~_page_mask
-    last = (start + size) & ~_page_mask
+    last = min(start + size + _page_mask, start + capacity) & ~_page_mask
     pages = cython.cast(cython.p_void, first)
     # Only private anonymous pages come back as zeros, and MADV_FREE refuses every other kind.
     if madvise(pages, last - first, MADV_FREE) or madvise(pages, last - first, MADV_DONTNEED):
