@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from allocator_core.memory.region import MemoryRegion
 from allocator_core.tensors.geometry import ShapeLike
-from allocator_core.tensors.info import DataType, TensorInfo, dense_info
+from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.planning import (
     Plan,
     Strategy,
@@ -52,7 +52,7 @@ class MemoryGroup:
         lifetime: tuple[SupportsIndex, SupportsIndex],
     ) -> None:
         """Add a tensor that is in use over the half-open steps `lifetime = (lower, upper)`."""
-        info = _info(shape, dtype)
+        info = info_from(shape, dtype)
         try:
             first, last = lifetime
         except (TypeError, ValueError) as error:
@@ -68,7 +68,7 @@ class MemoryGroup:
         dtype: DataType | DTypeLike | None = None,
     ) -> None:
         """Add a tensor that is in use from now until `end(name)`, or to the last if never ended."""
-        self._add(name, _info(shape, dtype), len(self._infos), is_managed=True)
+        self._add(name, info_from(shape, dtype), len(self._infos), is_managed=True)
 
     def end(self, name: Hashable) -> None:
         """End a managed tensor's life: those managed from now on may take its bytes."""
@@ -114,11 +114,3 @@ class MemoryGroup:
         self._lower[name] = lower
         self._is_managed = is_managed
         self._plan = None
-
-
-def _info(shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None) -> TensorInfo:
-    if isinstance(shape, TensorInfo) and dtype is None:
-        return shape
-    if isinstance(shape, TensorInfo) or dtype is None:
-        raise TypeError("give a shape and a dtype, or a TensorInfo alone")
-    return dense_info(shape, dtype)

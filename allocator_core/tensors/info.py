@@ -13,7 +13,7 @@ from allocator_core.tensors.data_types import DataLayout, DataType, data_type_of
 from allocator_core.tensors.geometry import NO_PADDING, Extents, Padding, ShapeLike
 from allocator_core.tensors.quantisation import Scale, checked_quantisation
 
-__all__ = ["DataLayout", "DataType", "TensorInfo", "dense_info"]
+__all__ = ["DataLayout", "DataType", "TensorInfo", "dense_info", "info_from"]
 
 
 class TensorInfo:
@@ -170,3 +170,11 @@ def dense_info(shape: ShapeLike, dtype: DataType | DTypeLike) -> TensorInfo:
             _dense.clear()
         _dense[key] = info
     return info
+
+
+def info_from(shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None) -> TensorInfo:
+    if isinstance(shape, TensorInfo) and dtype is None:
+        return shape
+    if isinstance(shape, TensorInfo) or dtype is None:
+        raise TypeError("give a shape and a dtype, or a TensorInfo alone")
+    return dense_info(shape, dtype)
