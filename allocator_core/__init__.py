@@ -14,6 +14,7 @@ from allocator_core.errors import (
     OutOfMemoryError,
     PluginError,
     RegionFreedError,
+    SharingError,
 )
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from allocator_core.memory.storage import Memory, Storage
     from allocator_core.memory.timeline import Timeline
     from allocator_core.registry import list_plugins, load_allocator
+    from allocator_core.sharing.channel import Channel
+    from allocator_core.sharing.transfer import receive, send
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
     from allocator_core.tensors.planning import Plan, plan_offsets
     from allocator_core.tensors.tensor import Tensor
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 # These names load on first use: a plugin's module, for one, needs none of them but `hookimpl`.
 _ON_DEMAND: dict[str, str] = {
     "Backend": ".backends.base",
+    "Channel": ".sharing.channel",
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
     "Plan": ".tensors.planning",
@@ -57,6 +61,8 @@ _ON_DEMAND: dict[str, str] = {
     "pyopencl_allocator": ".interop.opencl_arrays",
     "use_for_numpy": ".interop.numpy_arrays",
     "open_backend": ".backends.opening",
+    "receive": ".sharing.transfer",
+    "send": ".sharing.transfer",
 }
 
 if not TYPE_CHECKING:
@@ -76,6 +82,7 @@ __all__ = [
     "AllocatorError",
     "Backend",
     "BackendUnavailableError",
+    "Channel",
     "DataLayout",
     "DataType",
     "Handle",
@@ -91,6 +98,7 @@ __all__ = [
     "Plan",
     "PluginError",
     "RegionFreedError",
+    "SharingError",
     "Storage",
     "Tensor",
     "TensorInfo",
@@ -104,5 +112,7 @@ __all__ = [
     "open_backend",
     "plan_offsets",
     "pyopencl_allocator",
+    "receive",
+    "send",
     "use_for_numpy",
 ]

@@ -37,6 +37,10 @@ class MemoryCorruptionError(AllocatorError):
     """With `debug=True`: something wrote outside a region, or to one that was freed."""
 
 
+class SharingError(AllocatorError):
+    """Memory can't pass between processes as asked, or the other side failed."""
+
+
 def format_bytes(count: int) -> str:
     """Spell a byte count for a message: `512 B`, `80.0 MiB`."""
     if count < 1024:

@@ -1,0 +1,1 @@
+"""Tensors between processes: one at a time, through a channel, or pickled."""

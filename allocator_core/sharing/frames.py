@@ -1,0 +1,196 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Lends a channel's slots out as tensors, and notices when each is no longer in use."""
+
+from __future__ import annotations
+
+import _thread
+import time
+from typing import TYPE_CHECKING, Any
+
+import cython
+from cython.cimports.allocator_core.sharing.layout import NEXT
+
+from allocator_core.memory.unraisable import call_unraisably
+from allocator_core.sharing.waiting import TimedOutError, deadline_after
+from allocator_core.tensors.info import TensorInfo
+from allocator_core.tensors.tensor import Tensor
+
+if not cython.compiled:  # the .pxd imports these
+    from allocator_core.memory.blocks import Block
+    from allocator_core.memory.coherence import catch_up_with_owner, end_device_access
+    from allocator_core.memory.mapping import Claim
+    from allocator_core.memory.region import MemoryRegion, make_region
+    from allocator_core.sharing.regions import finish_writes, may_be_busy
+    from allocator_core.sharing.ring import End, ReadingEnd, WritingEnd
+
+_NEVER = cython.declare(cython.double, 1e18)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
+
+
+class Frame(Tensor):
+    """A tensor on one of a channel's slots."""
+
+    __slots__ = ("missed", "number")
+
+    number: int | None
+    """How many frames were published before it. None until it is published."""
+    missed: int
+    """How many frames this reader skipped just before it."""
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Hold:
+    """A frame's lease: its region, subregions, arrays and exported buffers all refer to it."""
+
+    if TYPE_CHECKING:
+        slots: Slots
+        slot: int
+
+    def wait(self) -> None:
+        """`free` needn't wait for kernels, as the slot stays held until they end."""
+
+    def __dealloc__(self) -> None:
+        if self.slots is not None:
+            self.slots.let_go(self.slot)
+
+
+@cython.no_gc
+@cython.cclass
+class Slots:
+    """One end's regions. They last as long as the channel or any of its frames."""
+
+    def __init__(self, end: End, info: TensorInfo, regions: list[MemoryRegion]) -> None:
+        self.end = end
+        self.info = info
+        self.regions = regions
+        self.guards: list[Any] = [None] * len(regions)
+        self.lingering: list[int] = []  # dropped, with commands that may not be over
+        self.has_watcher = False
+
+    def borrow(self, timeout: float | None) -> Frame:
+        end = cython.cast(WritingEnd, self.end)
+        end.require_open()
+        deadline = _NEVER if timeout is None else deadline_after(timeout)
+        while (slot := end.claim()) < 0:
+            self._wait(deadline, "no slot came free")
+        guard = self.guards[slot]
+        if guard is not None:
+            self.guards[slot] = None
+            guard.block.claims.remove(guard)
+        frame = self._lend(slot, False)
+        frame.number, frame.missed = None, 0
+        return frame
+
+    def publish(self, frame: Frame) -> None:
+        end = cython.cast(WritingEnd, self.end)
+        end.require_open()
+        if not isinstance(frame, Frame):
+            raise TypeError(f"publish takes a frame from borrow(), not {frame!r}")
+        region = frame.region
+        block = region.require_live()
+        hold = region.lease
+        if hold.slots is not self:
+            raise ValueError("this frame wasn't borrowed from this channel")
+        region.unmap()
+        finish_writes(region)
+        # Another thread may have come first while that waited.
+        end.require_open()
+        region.require_live()
+        # The slot, its import if it is one, and the frame are holders. Any more are sub-tensors.
+        whole = self.regions[hold.slot]
+        if block.holders - block.pins > 2 + (whole.lease is not None):
+            self._guard(hold.slot, block)
+        region.block = None
+        number = end.publish(hold.slot)
+        region.pool.drop(block)
+        region.claim = region.lease = region._backend = None
+        frame.number = number - 1
+
+    def receive(self, timeout: float | None) -> Frame:
+        end = cython.cast(ReadingEnd, self.end)
+        end.require_open()
+        deadline = _NEVER if timeout is None else deadline_after(timeout)
+        while True:
+            before = end.cursor
+            slot = end.take()
+            if slot >= 0:
+                break
+            self._wait(deadline, "no frame came")
+        number = end.cursor - 1
+        frame = self._lend(slot, True)
+        frame.number, frame.missed = number, number - before
+        return frame
+
+    def _wait(self, deadline: float, failure: str) -> int:
+        if not self.end.wait(NEXT, 0, deadline):
+            held = int(self.end.held).bit_count()
+            raise TimedOutError(
+                f"{failure} in the time allowed. This end holds {held} of {self.end.slots} slots."
+            )
+        return self.end.require_open()
+
+    def _lend(self, slot: int, read_only: bool) -> Frame:
+        hold = Hold.__new__(Hold)
+        hold.slots, hold.slot = self, slot
+        whole = self.regions[slot]
+        block = whole.require_live()
+        block.holders += 1
+        region = make_region(whole.pool, whole._backend, block, whole.start, whole.size)
+        region.read_only, region.lease = read_only, hold
+        frame = Frame.__new__(Frame)
+        frame.info, frame.region, frame.parent = self.info, region, None
+        return frame
+
+    def _guard(self, slot: int, block: Block) -> int:
+        """Stand in for the readers' mappings, so that a leftover sub-tensor can't write."""
+        guard = Claim.__new__(Claim)
+        guard.block, guard.stop, guard.transfers = block, block.size, []
+        guard.mode = "r, by the channel's readers"
+        if block.claims is None:
+            block.claims = []
+        block.claims.append(guard)
+        self.guards[slot] = guard
+        return 0
+
+    def let_go(self, slot: int) -> int:
+        """A finaliser's call, which mustn't reach the driver."""
+        region = self.regions[slot]
+        if region.pool.closed or self.end.inherited or not may_be_busy(region):
+            self.end.release(slot)
+            return 0
+        self.lingering.append(slot)
+        if not self.has_watcher:
+            # The owner may be waiting for this very slot. `threading` takes locks that it may hold.
+            _thread.start_new_thread(self._watch, ())
+            self.has_watcher = True
+        return 0
+
+    def _watch(self) -> None:
+        # Polling, because a thread inside the driver at exit would abort the process.
+        pause = _FIRST_PAUSE
+        while self.lingering:
+            time.sleep(pause)
+            pause = min(pause + pause / 4, _LONGEST_PAUSE)
+            call_unraisably(self._release_finished)
+        self.has_watcher = False
+
+    def _release_finished(self) -> None:
+        for slot in list(self.lingering):
+            region = self.regions[slot]
+            pool = region.pool
+            block = region.block
+            with pool.timeline.lock:
+                if block.exposed and not pool.closed:
+                    catch_up_with_owner(pool, block)
+                    block.exposed = False
+                    if block.slab.bracketed:
+                        end_device_access(pool, block)
+                if pool.timeline.reached(block.ticket):
+                    self.lingering.remove(slot)
+                    self.end.release(slot)
+
+
+def is_in_channel(region: MemoryRegion) -> bool:
+    return isinstance(region.lease, Hold)

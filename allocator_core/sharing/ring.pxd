@@ -1,0 +1,64 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from allocator_core.sharing.layout cimport Board, Goal, Presence, Seat
+
+cdef double now() noexcept
+cdef uint64_t bit(int slot) noexcept
+
+@cython.final
+cdef class Post:
+    cdef object memory
+    cdef Presence *page
+    cdef readonly int descriptor, bell
+    cdef void wake(self) noexcept
+    cdef bint ran_on(self, uint64_t core) noexcept
+
+cdef class End:
+    cdef Post own
+    cdef object turn, link, __weakref__
+    cdef int slots, link_descriptor, spins_to_skip, failed_spins
+    cdef uint64_t held
+    cdef bint watched, sleeping, link_broken
+    cdef readonly bint closed, inherited
+
+    cdef bint ready(self, Goal goal, Py_ssize_t count) noexcept
+    cdef void release(self, int slot) noexcept
+    cdef bint has_peer_on(self, uint64_t core) noexcept
+    cdef int require_open(self) except -1
+    @cython.locals(stop=double, core=uint64_t, crowded=bint)
+    cdef bint _spin(self, Goal goal, Py_ssize_t count) noexcept
+    cdef bint wait(self, Goal goal, Py_ssize_t count, double deadline) except -1
+    cdef bint _sleep(self, Goal goal, Py_ssize_t count, double deadline) except -1
+    cdef void announce_sleep(self, bint asleep) noexcept
+    cdef void refresh(self) noexcept
+
+@cython.final
+cdef class WritingEnd(End):
+    cdef Board *board
+    cdef readonly list readers
+    cdef bint skips
+
+    @cython.locals(slowest=uint64_t, taken=uint64_t, number=uint64_t,
+                   slot=int, best=int, oldest=int)
+    cdef int _choose(self) noexcept
+    @cython.locals(reader=Post, taken=uint64_t)
+    cdef uint64_t _held_by_readers(self) noexcept
+    @cython.locals(reader=Post, slowest=uint64_t)
+    cdef uint64_t _slowest(self) noexcept
+    @cython.locals(slot=int, number=uint64_t)
+    cdef int claim(self) noexcept
+    @cython.locals(number=uint64_t)
+    cdef uint64_t publish(self, int slot) noexcept
+    @cython.locals(reader=Post)
+    cdef void _wake_readers(self) noexcept
+
+@cython.final
+cdef class ReadingEnd(End):
+    cdef Post writer
+    cdef Board *board
+    cdef Seat *seat
+    cdef uint64_t cursor
+
+    @cython.locals(slot=int, chosen=int, number=uint64_t, wanted=uint64_t)
+    cdef int take(self) except -2

@@ -1,0 +1,88 @@
+"""`send` and `receive`: one tensor or region over a Unix socket."""
+
+import contextlib
+import socket
+import weakref
+from typing import Any
+
+from allocator_core.backends.base import Backend
+from allocator_core.errors import SharingError
+from allocator_core.memory.region import MemoryRegion
+from allocator_core.sharing import seals
+from allocator_core.sharing.description import describe, understand
+from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
+from allocator_core.sharing.regions import keep_out_of_cache
+from allocator_core.sharing.waiting import deadline_after
+from allocator_core.sharing.wire import Connection, Kind, Message, Wire
+
+# A receiver keeps memory mapped for next time only once it is known to be sent more than once.
+_sent: weakref.WeakSet[MemoryRegion] = weakref.WeakSet()
+
+
+def send(
+    connection: Connection, tensor: Item, *, read_only: bool = False, timeout: float | None = None
+) -> None:
+    """Share a tensor or a region over a Unix socket or a duplex `multiprocessing` pipe.
+
+    Waits for the commands that use it. Memory with no descriptor of its own goes by one counted
+    copy. `read_only=True` has the kernel forbid writing by every receiver from now on, and raises
+    `SharingError` where it can't.
+    """
+    deadline = _deadline(connection, timeout)
+    parcel = Parcel(tensor)
+    description = b"" if parcel.info is None else describe(parcel.info)
+    kind = Kind.REGION if parcel.info is None else Kind.TENSOR
+    with Wire(connection) as wire, contextlib.ExitStack() as cleanup:
+        descriptor = parcel.descriptor()
+        is_repeat = descriptor is not None and parcel.region in _sent
+        if descriptor is not None:
+            _sent.add(parcel.region)
+        elif parcel.size:
+            with parcel.contents("to send it, as it has no descriptor of its own") as contents:
+                descriptor = cleanup.enter_context(seals.new_memfd(parcel.size, contents))
+        if descriptor is not None and read_only and not seals.forbid_writing(descriptor):
+            raise SharingError(
+                "the kernel can't make this memory read-only for a receiver: it is a dma-buf, or "
+                "a memfd that takes no seals. Send a copy in 'memfd' memory, or drop read_only."
+            )
+        descriptors = [] if descriptor is None else [descriptor]
+        wire.write(Message(kind, parcel.size, description, descriptors, is_repeat), deadline)
+
+
+def receive(connection: Connection, backend: Backend, *, timeout: float | None = None) -> Any:
+    """The next tensor or region that `send` sent, as one of `backend`'s.
+
+    Raises `EOFError` once the sender has closed, and `TimeoutError` after `timeout` seconds, which
+    default to a socket's own. Both are also `AllocatorError`, as is the error for a bad message.
+    """
+    require_backend(backend)
+    with Wire(connection) as wire:
+        message = wire.read(_deadline(connection, timeout))
+        if message.kind not in (Kind.REGION, Kind.TENSOR):
+            raise SharingError(f"a message of kind {message.kind} is no tensor and no region.")
+        info = understand(message.description) if message.kind == Kind.TENSOR else None
+        needed = message.size if info is None else info.nbytes
+        if message.size != needed or len(message.descriptors) != min(needed, 1):
+            raise SharingError(
+                f"the message describes {needed} bytes, and brings {message.size} in "
+                f"{len(message.descriptors)} descriptors."
+            )
+        if not message.size:
+            return as_item(backend.allocate(0), info)
+        region = import_arrival(backend, message.descriptors[0], message.size)
+    if not message.is_repeat:
+        keep_out_of_cache(region)
+    return as_item(region, info)
+
+
+def require_backend(backend: Backend) -> None:
+    """Checked first, so that no message is lost to a slip."""
+    if not isinstance(backend, Backend):
+        raise TypeError(f"backend must come from open_backend, not be {backend!r}")
+    backend._pool.prepare()
+
+
+def _deadline(connection: Connection, timeout: float | None) -> float:
+    if timeout is None and isinstance(connection, socket.socket):
+        timeout = connection.gettimeout()
+    return deadline_after(timeout)

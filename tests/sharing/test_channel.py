@@ -1,0 +1,489 @@
+import asyncio
+import os
+import select
+import signal
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import allocator_core as ac
+from allocator_core.sharing.rendezvous import address_of
+from sharing.peers import can_be_written, full_descriptor_table, peer
+from support import Ledger, held, kernel, open_descriptors, read, run_python, soon, write
+
+WORDS = 1024
+
+
+@pytest.fixture
+def ends(name, open_backend):
+    """Makes a writer and its readers, each on a backend of its own."""
+    opened = []
+
+    def make(readers=1, reader_backend=None, **options):
+        backend = open_backend("host-memfd")
+        opened.append(ac.Channel.create(name, backend, WORDS, np.uint32, **options))
+        for _ in range(readers):
+            opened.append(ac.Channel.open(name, reader_backend or open_backend("host")))
+        return list(opened)
+
+    yield make
+    for end in opened:
+        end.close()
+
+
+def put(writer, *values, timeout=5):
+    for value in values:
+        frame = writer.borrow(timeout)
+        write(frame, value)
+        writer.publish(frame)
+
+
+def is_full(writer):
+    try:
+        writer.borrow(0)
+    except TimeoutError:
+        return True
+    return False
+
+
+def is_readable(end, timeout=0):
+    return bool(select.select([end], [], [], timeout)[0])
+
+
+def test_every_reader_gets_every_frame_and_a_clean_end(ends):
+    writer, *readers = ends(2)
+    put(writer, 10, 11, 12)
+    writer.close()
+    for reader in readers:
+        frames = [(frame.number, frame.missed, read(frame)[-1]) for frame in reader]
+        assert frames == [(0, 0, 10), (1, 0, 11), (2, 0, 12)]
+        with pytest.raises(EOFError):
+            reader.receive()
+
+
+def test_frames_go_from_kernel_to_kernel(name, setup, open_backend):
+    source, sink = open_backend(setup), open_backend(setup)
+    fill, add, result = kernel(source, "fill"), kernel(sink, "add"), sink.allocate(4 * WORDS)
+    with (
+        ac.Channel.create(name, source, WORDS, np.uint32, slots=2) as writer,
+        ac.Channel.open(name, sink) as reader,
+    ):
+        for value in range(6):
+            frame = writer.borrow(5)
+            fill(WORDS, frame, value)
+            writer.publish(frame)
+            add(WORDS, reader.receive(5), result, 100)
+            assert (read(result) == value + 100).all()
+    if setup in ("host-memfd", "host-aligned_malloc", "opencl-memfd"):
+        assert source.stats().copied_bytes == sink.stats().copied_bytes == 0
+
+
+def test_publishing_waits_for_the_writers_kernel(name, open_backend, host):
+    backend = open_backend("opencl-memfd")
+    fill = kernel(backend, "fill")
+    with (
+        ac.Channel.create(name, backend, WORDS, np.uint32) as writer,
+        ac.Channel.open(name, host) as reader,
+        held(backend.queue) as let_go,
+    ):
+        frame = writer.borrow()
+        fill(WORDS, frame, 7)
+        soon(let_go)
+        writer.publish(frame)
+        assert (read(reader.receive()) == 7).all()
+
+
+def slice_of(frame):
+    with frame.map("r") as words:
+        return words[3:5]
+
+
+@pytest.mark.parametrize("when_full", ["block", "skip"])
+@pytest.mark.parametrize(
+    "keep", [lambda frame: frame, slice_of, lambda frame: frame.subtensor(2, 3)]
+)
+def test_whatever_is_kept_of_a_frame_holds_its_slot(ends, keep, when_full):
+    writer, reader = ends(slots=2, when_full=when_full)
+    put(writer, 1, 2)
+    kept = [keep(reader.receive()), keep(reader.receive())]
+    assert is_full(writer)
+    reader.close()
+    assert is_full(writer)
+    del kept[0]
+    put(writer, 3, 4, 5)
+    assert (kept[0] if keep is slice_of else kept[0].numpy())[0] == 2
+
+
+@pytest.mark.parametrize("by", ["kernel", "own queue"])
+def test_a_queued_command_holds_the_slot_until_it_ends(ends, open_backend, by):
+    import pyopencl as cl
+
+    backend = open_backend("opencl-memfd")
+    writer, reader = ends(reader_backend=backend, slots=2)
+    add, result = kernel(backend, "add"), backend.allocate(4 * WORDS)
+    queue = backend.queue if by == "kernel" else cl.CommandQueue(backend.context)
+    put(writer, 1, 2)
+    with held(queue):
+        frame = reader.receive()
+        if by == "kernel":
+            add(WORDS, frame, result, 0)
+        else:
+            cl.enqueue_copy(queue, result.cl_buffer(queue), frame.region.cl_buffer(queue))
+        frame.free()
+        with pytest.raises(TimeoutError):
+            writer.borrow(0.05)
+    put(writer, 3)  # The reader makes no further call.
+    assert (read(result) == 1).all()
+
+
+def test_a_slow_reader_skips_to_the_newest_and_is_told(ends):
+    writer, slow, quick = ends(2, slots=4, when_full="skip")
+    put(writer, 0)
+    kept = slow.receive()
+    assert quick.receive().number == 0
+    for value in range(1, 20):
+        put(writer, value, timeout=0)
+        assert quick.receive().missed == 0
+    frame = slow.receive()
+    assert (frame.number, frame.missed, read(frame)[0], read(kept)[0]) == (19, 18, 19, 0)
+
+
+def test_the_last_frame_is_never_skipped(ends):
+    writer, reader = ends(slots=2, when_full="skip")
+    put(writer, 1, 2, 3)
+    write(writer.borrow(), 99)
+    writer.close()
+    assert [read(frame)[0] for frame in reader] == [3]
+
+
+def test_a_reader_starts_where_it_joins(ends, name, host):
+    (writer,) = ends(0, slots=2)
+    put(writer, *range(5), timeout=0)
+    with pytest.raises(TimeoutError, match="0 of 1 readers"):
+        writer.wait_for_readers(1, 0.01)
+    with ac.Channel.open(name, host) as reader:
+        put(writer, 5)
+        frame = reader.receive()
+        assert (frame.number, frame.missed, writer.readers) == (5, 0, 1)
+    assert writer.readers == 0
+
+
+def test_drain_waits_until_frames_are_read_and_dropped(ends):
+    writer, reader = ends()
+    put(writer, 1)
+    with pytest.raises(TimeoutError):
+        writer.drain(0)
+    frame = reader.receive()
+    with pytest.raises(TimeoutError):
+        writer.drain(0)
+    soon(frame.free)
+    writer.drain(5)
+
+
+def test_a_published_frame_is_out_of_the_writers_reach(ends):
+    writer, reader = ends(slots=2)
+    frame = writer.borrow()
+    words, part = frame.map().array, frame.subtensor(4, 0)
+    words[:] = 1
+    writer.publish(frame)
+    assert not words.flags.writeable
+    with pytest.raises(ac.RegionFreedError):
+        writer.publish(frame)
+    with pytest.raises(ac.MappingError, match="readers"):
+        part.map()
+    assert (read(reader.receive()) == 1).all()
+    del words, part
+    for value in range(4):
+        put(writer, value, value)
+        assert [read(reader.receive())[0] for _ in range(2)] == [value, value]
+
+
+def test_a_frame_with_a_mapped_part_is_not_published(ends):
+    writer, reader = ends()
+    frame = writer.borrow()
+    with frame.subtensor(4, 0).map(), pytest.raises(ac.MappingError, match="Unmap"):
+        writer.publish(frame)
+    writer.publish(frame)
+    with pytest.raises(ValueError, match="wasn't borrowed"):
+        writer.publish(reader.receive())
+
+
+def test_readers_cannot_write_frames_or_the_board(ends, name):
+    writer, reader = ends(slots=2)
+    put(writer, 1)
+    with pytest.raises(ac.MappingError, match="read-only"):
+        reader.receive().map()
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(address_of(name))
+        descriptors = socket.recv_fds(link, 1000, 10)[1]
+        seat, _, board, _, *slots = descriptors
+        assert [can_be_written(each) for each in (seat, board, *slots)] == [True] + [False] * 3
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def test_a_frame_that_is_sent_on_is_copied(ends, pair, host):
+    writer, reader = ends(slots=2)
+    put(writer, 1)
+    ac.send(pair[0], reader.receive())
+    put(writer, 2, 3)
+    assert (read(ac.receive(pair[1], host)) == 1).all()
+
+
+def test_fileno_is_readable_just_when_there_is_no_need_to_wait(ends):
+    writer, reader = ends(slots=2)
+    assert (is_readable(writer), is_readable(reader)) == (True, False)
+    put(writer, 1, 2)
+    assert (is_readable(writer), is_readable(reader)) == (False, True)
+    reader.receive(0)
+    assert (is_readable(writer), is_readable(reader)) == (True, True)
+    reader.receive(0)
+    assert not is_readable(reader)
+    writer.close()
+    assert is_readable(reader)
+
+
+def test_asyncio_reads_while_other_tasks_run(ends):
+    writer, reader = ends()
+
+    async def produce():
+        for value in range(3):
+            await asyncio.sleep(0.01)
+            put(writer, value)
+        writer.close()
+
+    async def consume():
+        producer = asyncio.create_task(produce())
+        values = [read(frame)[0] async for frame in reader]
+        await producer
+        return values
+
+    assert asyncio.run(asyncio.wait_for(consume(), 5)) == [0, 1, 2]
+
+
+def test_closing_wakes_a_waiting_thread_and_a_waiting_task(ends):
+    _, first, second = ends(2)
+    soon(first.close)
+    with pytest.raises(ac.SharingError, match="closed"):
+        first.receive(5)
+
+    async def wait():
+        asyncio.get_running_loop().call_later(0.01, second.close)
+        await asyncio.wait_for(anext(second), 5)
+
+    with pytest.raises(ac.SharingError, match="closed"):
+        asyncio.run(wait())
+
+
+def test_threads_share_out_one_readers_frames(ends):
+    writer, reader = ends(slots=8)
+    seen = []
+    threads = [
+        threading.Thread(target=lambda: seen.extend(int(read(frame)[0]) for frame in reader))
+        for _ in range(3)
+    ]
+    for thread in threads:
+        thread.start()
+    put(writer, *range(500))
+    writer.close()
+    for thread in threads:
+        thread.join()
+    assert sorted(seen) == list(range(500))
+
+
+def test_waiting_uses_no_cpu(ends):
+    _, reader = ends()
+    before = time.thread_time()
+    with pytest.raises(TimeoutError, match="holds 0 of 4"):
+        reader.receive(0.3)
+    assert time.thread_time() - before < 0.01
+
+
+def test_ctrl_c_ends_a_wait(ends, name):
+    (writer,) = ends(0)
+    source = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        reader = ac.Channel.open({name!r}, backend)
+        try:
+            print("waiting")
+            reader.receive()
+        except KeyboardInterrupt:
+            print("interrupted")
+        print(reader.receive().number)
+    """
+    with peer(source) as reader:
+        reader.stdout.readline()
+        time.sleep(0.05)
+        reader.send_signal(signal.SIGINT)
+        assert reader.stdout.readline() == "interrupted\n"
+        put(writer, 1)
+        assert reader.stdout.readline() == "0\n"
+
+
+def test_a_killed_readers_slots_come_back_despite_its_forked_child(ends, name):
+    (writer,) = ends(0, slots=2)
+    source = f"""
+        reader = ac.Channel.open({name!r}, backend)
+        frames = [reader.receive(), reader.receive()]
+        if not os.fork():
+            del frames
+            try:
+                reader.receive()
+            except ac.SharingError as error:
+                print(error)
+        sys.stdin.read()
+    """
+    with peer(source) as reader:
+        writer.wait_for_readers(1, 30)
+        put(writer, 1, 2)
+        assert "parent process" in reader.stdout.readline()
+        assert is_full(writer)
+        soon(reader.kill)
+        put(writer, 3, 4)
+
+
+def test_a_killed_writer_wakes_its_readers_and_frees_its_name(name, host):
+    source = f"""
+        writer = ac.Channel.create({name!r}, backend, 4, np.uint32)
+        writer.wait_for_readers()
+        writer.publish(writer.borrow())
+        if not os.fork():
+            print("forked")
+        sys.stdin.read()
+    """
+    with peer(source) as writer, ac.Channel.open(name, host, timeout=30) as reader:
+        writer.stdout.readline()
+        frame = reader.receive()
+        soon(writer.kill)
+        with pytest.raises(ac.SharingError, match="died"):
+            list(reader)
+        writer.wait()
+        ac.Channel.create(name, host, 4, np.uint32).close()
+    assert read(frame).tolist() == [0] * 4
+
+
+def test_a_writer_that_fails_is_no_clean_end(ends):
+    writer, reader = ends()
+    put(writer, 1)
+    with pytest.raises(ZeroDivisionError), writer:
+        put(writer, 1 // 0)
+    assert reader.receive().number == 0
+    with pytest.raises(ac.SharingError, match="failed"):
+        list(reader)
+
+
+@pytest.mark.parametrize("allocator", ["memfd", "aligned_malloc"])
+def test_closing_gives_back_every_descriptor_and_the_name(name, open_backend, allocator):
+    source, sink = open_backend("host", allocator), open_backend("host")
+    baseline = open_descriptors()
+    for _ in range(3):
+        with ac.Channel.create(name, source, 4, "u4") as writer, ac.Channel.open(name, sink) as end:
+            put(writer, 1)
+            assert is_readable(end)
+            end.receive()
+            with pytest.raises(ac.SharingError, match="already has a writer"):
+                ac.Channel.create(name, source, 4, "u4")
+        assert open_descriptors() <= baseline
+    with pytest.raises(ac.SharingError, match="closed"):
+        writer.borrow()
+
+
+def test_views_outlive_channels_and_backends_and_exit_is_quiet(name):
+    run_python(f"""
+        source, sink = ac.open_backend("host", "memfd"), ac.open_backend("opencl")
+        writer = ac.Channel.create({name!r}, source, 4, "u4")
+        reader = ac.Channel.open({name!r}, sink)
+        for _ in range(2):
+            frame = writer.borrow()
+            write(frame, 5)
+            writer.publish(frame)
+        words, frame = reader.receive().map("r").array, reader.receive()
+        kernel(sink, "add")(4, frame, sink.allocate(16), 1)
+        source.close(), sink.close()
+        assert words[0] == 5
+    """)
+
+
+@pytest.mark.parametrize("spare", range(0, 24, 2))
+def test_a_full_descriptor_table_leaks_nothing(name, host, open_backend, spare):
+    sink = open_backend("host")
+    ac.Channel.create(name, host, 4, "u4").close()
+    baseline = open_descriptors()
+    with (
+        full_descriptor_table(spare),
+        pytest.raises(ac.AllocatorError),
+        ac.Channel.create(name, host, 4, "u4"),
+    ):
+        ac.Channel.open(name, sink, timeout=0)
+    host.trim(), sink.trim()
+    assert open_descriptors() <= baseline
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_is_turned_away(ends, name):
+    (writer,) = ends(0)
+    source = f"""
+        import socket
+        os.seteuid(65534)
+        link = socket.socket(socket.AF_UNIX)
+        link.connect({address_of(name)!r})
+        print(socket.recv_fds(link, 100, 10)[:2])
+    """
+    with peer(source) as stranger:
+        assert stranger.stdout.readline() == "(b'', [])\n"
+    assert writer.readers == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_users_socket_is_not_taken_for_the_channel(name, host):
+    source = f"""
+        import socket
+        os.seteuid(65534)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind({address_of(name)!r})
+        listener.listen()
+        sys.stdin.read()
+    """
+    with peer(source), pytest.raises(ac.SharingError, match="another user"):
+        ac.Channel.open(name, host, timeout=30)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"name": ""}, ValueError, "1 to 80 bytes"),
+        ({"name": "x" * 81}, ValueError, "1 to 80 bytes"),
+        ({"name": 3}, TypeError, "str"),
+        ({"slots": 1}, ValueError, "2 to 64"),
+        ({"slots": 65}, ValueError, "2 to 64"),
+        ({"shape": 0}, ValueError, "one element"),
+        ({"shape": 1 << 50}, ac.OutOfMemoryError, "cannot allocate"),
+        ({"dtype": None}, TypeError, "dtype"),
+        ({"when_full": "drop"}, ValueError, "'block' or 'skip'"),
+    ],
+)
+def test_wrong_arguments_are_named(name, host, options, error, cause):
+    with pytest.raises(error, match=cause):
+        ac.Channel.create(**{"name": name, "backend": host, "shape": 4, "dtype": "u1"} | options)
+    with pytest.raises(TimeoutError, match="no channel named"):
+        ac.Channel.open(name, host, timeout=0)
+
+
+def test_all_64_slots_can_be_held(ends):
+    writer, reader = ends(slots=64)
+    put(writer, *range(64))
+    frames = [reader.receive() for _ in range(64)]
+    assert is_full(writer)
+    assert [read(frame)[0] for frame in frames] == list(range(64))
+
+
+def test_memory_that_cannot_be_shared_safely_is_refused(name, open_backend):
+    with pytest.raises(ac.SharingError, match="shrunk"):
+        ac.Channel.create(name, open_backend("host", Ledger(ac.MemorySource.DmaBuf)), 4, "u1")
+    protected = open_backend("opencl", Ledger(ac.MemorySource.DmaBufProtected), protected_mode=True)
+    with pytest.raises(ac.SharingError, match="protected"):
+        ac.Channel.create(name, protected, 4, "u1")

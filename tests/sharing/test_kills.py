@@ -1,0 +1,64 @@
+"""Readers and writers are killed at random points of a stream of checksummed frames."""
+
+import collections
+import gc
+import multiprocessing
+import random
+import time
+
+import pytest
+
+import allocator_core as ac
+from sharing.streams import PATIENCE, checked_frames, read_forever, write_forever
+from support import open_descriptors
+
+
+@pytest.mark.parametrize("when_full", ["block", "skip"])
+def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full):
+    chance = random.Random(7)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["allocator_core.sharing.channel"])
+    running = []
+
+    def start(target, *arguments):
+        running.append(context.Process(target=target, args=arguments))
+        running[-1].start()
+        return running[-1]
+
+    def kill(process):
+        time.sleep(chance.random() * 0.0005)
+        process.kill()
+        process.join()
+        assert process.exitcode == -9, "it failed a check first"
+        running.remove(process)
+        process.close()
+
+    def follow_one_writer(readers):
+        writer, count = start(write_forever, name, when_full), 0
+        with ac.Channel.open(name, host, timeout=PATIENCE) as reader:
+            frames = checked_frames(reader)
+            for _ in range(4):
+                for _ in range(chance.randrange(100, 400)):
+                    assert next(frames) == 0 or when_full == "skip"
+                    count += 1
+                kill(readers.pop(chance.randrange(len(readers))))
+                readers.append(start(read_forever, name))
+            kill(writer)
+            with pytest.raises(ac.SharingError, match="died"):
+                collections.deque(frames, 0)
+        return count
+
+    try:
+        kill(start(time.sleep, PATIENCE))  # The fork server keeps descriptors of its own.
+        baseline = open_descriptors()
+        readers, frames = [start(read_forever, name) for _ in range(2)], 0
+        while frames < 10_000:
+            frames += follow_one_writer(readers)
+    finally:
+        for process in list(running):
+            process.kill()
+        for process in list(running):
+            kill(process)
+    gc.collect()
+    host.trim()
+    assert open_descriptors() <= baseline
