@@ -260,14 +260,27 @@ class MemoryRegion:
         """The bytes with no mapping, for a backend whose device is the host."""
         return make_array(self._pin(self.size), info)
 
-    def __reduce__(self) -> Any:
-        raise TypeError("a MemoryRegion can't be pickled or copied")
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return _pickling().reduce(self, protocol)
+
+    def __copy__(self) -> Any:
+        return _pickling().duplicate(self)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return _pickling().duplicate(self)
 
     def __repr__(self) -> str:
         if self.block is None or self.pool.closed:
             return f"<MemoryRegion of {self.size} bytes, freed>"
         mapped = f", mapped {self.claim.mode!r}" if self.claim and self.claim.is_open else ""
         return f"<MemoryRegion of {self.size} bytes, {self.source.name}{mapped}>"
+
+
+def _pickling() -> Any:
+    """Python looks for these hooks on the class, so this one import points upwards."""
+    from allocator_core.sharing import pickling
+
+    return pickling
 
 
 def make_region(pool: Pool, backend: Any, block: Block, start: int, size: int) -> MemoryRegion:

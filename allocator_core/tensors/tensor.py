@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, MemoryImportError
 from allocator_core.memory.mapping import Mapping
-from allocator_core.memory.region import MemoryRegion
+from allocator_core.memory.region import MemoryRegion, _pickling
 from allocator_core.tensors.conversion import storable
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.import_checks import check_array, check_source
@@ -184,6 +184,15 @@ class Tensor:
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         # NumPy would otherwise wrap the tensor in an array of one object.
         raise TypeError("a Tensor is no array: take a copy with numpy(), or a view with map()")
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return _pickling().reduce(self, protocol)
+
+    def __copy__(self) -> Any:
+        return _pickling().duplicate(self)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return _pickling().duplicate(self)
 
     def __repr__(self) -> str:
         return f"Tensor({self.info}, {self._region or 'no memory yet'})"
