@@ -40,6 +40,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: driver
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/run.py
 
 clean:
