@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import cython
 from cython.cimports.allocator_core.sharing.layout import NEXT
 
+from allocator_core.contract import MemorySource
 from allocator_core.memory.unraisable import call_unraisably
 from allocator_core.sharing.waiting import TimedOutError, deadline_after
 from allocator_core.tensors.info import TensorInfo
@@ -23,6 +24,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.sharing.regions import finish_writes, may_be_busy
     from allocator_core.sharing.ring import End, ReadingEnd, WritingEnd
 
+_NO_IMPORTS = MemorySource.Undefined
 _NEVER = cython.declare(cython.double, 1e18)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
 
@@ -88,7 +90,7 @@ class Slots:
         end.require_open()
         if not isinstance(frame, Frame):
             raise TypeError(f"publish takes a frame from borrow(), not {frame!r}")
-        region = frame.region
+        region: Any = frame._region
         block = region.require_live()
         hold = region.lease
         if hold.slots is not self:
@@ -140,7 +142,8 @@ class Slots:
         region = make_region(whole.pool, whole._backend, block, whole.start, whole.size)
         region.read_only, region.lease = read_only, hold
         frame = Frame.__new__(Frame)
-        frame.info, frame.region, frame.parent = self.info, region, None
+        frame.info, frame._region, frame._backend = self.info, region, whole._backend
+        frame._flags, frame._parts, frame.parent = _NO_IMPORTS, None, None
         return frame
 
     def _guard(self, slot: int, block: Block) -> int:

@@ -43,9 +43,11 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 
 from allocator_core.errors import SharingError
+from allocator_core.memory import lifecycle
 from allocator_core.memory.storage import Memory
 from allocator_core.sharing.waiting import EndOfStreamError, deadline_after
 
+_last_module = lifecycle.last_module
 MOST_SLOTS = 64
 PAGE_BYTES = 1024
 _SPIN_SECONDS = cython.declare(cython.double, 50e-6)
@@ -84,7 +86,7 @@ class Post:
         return load(cython.address(self.page.core), ACQUIRE) == core  # type: ignore[no-any-return]
 
     def __dealloc__(self) -> None:
-        if self.memory is not None and os is not None:
+        if self.memory is not None and _last_module.intact:
             os.close(self.bell)
             self.memory.release()
 
@@ -352,7 +354,7 @@ class ReadingEnd(End):
         self.link_descriptor = link.fileno()
 
     def __dealloc__(self) -> None:
-        if self.link is not None:
+        if self.link is not None and _last_module.intact:
             self.link.close()
 
     def ready(self, goal: int, count: int) -> bool:
