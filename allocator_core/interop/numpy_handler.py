@@ -210,8 +210,9 @@ class Handler:
         else:
             # Clearing pages that are there is cheaper than faulting them in again.
             lazy = not (recycled and is_resident(address)) and not is_resident(address + size // 2)
+        capacity = block.size if self.pool.guard_size else block.capacity
         # With the GIL, as the pool may otherwise cut off the block's spare capacity meanwhile.
-        if not (lazy and zero_lazily(address, size, block.capacity)):
+        if not (lazy and zero_lazily(address, size, capacity)):
             with cython.nogil:
                 memset(cython.cast(cython.p_void, address), 0, size)
 

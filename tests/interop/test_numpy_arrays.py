@@ -388,3 +388,13 @@ def test_arrays_are_usable_and_freed_at_exit():
         np.also_kept = os.also_kept = np.ones(2 * MIB)
     """)
     assert printed == "2.0\n"
+
+
+def test_debug_mode_finds_an_overrun_of_an_array_and_nothing_else():
+    with ac.open_backend("host", debug=True) as backend, ac.use_for_numpy(backend):
+        assert not np.zeros(200 * KIB + 3, np.uint8).any()
+        backend.finish()
+        array = np.empty(100, np.uint8)
+        ctypes.memset(array.ctypes.data + 100, 0, 8)
+        with pytest.raises(ac.MemoryCorruptionError, match="test_numpy_arrays"):
+            backend.finish()
