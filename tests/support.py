@@ -46,7 +46,20 @@ KERNELS = {
 
 
 def kernel(backend, name):
-    return backend.kernel(KERNELS[backend.name][name], name)
+    source = KERNELS[backend.name][name]
+    plain = backend.kernel(source, name)
+    if backend.name != "gles":
+        return plain
+
+    def launch(size, *arguments, **options):
+        """Groups of one item suit any size, but are too slow for a large one."""
+        if options or not isinstance(size, int | np.integer) or size < 4096:
+            return plain(size, *arguments, **options)
+        wide = source.replace("local_size_x = 1", "local_size_x = 1024")
+        wide += f"uniform uint n; void main() {{ if (gl_GlobalInvocationID.x < n) {name}(); }}"
+        return backend.kernel(wide, "main")(size + -size % 1024, *arguments, size)
+
+    return launch
 
 
 def write(region, value):

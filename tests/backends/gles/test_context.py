@@ -160,7 +160,7 @@ def test_the_context_lasts_as_long_as_the_last_array(gles):
 
 
 def test_dropping_things_calls_no_driver(gles, egl, gl, monkeypatch):
-    region, fill = gles.allocate(4096), kernel(gles, "fill")
+    region, fill = gles.allocate(4096), gles.kernel(KERNELS["gles"]["fill"], "fill")
     fill(1024, region, 1)
     things = [region, region.gl_buffer, region.map(), fill, gles._context.run(gles._context.fence)]
     program = fill._shader._program.name
