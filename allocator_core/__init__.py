@@ -19,6 +19,7 @@ from allocator_core.errors import (
 
 if TYPE_CHECKING:
     from allocator_core.backends.base import Backend
+    from allocator_core.backends.opencl.context import ContextControl
     from allocator_core.backends.opening import open_backend
     from allocator_core.diagnostics.trace import Trace
     from allocator_core.diagnostics.trace_file import load_trace
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 _ON_DEMAND: dict[str, str] = {
     "Backend": ".backends.base",
     "Channel": ".sharing.channel",
+    "ContextControl": ".backends.opencl.context",
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
     "Plan": ".tensors.planning",
@@ -83,6 +85,7 @@ __all__ = [
     "Backend",
     "BackendUnavailableError",
     "Channel",
+    "ContextControl",
     "DataLayout",
     "DataType",
     "Handle",

@@ -48,11 +48,14 @@ def open_backend(monkeypatch):
 
     def open_one(setup, allocator=None, **options):
         name, named_allocator, behaviour = [*setup.split("-"), None, None][:3]
-        if behaviour:
+        if behaviour == "discrete":
+            from discrete import make_discrete
+
+            make_discrete(monkeypatch)
+        elif behaviour == "mapped":
             from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
 
-            sharing = {"mapped": Sharing.MAPPED, "discrete": Sharing.NONE}[behaviour]
-            monkeypatch.setattr(SharingProbe, "sharing", lambda *_: sharing)
+            monkeypatch.setattr(SharingProbe, "sharing", lambda *_: Sharing.MAPPED)
         opened.append(ac.open_backend(name, allocator or named_allocator, **options))
         return opened[-1]
 

@@ -19,7 +19,8 @@ def open_backend(
 
     `"auto"` takes the best backend that works with the allocator; a named one never falls back.
     Every backend takes `allocator_options`, `limit`, `cache_limit`, `pool`, `require_zero_copy`,
-    `debug` and `protected_mode`. `"opencl"` also takes `device` or `queue`.
+    `debug` and `protected_mode`. `"opencl"` also takes `device` or `queue`, `profiling`, `tuning`
+    and `tuning_file`.
     """
     if name != "auto":
         backend = registry.find_factory("backend", name)(allocator, **options)

@@ -19,6 +19,9 @@ def work_sizes(global_size: Any, local_size: Any) -> tuple[tuple[int, ...], tupl
 
 
 def _counts(size: Any, name: str) -> tuple[int, ...]:
+    single = size[0] if type(size) is tuple and len(size) == 1 else size
+    if type(single) is int and 0 <= single <= _MOST_ITEMS:
+        return (single,)
     try:
         counts = tuple(map(operator.index, size if isinstance(size, (tuple, list)) else (size,)))
     except TypeError:

@@ -2,6 +2,7 @@ cimport cython
 
 from allocator_core.memory.heap cimport OffsetHeap, Span
 from allocator_core.memory.observer cimport Observed
+from allocator_core.memory.ranges cimport RangeSet
 from allocator_core.memory.size_classes cimport ClassSet, class_units, floor_class
 from allocator_core.memory.timeline cimport Timeline
 
@@ -30,7 +31,7 @@ cdef class Block:
     cdef bint oversized, exposed
     cdef readonly bint shared
     cdef list claims, aliases
-    cdef object host_newer, device_newer
+    cdef RangeSet host_newer, device_newer
 
 cdef class BlockCache(Observed):
     cdef readonly Timeline timeline

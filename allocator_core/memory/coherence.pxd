@@ -2,6 +2,7 @@ cimport cython
 
 from allocator_core.memory.blocks cimport Block
 from allocator_core.memory.pool cimport Pool
+from allocator_core.memory.ranges cimport RangeSet
 
 cdef int track(Block block) except -1
 @cython.locals(alias=Block)
@@ -9,7 +10,9 @@ cdef int set_ticket(Block block, long long ticket) except -1
 cdef int begin_device_access(Block block, bint writes) except -1
 cdef int end_device_access(Pool pool, Block block) except -1
 cdef int mark_newer(Block block, Py_ssize_t start, Py_ssize_t stop, bint on_host) except -1
+@cython.locals(first=Py_ssize_t, last=Py_ssize_t)
 cdef list download(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop)
+@cython.locals(first=Py_ssize_t, last=Py_ssize_t)
 cdef int upload(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
 cdef int write_back(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
 cdef int publish(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1

@@ -10,11 +10,11 @@ from __future__ import annotations
 import cython
 
 from allocator_core.errors import MappingError, format_bytes
-from allocator_core.memory.ranges import RangeSet
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.blocks import Block
     from allocator_core.memory.pool import Pool
+    from allocator_core.memory.ranges import RangeSet
     from allocator_core.memory.timeline import Event
 
 

@@ -90,7 +90,8 @@ class Claim:
         # Transfers follow the commands, so waiting for them first saves a wake-up.
         for event in self.transfers:
             timeline.wait_quietly(event)
-        timeline.settle(self.ticket)
+        if not (self.transfers and timeline.reached(self.ticket)):
+            timeline.settle(self.ticket)
         with timeline.lock:
             if not self.is_open:
                 raise MappingError("the region was unmapped or freed before its array was ready.")
@@ -101,7 +102,8 @@ class Claim:
                     timeline.is_done(event)
                 if self.pool.guards is not None:
                     self.pool.guards.before_map(self.block)
-                self.block.slab.host.begin_access(self.mode)
+                if self.block.slab.bracketed:
+                    self.block.slab.host.begin_access(self.mode)
                 self.is_ready = True
         return 0
 
@@ -134,7 +136,7 @@ class Claim:
                 # If one of them fails, so does this marker, and the next reader hears of it.
                 set_ticket(block, pool.timeline.mark())
                 block.written = block.written and block.ticket
-            if self.is_ready:
+            if self.is_ready and block.slab.bracketed:
                 block.slab.host.end_access(self.mode)
             if block.exposed:
                 publish(pool, block, self.start, self.stop)

@@ -1,28 +1,40 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Sets of byte ranges."""
-
-from bisect import bisect_left, bisect_right
 
 
 class RangeSet:
     """Disjoint half-open ranges, kept as their sorted edges: start, stop, start, stop."""
-
-    __slots__ = ("_edges",)
 
     def __init__(self) -> None:
         self._edges: list[int] = []
 
     def assign(self, start: int, stop: int, member: bool) -> None:
         """Put the bytes from `start` to `stop` in the set, or take them out."""
-        if start < stop:
-            first, last = bisect_left(self._edges, start), bisect_right(self._edges, stop)
-            self._edges[first:last] = [start] * (first % 2 != member) + [stop] * (
-                last % 2 != member
-            )
+        if start >= stop:
+            return
+        first, last = self._edges_below(start), self._edges_below(stop + 1)
+        if first < last:
+            del self._edges[first:last]
+        if last % 2 != member:
+            self._edges.insert(first, stop)
+        if first % 2 != member:
+            self._edges.insert(first, start)
 
     def within(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The parts of the set that lie between `start` and `stop`."""
-        if start >= stop:
-            return []
-        first, last = bisect_right(self._edges, start), bisect_left(self._edges, stop)
-        edges = [start] * (first % 2) + self._edges[first:last] + [stop] * (last % 2)
-        return list(zip(edges[::2], edges[1::2], strict=True))
+        parts: list[tuple[int, int]] = []
+        if start < stop:
+            for index in range(self._edges_below(start + 1) & ~1, self._edges_below(stop), 2):
+                parts.append((max(self._edges[index], start), min(self._edges[index + 1], stop)))
+        return parts
+
+    def _edges_below(self, position: int) -> int:
+        low, high = 0, len(self._edges)
+        while low < high:
+            middle = (low + high) // 2
+            edge = self._edges[middle]
+            if edge < position:
+                low = middle + 1
+            else:
+                high = middle
+        return low

@@ -7,6 +7,9 @@ cdef class Timeline:
     cdef object unreported
     cdef public bint has_foreign_queues
 
+    cpdef bint is_done(self, object event) except -1
+    cpdef wait_for(self, object event)
+    cpdef wait_quietly(self, object event)
     cdef long long issue(self) except -1
     cdef int record(self, long long ticket, object event) except -1
     cpdef require(self, object event)

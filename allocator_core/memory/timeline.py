@@ -117,6 +117,8 @@ class Timeline:
         """An event that ends no earlier than `ticket`, or None if that is known to be over."""
         if ticket <= self.completed:
             return None
+        if (event := self.events.get(ticket)) is not None:
+            return event
         with self.lock:
             # A command that failed to enqueue left a ticket with no event.
             while ticket <= self.issued and ticket > self.completed:

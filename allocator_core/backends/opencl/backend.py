@@ -1,20 +1,22 @@
 """The `opencl` backend."""
 
+import os
 from typing import Any
 
 import pyopencl as cl
 
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opencl.caller_buffers import CallerBuffer, inspect_buffer
-from allocator_core.backends.opencl.devices import choose_device, require_unforked
+from allocator_core.backends.opencl.context import ContextControl, is_profiling
 from allocator_core.backends.opencl.import_routes import ImportRoutes
 from allocator_core.backends.opencl.kernel import Kernel
-from allocator_core.backends.opencl.programs import Programs
-from allocator_core.backends.opencl.queues import Queues, own_reference
+from allocator_core.backends.opencl.mirror import MirroredStorage
+from allocator_core.backends.opencl.profiling import Timing
+from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.backends.opencl.sharing_probe import SharingProbe
-from allocator_core.backends.opencl.storage import MirroredStorage
 from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
+from allocator_core.errors import AllocatorError
 from allocator_core.memory.region import MemoryRegion
 from allocator_core.memory.storage import Memory, Storage
 
@@ -58,27 +60,45 @@ class OpenCLBackend(Backend):
         *,
         device: cl.Device | int | str | None = None,
         queue: cl.CommandQueue | None = None,
+        profiling: bool = False,
+        tuning: str = "none",
+        tuning_file: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        require_unforked()
-        self.queue = _main_queue(device, queue)
-        self.context = self.queue.context
-        self.device = self.queue.device
+        if options.get("protected_mode") and (profiling or tuning != "none"):
+            raise ValueError(
+                "protected_mode=True can't go with profiling or tuning: timings and scratch "
+                "copies would tell about protected memory. Stored tuning values still apply."
+            )
+        self._control = ContextControl(
+            device, queue=queue, profiling=profiling, tuning=tuning, tuning_file=tuning_file
+        )
+        if options.get("protected_mode") and queue is not None and is_profiling(queue):
+            raise ValueError("protected_mode=True can't go with a queue= that has profiling on")
+        self._runtime = self._control.runtime
+        self._queues, self._programs = self._runtime.queues, self._runtime.programs
+        self._queues.main_is_private = queue is None
+        self.context = self._control.context
+        self.device = self._control.device
         self.view_alignment = self.device.mem_base_addr_align // 8
         self.alignment = max(self.view_alignment, Backend.alignment)
         self.largest_allocation = self.device.max_mem_alloc_size
-        self._queues = Queues(own_reference(self.queue))
-        self._programs = Programs(self.context, self.device)
         self._probe = SharingProbe(self._queues, self._programs)
         self._routes = ImportRoutes(self._queues, self._probe)
         super().__init__(
             allocator, timeline=self._queues, allocator_context=self.context, **options
         )
 
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """The in-order queue on which kernels run."""
+        self._queues.main_is_private = False
+        return self._runtime.queue
+
     def kernel(self, source: str, name: str) -> Kernel:
         """Build OpenCL C. Raises `KernelError` with the compiler's log."""
         self._pool.prepare()
-        return Kernel(self, self._queues, self._programs.build(source), name)
+        return Kernel(self, self._runtime, source, name)
 
     def add_queue(self, queue: cl.CommandQueue) -> None:
         """Tell the backend of another queue on which its regions' buffers may be used."""
@@ -87,7 +107,19 @@ class OpenCLBackend(Backend):
 
     def clear_cache(self) -> None:
         """Drop the built programs. Regions and existing kernels stay valid."""
-        self._programs.clear()
+        self._control.clear_cache()
+
+    def profile(self) -> list[Timing]:
+        """Wait for the device, and return the time of each command since the last call."""
+        if self._queues.profiler is None:
+            raise AllocatorError("nothing was timed: open the backend with profiling=True.")
+        self.finish()
+        self._queues.finish_transfers()
+        return self._queues.profiler.take()
+
+    def close(self) -> None:
+        super().close()
+        self._control.clear_cache()
 
     def export_cl_buffer(self, region: MemoryRegion, queue: cl.CommandQueue) -> cl.Buffer:
         if queue is not self.queue:
@@ -103,7 +135,11 @@ class OpenCLBackend(Backend):
         return self._routes.wrap(memory)
 
     def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
-        return self._routes.wrap_import(memory, obstacle)
+        storage = self._routes.wrap_import(memory, obstacle)
+        if isinstance(storage, MirroredStorage) and memory.source == MemorySource.Malloc:
+            # It is cached by address. Pinned, it would go on using pages that the caller has freed.
+            storage.may_pin = False
+        return storage
 
     def inspect_buffer(self, buffer: Any) -> CallerBuffer:
         return inspect_buffer(buffer, self.context)
@@ -146,25 +182,11 @@ class OpenCLBackend(Backend):
             kernel.set_scalar_arg_dtypes([None, "u8", None, "u8", None])
             event = kernel(queue, (size,), None, *target, *source, baseline, wait_for=wait_for)
         queue.flush()
+        if self._queues.profiler is not None:
+            self._queues.profiler.add(event, "copy", nbytes=size)
         return event
 
 
 def _code(error: cl.Error) -> int | None:
     # One that a plugin made from a plain message has no code.
     return None if not error.args or isinstance(error.args[0], str) else error.code
-
-
-def _main_queue(
-    device: cl.Device | int | str | None, queue: cl.CommandQueue | None
-) -> cl.CommandQueue:
-    if queue is None:
-        chosen = choose_device(device)
-        return cl.CommandQueue(cl.Context([chosen]), chosen)
-    if device is not None:
-        raise ValueError("give device= or queue=, not both: a queue already has its device")
-    if not isinstance(queue, cl.CommandQueue):
-        raise TypeError(f"queue must be a pyopencl.CommandQueue, not {queue!r}")
-    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
-        raise ValueError("queue= must be in-order. Name an out-of-order one in region.cl_buffer().")
-    choose_device(queue.device)
-    return queue

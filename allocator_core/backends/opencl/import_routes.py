@@ -10,14 +10,10 @@ from collections.abc import Callable
 import pyopencl as cl
 
 from allocator_core.backends.opencl import native_import
+from allocator_core.backends.opencl.mirror import MirroredStorage, reserved_buffer
 from allocator_core.backends.opencl.queues import Queues, own_reference
 from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
-from allocator_core.backends.opencl.storage import (
-    BufferStorage,
-    MappedStorage,
-    MirroredStorage,
-    buffer_on_host,
-)
+from allocator_core.backends.opencl.storage import BufferStorage, MappedStorage, buffer_on_host
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
 from allocator_core.memory.host import HostMemory, map_copy_on_write
@@ -76,8 +72,7 @@ class ImportRoutes:
         return BufferStorage if sharing is Sharing.COHERENT else MappedStorage
 
     def _staged(self, memory: Memory) -> Storage:
-        root = cl.Buffer(self._queues.context, cl.mem_flags.READ_WRITE, memory.size)
-        return MirroredStorage(memory, self._queues, root)
+        return MirroredStorage(memory, self._queues, reserved_buffer(self._queues, memory.size))
 
     def _read_only(self, memory: Memory) -> Storage:
         """Nothing stops a kernel from writing to a `READ_ONLY` buffer, so it needs other pages."""

@@ -1,17 +1,19 @@
-# cython: language_level=3, annotation_typing=False
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Launches an OpenCL kernel."""
 
-import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import cython
 import pyopencl as cl
 
 from allocator_core.backends.base import Backend
+from allocator_core.backends.opencl.context import Runtime
 from allocator_core.backends.opencl.parameters import describe
-from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.parameters import sort_arguments
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.errors import KernelError
+
+_enqueue_kernel = cl.enqueue_nd_range_kernel
 
 
 class Kernel:
@@ -21,50 +23,68 @@ class Kernel:
     a kernel can't write is never copied back.
     """
 
-    def __init__(self, backend: Backend, queues: Queues, program: cl.Program, name: str) -> None:
+    def __init__(self, backend: Backend, runtime: Runtime, source: str, name: str) -> None:
+        program = runtime.programs.build(source)
         known = program.kernel_names.split(";")
         if not name or name not in known:
             raise KernelError(f"the source has no kernel {name!r}. It has: {', '.join(known)}.")
         self.name = name
-        self._backend = backend
-        self._queues = queues
+        self._submit = backend.submit
+        self._queues = runtime.queues
         self._kernel = cl.Kernel(program, name)
+        self._set_argument = self._kernel.set_arg
         self._parameters = [describe(self._kernel, i) for i in range(self._kernel.num_args)]
+        self._choose_group = runtime.tuner.chooser(runtime.queues, source, program, name)
 
     def __call__(self, global_size: Any, *args: Any, local_size: Any = None) -> None:
-        items, group = work_sizes(global_size, local_size)
+        launch = cython.declare(_Launch, _Launch.__new__(_Launch))
+        launch.kernel = self
+        launch.items, launch.group = work_sizes(global_size, local_size)
         parameters = self._parameters
         if len(args) != len(parameters):
             raise TypeError(f"{self.name} takes {len(parameters)} arguments, not {len(args)}")
-        values, regions, writes = sort_arguments(parameters, args)
-        self._backend.submit(
-            functools.partial(self._enqueue, items, group, values), regions, writes
-        )
+        launch.values, regions, writes = sort_arguments(parameters, args)
+        self._submit(launch, regions, writes)
 
-    def _enqueue(
-        self,
-        items: tuple[int, ...],
-        group: tuple[int, ...] | None,
-        values: list[Any],
-        views: list[cl.Buffer | None],
-    ) -> cl.Event:
-        """Runs under the backend's lock, which keeps two threads' arguments apart."""
-        kernel, queues = self._kernel, self._queues
-        wait_for = queues.take_prerequisites()
+
+@cython.freelist(8)
+@cython.cclass
+class _Launch:
+    """A command for `submit`. The backend's lock keeps two threads' arguments apart."""
+
+    if TYPE_CHECKING:
+        kernel: Kernel
+        items: tuple[int, ...]
+        group: tuple[int, ...] | None
+        values: list[Any]  # None for each region
+
+    def __call__(self, views: list[Any]) -> cl.Event:
+        return self.enqueue(views)
+
+    def enqueue(self, views: list[Any]) -> cl.Event:
+        kernel, items, group, arguments = self.kernel, self.items, self.group, self.values
+        queues = kernel._queues
         if 0 in items:
-            return queues.enqueue_marker(wait_for)
+            return queues.enqueue_marker(queues.take_prerequisites())
+        for index in range(len(arguments) - 1, -1, -1):
+            if arguments[index] is None:
+                arguments[index] = views.pop()
+        if group is None and kernel._choose_group is not None:
+            group = kernel._choose_group(items, arguments)
+        wait_for = queues.take_prerequisites()
         try:
-            views.reverse()
-            for index, value in enumerate(values):
-                kernel.set_arg(index, views.pop() if value is None else value)
-            event = cl.enqueue_nd_range_kernel(queues.main, kernel, items, group, None, wait_for)
+            for index in range(len(arguments)):
+                kernel._set_argument(index, arguments[index])
+            event = _enqueue_kernel(queues.main, kernel._kernel, items, group, None, wait_for)
         except BaseException as error:
             for prerequisite in wait_for:
                 queues.require(prerequisite)
             if isinstance(error, cl.Error):
                 raise KernelError(
-                    f"{self.name} can't be launched on {items} with local_size={group}: {error}"
+                    f"{kernel.name} can't be launched on {items} with local_size={group}: {error}"
                 ) from None
             raise
         queues.main.flush()
+        if queues.profiler is not None:
+            queues.profiler.add(event, "kernel", kernel.name)
         return event

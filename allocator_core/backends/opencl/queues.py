@@ -1,53 +1,97 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """The OpenCL backend's queues, and how the shared code waits on them."""
 
 import collections
-import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyopencl as cl
 
+# What `enqueue_copy` calls, after checks that take longer than the driver does.
+from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
+
+from allocator_core.backends.opencl.profiling import Profiler
 from allocator_core.errors import KernelError
 from allocator_core.memory.timeline import Timeline
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_TRANSFERS_KEPT = 16
+# Up to this size, handing over between queues costs more than overlapping could save.
+_MOST_INLINE_BYTES = 256 << 10
+
+MirroredRange: TypeAlias = tuple[cl.Buffer, int, memoryview]
+"""A buffer, an offset in it, and the host's copy of the bytes there."""
 
 
 class Queues(Timeline):
     """The backend's in-order queue, the caller's other queues, and side queues for transfers.
 
-    Whatever is enqueued is flushed at once: the specification allows waiting on another queue's
+    Every call ends with its commands flushed: the specification allows waiting on another queue's
     event, or polling one, only after that.
     """
 
     survives_fork = False
 
-    def __init__(self, main: cl.CommandQueue) -> None:
-        super().__init__()
+    def __init__(self, main: cl.CommandQueue, profiling: bool = False) -> None:
+        Timeline.__init__(self)
         self.main = main
         self.context = main.context
         self.device = main.device
         self.foreign: list[cl.CommandQueue] = []
+        self.main_is_private = False
+        """Nobody else has the main queue, so it holds no command that the timeline doesn't know."""
+        self.profiler = Profiler() if profiling else None
         self._transfers: collections.deque[cl.Event] = collections.deque()
-
-    @functools.cached_property
-    def ready(self) -> cl.CommandQueue:
+        self.ready = new_queue(self.context, self.device, profiling)
         """For commands that wait for nothing, so that a busy queue never delays them."""
-        return cl.CommandQueue(self.context, self.device)
-
-    @functools.cached_property
-    def waiting(self) -> cl.CommandQueue:
+        self.waiting = new_queue(self.context, self.device, profiling)
         """For transfers that follow an unfinished command."""
-        return cl.CommandQueue(self.context, self.device)
+        self.uploads = new_queue(self.context, self.device, profiling)
+        """Apart from downloads, as a device can move data both ways at once."""
 
     def side_queue(self, after: cl.Event | None) -> tuple[cl.CommandQueue, list[cl.Event]]:
         """The queue and the wait list for a transfer that must follow `after`."""
         return (self.ready, []) if after is None else (self.waiting, [after])
 
-    def keep_until_done(self, transfer: cl.Event) -> None:
-        """Dropping the event of an unfinished host transfer blocks, with the GIL held."""
+    def download(self, place: MirroredRange, after: cl.Event | None) -> cl.Event:
+        buffer, offset, host = place
+        follows_newest = after is not None and after is self.events.get(self.issued)
+        if follows_newest and self.main_is_private and len(host) <= _MOST_INLINE_BYTES:
+            queue, wait_for = self.main, None
+        else:
+            queue, wait_for = self.side_queue(after)
+        event = _enqueue_read_buffer(queue, buffer, host, offset, wait_for, False)
+        queue.flush()
+        self._note_transfer(event, "download", host)
+        return event
+
+    def upload(self, place: MirroredRange, after: cl.Event | None) -> cl.Event:
+        buffer, offset, host = place
+        if after is not None or len(host) <= _MOST_INLINE_BYTES:
+            # `after` is on this queue. So is the command that needs the bytes, which flushes it.
+            event = _enqueue_write_buffer(self.main, buffer, host, offset, None, False)
+        else:
+            event = _enqueue_write_buffer(self.uploads, buffer, host, offset, None, False)
+            self.uploads.flush()
+        self._note_transfer(event, "upload", host)
+        return event
+
+    def _note_transfer(self, event: cl.Event, kind: str, host: memoryview) -> int:
+        # Dropping the event of an unfinished host transfer would block, with the GIL held.
+        self._transfers.append(event)
+        if len(self._transfers) >= _TRANSFERS_KEPT:
+            self.drop_finished_transfers()
+        if self.profiler is not None:
+            self.profiler.add(event, kind, nbytes=len(host))
+        return 0
+
+    def drop_finished_transfers(self) -> None:
         while self._transfers and _status(self._transfers[0]) <= 0:
             self._transfers.popleft()
-        self._transfers.append(transfer)
+
+    def finish_transfers(self) -> None:
+        """Wait even for the downloads that only a mapping has asked for."""
+        for transfer in list(self._transfers):
+            self.wait_for(transfer)
 
     def add(self, queue: cl.CommandQueue) -> None:
         if not isinstance(queue, cl.CommandQueue):
@@ -89,6 +133,12 @@ class Queues(Timeline):
     def hold_foreign_queues(self, event: cl.Event) -> None:
         for queue in self.foreign:
             cl.enqueue_barrier(queue, wait_for=[event])
+
+
+def new_queue(context: cl.Context, device: cl.Device, profiling: bool) -> cl.CommandQueue:
+    if profiling:
+        return cl.CommandQueue(context, device, cl.command_queue_properties.PROFILING_ENABLE)
+    return cl.CommandQueue(context, device)
 
 
 def own_reference(handle: Any) -> Any:

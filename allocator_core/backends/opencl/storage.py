@@ -90,28 +90,3 @@ class MappedStorage(BufferStorage):
         for event in self._last_unmap:
             self._queues.wait_quietly(event)
         super().release()
-
-
-class MirroredStorage(BufferStorage):
-    """A device buffer and host memory, kept in step by copies."""
-
-    zero_copy = False
-
-    def download(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
-        view, lead = self._view_around(offset, size)
-        return self._transfer(self.memory.host.array(offset, size), view, after, src_offset=lead)
-
-    def upload(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
-        view, lead = self._view_around(offset, size)
-        return self._transfer(view, self.memory.host.array(offset, size), after, dst_offset=lead)
-
-    def _transfer(
-        self, target: Any, source: Any, after: cl.Event | None, **offset: int
-    ) -> cl.Event:
-        queue, wait_for = self._queues.side_queue(after)
-        event: cl.Event = cl.enqueue_copy(
-            queue, target, source, wait_for=wait_for, is_blocking=False, **offset
-        )
-        queue.flush()
-        self._queues.keep_until_done(event)
-        return event

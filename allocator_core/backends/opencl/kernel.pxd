@@ -1,0 +1,20 @@
+cimport cython
+
+from allocator_core.backends.opencl.queues cimport Queues
+
+@cython.final
+cdef class Kernel:
+    cdef readonly object name, _kernel
+    cdef object _submit, _set_argument, _choose_group
+    cdef Queues _queues
+    cdef list _parameters
+    cdef object __weakref__
+
+@cython.final
+cdef class _Launch:
+    cdef Kernel kernel
+    cdef tuple items, group
+    cdef list values
+
+    @cython.locals(kernel=Kernel, queues=Queues, index=Py_ssize_t)
+    cdef object enqueue(self, list views)

@@ -1,0 +1,84 @@
+"""Memory that the host and the device don't share: a copy on each side, and the transfers."""
+
+import contextlib
+
+import pyopencl as cl
+
+from allocator_core.backends.opencl.queues import MirroredRange, Queues
+from allocator_core.backends.opencl.storage import BufferStorage
+from allocator_core.memory import machine
+from allocator_core.memory.storage import Memory
+
+# Pinning is slow and commits every page, so memory that mostly stays on the device is left alone.
+_PIN_AFTER_ONE_BYTE_IN = 64
+_MOST_PLACES = 512
+
+
+def has_own_memory(device: cl.Device) -> bool:
+    try:
+        return not device.host_unified_memory
+    except cl.Error:  # Deprecated since OpenCL 2.0.
+        return not device.type & cl.device_type.CPU
+
+
+def reserved_buffer(queues: Queues, size: int) -> cl.Buffer:
+    """Device memory that is really there. A driver may put off allocating until first use."""
+    buffer = cl.Buffer(queues.context, cl.mem_flags.READ_WRITE, size)
+    no_contents = cl.mem_migration_flags.CONTENT_UNDEFINED
+    cl.enqueue_migrate_mem_objects(queues.ready, [buffer], flags=no_contents).wait()
+    return buffer
+
+
+def pin(context: cl.Context, host: memoryview) -> cl.Buffer:
+    """While this buffer lives, a GPU's driver copies straight from and to the memory under it.
+
+    No command uses it, so it takes no device memory and the driver has nothing to write back.
+    """
+    return cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+
+
+class MirroredStorage(BufferStorage):
+    """A device buffer and host memory, kept in step by copies."""
+
+    zero_copy = False
+
+    def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, origin: int = 0) -> None:
+        super().__init__(memory, queues, root, origin)
+        self.may_pin = not memory.read_only and has_own_memory(queues.device)
+        self._pin: cl.Buffer | None = None
+        self._bytes_until_pinning = memory.size // _PIN_AFTER_ONE_BYTE_IN
+        self._places: dict[tuple[int, int], MirroredRange] = {}
+        self._bytes = memory.host.array(0, memory.size).data
+
+    def download(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
+        return self._queues.download(self._place(offset, size), after)
+
+    def upload(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
+        return self._queues.upload(self._place(offset, size), after)
+
+    def _place(self, offset: int, size: int) -> MirroredRange:
+        """Get a range ready to be moved."""
+        if self.may_pin:
+            self._pin_when_due(size)
+        place = self._places.get((offset, size))
+        if place is None:
+            if len(self._places) >= _MOST_PLACES:
+                self._places.clear()
+            view, lead = self._view_around(offset, size)
+            place = self._places[offset, size] = view, lead, self._bytes[offset : offset + size]
+        return place
+
+    def _pin_when_due(self, size: int) -> None:
+        self._bytes_until_pinning -= size
+        if self._bytes_until_pinning <= 0:
+            self.may_pin = False
+            if self.memory.size < machine.available_memory() // 2:
+                # Copies work without it, only slower.
+                with contextlib.suppress(cl.Error):
+                    self._pin = pin(self._queues.context, self._bytes)
+
+    def release(self) -> None:
+        self._queues.drop_finished_transfers()
+        self._places.clear()
+        self._pin = None
+        super().release()

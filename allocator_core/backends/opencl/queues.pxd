@@ -1,0 +1,17 @@
+from allocator_core.memory.timeline cimport Timeline
+
+cdef class Queues(Timeline):
+    cdef readonly object main, ready, waiting, uploads, context, device, profiler
+    cdef readonly list foreign
+    cdef public bint main_is_private
+    cdef object _transfers
+
+    cpdef tuple side_queue(self, object after)
+    cpdef download(self, tuple place, object after)
+    cpdef upload(self, tuple place, object after)
+    cdef int _note_transfer(self, object event, str kind, object host) except -1
+    cpdef drop_finished_transfers(self)
+    cpdef bint is_done(self, object event) except -1
+    cpdef wait_for(self, object event)
+
+cdef int _status(object event) except? -1
