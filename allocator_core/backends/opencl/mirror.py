@@ -68,6 +68,10 @@ class MirroredStorage(BufferStorage):
             place = self._places[offset, size] = view, lead, self._bytes[offset : offset + size]
         return place
 
+    def _drop_unused_views(self) -> None:
+        self._places.clear()
+        super()._drop_unused_views()
+
     def _pin_when_due(self, size: int) -> None:
         self._bytes_until_pinning -= size
         if self._bytes_until_pinning <= 0:

@@ -88,6 +88,12 @@ class Queues(Timeline):
         while self._transfers and _status(self._transfers[0]) <= 0:
             self._transfers.popleft()
 
+    def is_idle(self) -> bool:
+        """Whether every command of the backend's own is over."""
+        self.poll()
+        self.drop_finished_transfers()
+        return not self.events and not self._transfers
+
     def finish_transfers(self) -> None:
         """Wait even for the downloads that only a mapping has asked for."""
         for transfer in list(self._transfers):

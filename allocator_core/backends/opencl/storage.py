@@ -3,6 +3,7 @@
 Commands use sub-buffers only. Using a root buffer would conflict with every sub-buffer of it.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from allocator_core.backends.opencl.queues import Queues
 from allocator_core.memory.storage import Memory, Storage
 
 _enqueue_map: Callable[..., tuple[Any, cl.Event]] = cl.enqueue_map_buffer  # type: ignore[assignment]
+_VIEWS_KEPT = 512
 _MAP_FLAGS = {
     "r": cl.map_flags.READ,
     "rw": cl.map_flags.READ | cl.map_flags.WRITE,
@@ -25,7 +27,11 @@ def buffer_on_host(context: cl.Context, memory: Memory) -> cl.Buffer:
 
 
 class BufferStorage(Storage):
-    """A root buffer. By itself, one that is coherent with the host."""
+    """A root buffer. By itself, one that is coherent with the host.
+
+    Its views are released newest first. In any other order, NVIDIA's driver crashes on sub-buffers
+    that overlap, as those of a block's successive owners do.
+    """
 
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, origin: int = 0) -> None:
         super().__init__(memory)
@@ -37,13 +43,30 @@ class BufferStorage(Storage):
     def make_view(self, offset: int, size: int) -> cl.Buffer:
         return self._root.get_sub_region(self._origin + offset, size)
 
+    def view(self, offset: int, size: int) -> cl.Buffer:
+        view: cl.Buffer | None = self._views.get((offset, size))
+        if view is None:
+            # An unfinished command holds its views, and would release them oldest first.
+            if len(self._views) >= _VIEWS_KEPT and self._queues.is_idle():
+                self._drop_unused_views()
+            view = self._views[offset, size] = self.make_view(offset, size)
+        return view
+
+    def _drop_unused_views(self) -> None:
+        for key in reversed(list(self._views)):
+            # Held by a launch that is being put together, or else by an export or a map.
+            if sys.getrefcount(self._views[key]) > 2 or self._views[key].reference_count > 1:
+                return
+            del self._views[key]
+
     def _view_around(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
         """A view that holds any range, and where in it the range starts."""
         lead = offset % self._alignment
         return self.view(offset - lead, size + lead), lead
 
     def release(self) -> None:
-        super().release()
+        while self._views:
+            self._views.popitem()
         del self._root
 
 

@@ -125,8 +125,11 @@ def _time_trials(
 def _has_global_variables(program: Any, device: cl.Device) -> bool:
     """Trial runs would change them, and they can't be copied."""
     try:
+        # A device that has no such variables needn't fill in the answer about their size.
+        if not device.max_global_variable_size:
+            return False
         size = program.get_build_info(device, cl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE)
-    except cl.Error:  # OpenCL 1.2 has neither the query nor the variables.
+    except cl.Error:  # OpenCL 1.2 has neither the queries nor the variables.
         return False
     return bool(size)
 

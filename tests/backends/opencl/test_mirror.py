@@ -7,8 +7,9 @@ import pyopencl as cl
 import pytest
 
 import allocator_core as ac
-from allocator_core.backends.opencl import mirror, queues
+from allocator_core.backends.opencl import mirror, queues, storage
 from allocator_core.backends.opencl.mirror import MirroredStorage
+from allocator_core.backends.opencl.storage import BufferStorage
 from discrete import make_discrete
 from support import KIB, MIB, Ledger, held, kernel, read, write
 
@@ -205,3 +206,35 @@ def test_the_streaming_example_gives_every_frame_in_order(gpu):
             corners.append((pixels[0, 0, 0], pixels[-1, -1, -1]))
     assert corners == [(255 - number,) * 2 for number in range(7)]
     assert gpu.stats().copied_bytes == 7 * 2 * 1080 * 1920 * 3
+
+
+def test_overlapping_views_are_bounded_and_go_newest_first(open_backend, monkeypatch):
+    alive, out_of_turn, real = [], [], BufferStorage.make_view
+
+    class Tag:
+        def __init__(self):
+            alive.append(id(self))
+
+        def __del__(self):
+            if alive[-1] != id(self):
+                out_of_turn.append(id(self))
+            alive.remove(id(self))
+
+    def tagged(*arguments):
+        view = real(*arguments)
+        vars(view)["tag"] = Tag()
+        return view
+
+    monkeypatch.setattr(BufferStorage, "make_view", tagged)
+    monkeypatch.setattr(storage, "_VIEWS_KEPT", 8)
+    backend = open_backend("opencl-cl_mem")
+    add, region = kernel(backend, "add"), backend.allocate(SIZE)
+    write(region, 0)
+    most = 0
+    for words in range(1, 60):
+        add(1, region.subregion(0, 8 * words), region.subregion(0, 8 * words + 4), 1)
+        assert read(region)[0] == words
+        most = max(most, len(alive))
+    backend.close()
+    assert 8 <= most < 24
+    assert (alive, out_of_turn) == ([], [])

@@ -191,3 +191,15 @@ def test_a_missing_file_of_stored_values_is_reported(open_backend, file):
     with pytest.warns(RuntimeWarning, match="doesn't exist"):
         add_one(open_backend("opencl", tuning_file=file))
     assert not list(file.parent.iterdir())
+
+
+def test_a_global_variable_sees_one_run(open_backend):
+    source = "global uint runs; kernel void count(global uint *out) { *out = ++runs; }"
+    backend = open_backend("opencl", tuning="rapid")
+    try:
+        count = backend.kernel(source, "count")
+    except ac.KernelError:
+        pytest.skip("this driver has no variables at program scope by default")
+    region = backend.allocate(4)
+    count(1, region)
+    assert read(region).tolist() == [1]
