@@ -19,6 +19,7 @@ from allocator_core.memory.region import MemoryRegion
 from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
 from allocator_core.tensors.info import TensorInfo
 
+_MOST_CACHED_BYTES = 32 << 20  # Nobody can call `trim` on the backend below.
 # The backend that unpickled tensors share. It ends with the last of them.
 _home: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()
 _handed_down: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
@@ -81,5 +82,5 @@ def _filled(backend: Backend, contents: Any) -> MemoryRegion:
 def _home_backend() -> Backend:
     backend = _home.get(os.getpid())
     if backend is None:
-        backend = _home[os.getpid()] = open_backend("host")
+        backend = _home[os.getpid()] = open_backend("host", cache_limit=_MOST_CACHED_BYTES)
     return backend

@@ -1,6 +1,7 @@
 """A writer and a reader of checksummed frames."""
 
 import collections
+import time
 import zlib
 
 import numpy as np
@@ -33,7 +34,9 @@ def checked_frames(reader):
     """Each is checked on arrival, and again once the writer has had time to overwrite it."""
     kept, expected = collections.deque(), None
     while True:
+        start = time.monotonic()
         frame = reader.receive(PATIENCE)
+        assert time.monotonic() - start < PATIENCE, "a wake-up was lost"
         with frame.map("r") as stored:
             kept.append((frame.number, stored))
         for number, view in kept:

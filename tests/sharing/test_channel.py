@@ -1,5 +1,6 @@
 import asyncio
 import os
+import random
 import select
 import signal
 import socket
@@ -294,6 +295,33 @@ def test_threads_share_out_one_readers_frames(ends):
     assert sorted(seen) == list(range(500))
 
 
+@pytest.mark.parametrize("waiting", ["pass", "select.select([reader], [], [])"])
+def test_no_wake_up_is_lost_as_either_side_falls_asleep(ends, name, waiting):
+    (writer,) = ends(0)
+    source = f"""
+        import random, select
+        reader, chance = ac.Channel.open({name!r}, backend), random.Random(1)
+        while True:
+            {waiting}
+            frame = reader.receive()
+            stop = time.perf_counter() + chance.random() * 80e-6
+            while time.perf_counter() < stop:
+                pass
+            del frame
+    """
+    chance = random.Random(2)
+    with peer(source):
+        writer.wait_for_readers(1, 30)
+        for _ in range(2000):
+            start = time.perf_counter() + chance.random() * 80e-6
+            while time.perf_counter() < start:
+                pass
+            writer.publish(writer.borrow())
+            writer.drain(20)
+            # The timeout's last look would hide a lost one.
+            assert time.perf_counter() - start < 20
+
+
 def test_waiting_uses_no_cpu(ends):
     _, reader = ends()
     before = time.thread_time()
@@ -487,3 +515,24 @@ def test_memory_that_cannot_be_shared_safely_is_refused(name, open_backend):
     protected = open_backend("opencl", Ledger(ac.MemorySource.DmaBufProtected), protected_mode=True)
     with pytest.raises(ac.SharingError, match="protected"):
         ac.Channel.create(name, protected, 4, "u1")
+
+
+def test_a_trusted_reader_still_gets_read_only_frames(ends):
+    writer, reader = ends(trust_readers=True)
+    put(writer, 1)
+    with pytest.raises(ac.MappingError, match="read-only"):
+        reader.receive().map()
+
+
+@pytest.mark.parametrize("setup", ["host-memfd", "host-aligned_malloc", "opencl-memfd"])
+def test_sharing_trips_no_guard_of_debug_mode(name, pair, open_backend, setup):
+    source, sink = open_backend(setup, debug=True), open_backend(setup, debug=True)
+    with ac.Channel.create(name, source, 5, "u4") as writer, ac.Channel.open(name, sink) as reader:
+        put(writer, 1, 2)
+        assert [read(reader.receive()).tolist() for _ in range(2)] == [[1] * 5, [2] * 5]
+    region = source.allocate(20)
+    write(region, 3)
+    ac.send(pair[0], region)
+    assert read(ac.receive(pair[1], sink)).tolist() == [3] * 5
+    source.finish()
+    sink.finish()
