@@ -188,11 +188,10 @@ class Tensor:
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _pickling().reduce(self, protocol)
 
-    def __copy__(self) -> Any:
+    def __deepcopy__(self, memo: object = None) -> Any:
         return _pickling().duplicate(self)
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return _pickling().duplicate(self)
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return f"Tensor({self.info}, {self._region or 'no memory yet'})"
