@@ -5,6 +5,7 @@ and starts late, so a command or a host access that fails to wait for it sees th
 """
 
 import threading
+import time
 
 import numpy as np
 import pyopencl as cl
@@ -34,9 +35,16 @@ def _buffer_of_rubbish(device_queues, size):
 
 
 def _late(enqueue, delay):
+    def open_late(gate, earlier):
+        # Counted from the start, the delay would be over by the time that a slow kernel is.
+        while any(event.command_execution_status > 0 for event in earlier):
+            time.sleep(0.001)
+        time.sleep(delay)
+        gate.set_status(cl.command_execution_status.COMPLETE)
+
     def enqueue_late(queue, buffer, host, offset, wait_for, is_blocking):
         gate = cl.UserEvent(queue.context)
-        threading.Timer(delay, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+        threading.Thread(target=open_late, args=(gate, wait_for or ())).start()
         return enqueue(queue, buffer, host, offset, [*(wait_for or ()), gate], is_blocking)
 
     def choose(queue, *arguments):
