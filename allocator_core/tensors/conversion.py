@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.quantisation import quantise
 
+_is_float = np.frompyfunc(lambda value: isinstance(value, (float, np.floating)), 1, 1)
+
 
 def storable(values: ArrayLike, info: TensorInfo) -> NDArray[Any]:
-    """`values` as an array that can be assigned to the tensor's elements with nothing lost."""
+    """`values` as an array that can be assigned to the tensor's elements with no further change."""
     array = np.asarray(values)
     if array.shape != info.shape:
         raise ValueError(f"cannot copy shape {array.shape} into a tensor of shape {info.shape}")
@@ -63,12 +65,15 @@ def _is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
 
 
 def _exactly(values: ArrayLike, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Python's numbers have no width, so they are judged by value."""
+    """Python's numbers have no width, so they are judged by value. A float may be rounded."""
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
     # As objects, since a large int among floats was already rounded in `array`.
     given, kept = np.array(values, object), converted.astype(object)
     changed = (given != kept) & ((given == given) | (kept == kept))
+    if _kind(dtype) in "fc" and changed.any():
+        # 0.1 is already the nearest float to what was written, so the nearest is what is meant.
+        changed &= ~(np.asarray(_is_float(given), bool) & np.isfinite(converted))
     if changed.any():
         raise ValueError(
             f"a tensor of {dtype} can't hold {given[changed][0]} exactly: "

@@ -39,13 +39,23 @@ def check_array(array: NDArray[Any], info: TensorInfo, offset: int) -> None:
                 f"cannot import an array of {array.dtype} into a tensor of {info.dtype}. "
                 "Convert it, or pass array.view(np.uint8) to mean its bytes."
             )
-    elif array.shape != info.shape and array.ndim > 1 and not offset:
+    elif array.shape == info.shape and array.ndim > 1:
+        if array.strides != info.strides and array.size and _steps(array) != _steps(info):
+            raise MemoryImportError(
+                f"cannot import an array with strides {array.strides} into a tensor with "
+                f"{info.strides}. Use copy_from, or pass a flat array in the tensor's order."
+            )
+    elif array.ndim > 1 and not offset:
         is_dense = info.nbytes == np.prod(info.shape) * info.dtype.itemsize
         if is_dense and _squeezed(array.shape) != _squeezed(info.shape):
             raise MemoryImportError(
                 f"cannot import an array of shape {array.shape} into a tensor of {info.shape}. "
                 "Reshape it."
             )
+
+
+def _steps(layout: NDArray[Any] | TensorInfo) -> list[int]:
+    return [step for step, extent in zip(layout.strides, layout.shape, strict=True) if extent > 1]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

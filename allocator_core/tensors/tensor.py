@@ -18,7 +18,8 @@ from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.quantisation import dequantise
 from allocator_core.tensors.window import window
 
-_EVERY_SOURCE = ~MemorySource.Undefined
+_NO_SOURCE = MemorySource.Undefined
+_EVERY_SOURCE = ~_NO_SOURCE
 
 
 class Tensor:
@@ -41,7 +42,7 @@ class Tensor:
         self._region: MemoryRegion | None = region
         self._backend = region._backend
         self._flags = _EVERY_SOURCE
-        self._parts: weakref.WeakKeyDictionary[Tensor, int] | None = None  # with their offsets
+        self._parts: dict[weakref.ref[Tensor], int] | None = None  # with their offsets
         self.parent: Tensor | None = None
         """The tensor that this one was cut from, if it is a sub-tensor."""
 
@@ -82,13 +83,15 @@ class Tensor:
     def subtensor(self, shape: ShapeLike, origin: ShapeLike) -> "Tensor":
         """The box of `shape` that starts at index `origin`, on the same memory and strides."""
         info, offset = window(self.info, shape, origin)
-        part = Tensor._without_memory(info, self._backend, MemorySource.Undefined)
-        if self._region is not None:
-            part._region = self._region.subregion(offset, info.nbytes)
-        part.parent = self
-        if self._parts is None:
-            self._parts = weakref.WeakKeyDictionary()
-        self._parts[part] = offset
+        part = Tensor.__new__(Tensor)
+        part.info, part.parent, part._backend = info, self, self._backend
+        part._flags, part._parts = _NO_SOURCE, None
+        region, parts = self._region, self._parts
+        part._region = None if region is None else region.subregion(offset, info.nbytes)
+        if parts is None:
+            parts = self._parts = {}
+        # A `WeakKeyDictionary` would take as long as all the rest.
+        parts[weakref.ref(part, parts.pop)] = offset
         return part
 
     @property
@@ -140,12 +143,16 @@ class Tensor:
     def _is_mapped(self) -> bool:
         if self._region is not None and self._region.address is not None:
             return True
-        return self._parts is not None and any(part._is_mapped() for part in list(self._parts))
+        return bool(self._parts) and any(part._is_mapped() for part, _ in self._live_parts())
+
+    def _live_parts(self) -> list[tuple["Tensor", int]]:
+        parts = (self._parts or {}).copy().items()
+        return [(part, offset) for alive, offset in parts if (part := alive()) is not None]
 
     def _bind(self, region: MemoryRegion) -> None:
         self._region = region
-        if self._parts is not None:
-            for part, offset in list(self._parts.items()):
+        if self._parts:
+            for part, offset in self._live_parts():
                 part._bind(region.subregion(offset, part.info.nbytes))
 
     def copy_from(self, array: ArrayLike) -> None:
@@ -177,7 +184,7 @@ class Tensor:
     def free(self) -> None:
         """Free the region."""
         if self.parent is not None and self.parent._parts is not None:
-            self.parent._parts.pop(self, None)
+            self.parent._parts.pop(weakref.ref(self), None)
         if self._region is not None:
             self._region.free()
 

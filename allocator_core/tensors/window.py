@@ -1,33 +1,71 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Where a sub-tensor lies in its parent."""
 
-from allocator_core.tensors.geometry import ShapeLike, extents
+import functools
+from typing import Any
+
+from allocator_core.tensors.geometry import Extents, ShapeLike, extents
 from allocator_core.tensors.info import TensorInfo
 
 
 def window(parent: TensorInfo, shape: ShapeLike, origin: ShapeLike) -> tuple[TensorInfo, int]:
     """Describe a box of `parent`, and give its first element's offset in the parent's bytes."""
-    shape, origin = extents(shape, "shape"), extents(origin, "origin")
-    for name, given in ("shape", shape), ("origin", origin):
-        if len(given) != len(parent.shape):
-            raise ValueError(f"{name} {given} must have one entry for each axis of {parent.shape}")
+    limits, strides = parent.shape, parent.strides
+    shape, origin = _per_axis(shape, "shape", limits), _per_axis(origin, "origin", limits)
     offset = parent.offset
-    for axis, (start, extent, limit) in enumerate(zip(origin, shape, parent.shape, strict=True)):
-        if start + extent > limit:
+    for axis in range(len(limits)):
+        start = origin[axis]
+        if start + shape[axis] > limits[axis]:
             raise ValueError(
-                f"the sub-tensor leaves its parent on axis {axis}: "
-                f"it runs from {start} to {start + extent}, and the parent ends at {limit}"
+                f"the sub-tensor leaves its parent on axis {axis}: it runs from {start} to "
+                f"{start + shape[axis]}, and the parent ends at {limits[axis]}"
             )
-        offset += start * parent.strides[axis]
-    scale = parent.scale
-    if isinstance(scale, tuple) and parent.scale_axis is not None:
-        scale = scale[origin[parent.scale_axis] :][: shape[parent.scale_axis]]
-    info = TensorInfo(
-        shape,
-        parent.data_type or parent.dtype,
-        layout=parent.layout,
-        strides=parent.strides,
-        scale=scale,
-        zero_point=parent.zero_point,
-        scale_axis=parent.scale_axis,
-    )
+        offset += start * strides[axis]
+    scale, scale_axis = parent.scale, parent.scale_axis
+    if scale_axis is not None and isinstance(scale, tuple):
+        scale = scale[origin[scale_axis] :][: shape[scale_axis]]
+    info = _described(
+        shape, parent.dtype, parent.data_type, parent.layout, strides, scale, parent.zero_point,
+        scale_axis,
+    )  # fmt: skip
     return info, offset if info.span else 0
+
+
+def _per_axis(given: Any, name: str, limits: Extents) -> Extents:
+    if not _are_counts(given):
+        given = extents(given, name)
+    if len(given) != len(limits):
+        raise ValueError(f"{name} {given} must have one entry for each axis of {limits}")
+    return given  # type: ignore[no-any-return]
+
+
+def _are_counts(given: Any) -> bool:
+    if type(given) is not tuple:
+        return False
+    for value in given:  # noqa: SIM110 - a generator would take longer than all the rest
+        if type(value) is not int or value < 0:
+            return False
+    return True
+
+
+@functools.lru_cache(256)
+def _described(
+    shape: Extents,
+    dtype: Any,
+    data_type: Any,
+    layout: Any,
+    strides: Extents,
+    scale: Any,
+    zero_point: int,
+    scale_axis: int | None,
+) -> TensorInfo:
+    """Remembered, as the tiles of an image differ only in where they start."""
+    return TensorInfo(
+        shape,
+        data_type or dtype,
+        layout=layout,
+        strides=strides,
+        scale=scale,
+        zero_point=zero_point,
+        scale_axis=scale_axis,
+    )

@@ -72,7 +72,10 @@ def test_python_numbers_that_fit_are_accepted(values, dtype):
     [
         ([256], "u1"),
         ([-1], "u8"),
-        (0.1, "f4"),
+        (0.5, "i4"),
+        ([0.1, 1e39], "f4"),
+        ([70000.0], "f2"),
+        ([0.1, 2**24 + 1], "f4"),
         ([np.nan], "i4"),
         ([2], "?"),
         ([2**53 + 1, 0.5], "f8"),
@@ -81,6 +84,13 @@ def test_python_numbers_that_fit_are_accepted(values, dtype):
 def test_python_numbers_that_would_change_are_refused(values, dtype):
     with pytest.raises(ValueError, match="exactly"):
         storable(values, TensorInfo(np.shape(values), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "bfloat16", "c8"])
+@pytest.mark.parametrize("values", [0.1, [0.1, 0.2], [[1, 1 / 3], [np.nan, -np.inf]]])
+def test_python_floats_go_to_the_nearest_value(values, dtype):
+    stored = storable(values, TensorInfo(np.shape(values), dtype))
+    assert stored.tobytes() == np.array(values, dtype).tobytes()
 
 
 def test_masked_elements_are_refused():

@@ -98,3 +98,12 @@ def test_freed_subtensor_stays_freed(open_backend):
     tensor.import_memory(placed(4))
     with pytest.raises(ac.RegionFreedError):
         part.map()
+
+
+def test_array_in_another_order_than_the_tensor_is_refused(open_backend):
+    tensor = open_backend("host").tensor(ac.TensorInfo((2, 3), np.int32, strides=(4, 8)))
+    values = np.arange(6, dtype=np.int32).reshape(2, 3)
+    with pytest.raises(ac.MemoryImportError, match="strides"):
+        tensor.import_memory(values)
+    tensor.import_memory(values.ravel("F"))
+    assert (tensor.numpy() == values).all()
