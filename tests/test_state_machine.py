@@ -3,8 +3,10 @@
 CAMPAIGN_EXAMPLES=2000 runs it long, on new random programs.
 """
 
+import copy
 import dataclasses
 import gc
+import mmap
 import os
 import random
 
@@ -22,9 +24,10 @@ from hypothesis.stateful import (
 )
 
 import allocator_core as ac
-from support import kernel
+from support import kernel, placed, sealed_memfd
 
 UNKNOWN = -1
+OWNED_WORDS = 2048
 picks = st.integers(0, 1000)
 values = st.integers(0, 1000)
 has_regions = precondition(lambda self: self.handles)
@@ -65,10 +68,22 @@ class Handle:
     words: np.ndarray
     mode: str | None = None
     array: np.ndarray | None = None
+    read_only: bool = False
+    shared: bool = False
 
     def overlaps(self, other):
         ends = self.start + len(self.words), other.start + len(other.words)
         return self.whole is other.whole and max(self.start, other.start) < min(ends)
+
+
+@dataclasses.dataclass(eq=False)
+class Owner:
+    """Someone else's memory, and what its words should be."""
+
+    words: np.ndarray
+    array: np.ndarray | None = None
+    descriptor: int | None = None
+    buffer: object = None
 
 
 def assert_matches(actual, expected):
@@ -81,6 +96,7 @@ class Program(RuleBasedStateMachine):
         super().__init__()
         self.open_backend = open_backend
         self.handles, self.stale_views, self.buffers, self.exports = [], [], [], []
+        self.owners = []
         self.backend = None
 
     @initialize(seed=picks, limit=st.sampled_from([None, 300_000]), pool=st.booleans())
@@ -93,7 +109,15 @@ class Program(RuleBasedStateMachine):
         donor = self.open_backend()
         self.plugin = Flaky(donor.allocator, self.seed)
         shared = {"queue": donor.queue} if donor.name == "opencl" else {}
-        self.backend = self.open_backend(self.plugin, **shared, **self.options)
+        if donor.allocator_name == "GLBuffers":
+            # These belong to one context, so the faults go into the backend's own allocator.
+            self.backend = self.open_backend(**self.options)
+            own = self.backend.allocator
+            self.plugin.real = copy.copy(own)
+            own.allocate, own.free = self.plugin.allocate, self.plugin.free
+        else:
+            self.backend = self.open_backend(self.plugin, **shared, **self.options)
+        donor.close()
         self.fill, self.add = kernel(self.backend, "fill"), kernel(self.backend, "add")
         self.other_queue = None
 
@@ -128,7 +152,69 @@ class Program(RuleBasedStateMachine):
         if start + words <= len(parent.words):
             region = parent.region.subregion(4 * start, 4 * words)
             part = parent.words[start : start + words]
-            self.handles.append(Handle(region, parent.whole, parent.start + start, part))
+            changes = {"start": parent.start + start, "words": part, "mode": None, "array": None}
+            self.handles.append(dataclasses.replace(parent, region=region, **changes))
+
+    @rule(kind=st.sampled_from(["aligned", "misaligned", "heap", "descriptor", "cl_mem"]))
+    def make_foreign_memory(self, kind):
+        owner = Owner(np.zeros(OWNED_WORDS, np.int64))
+        if kind == "descriptor":
+            with sealed_memfd(owner.words) as descriptor:
+                owner.descriptor = os.dup(descriptor)
+            owner.array = np.frombuffer(mmap.mmap(owner.descriptor, 0), np.uint32)
+        elif kind == "cl_mem" and self.backend.name == "opencl":
+            import pyopencl as cl
+
+            zeros = np.zeros(OWNED_WORDS, np.uint32)
+            owner.buffer = cl.Buffer(self.backend.context, cl.mem_flags.COPY_HOST_PTR, 0, zeros)
+        elif kind == "heap":
+            owner.array = np.zeros(OWNED_WORDS, np.uint32)
+        else:
+            owner.array = placed(OWNED_WORDS, 4 * (kind == "misaligned"))
+        self.owners.append(owner)
+        self.import_memory(-1, "own", 0, OWNED_WORDS // 2)
+
+    @precondition(lambda self: self.owners)
+    @rule(
+        number=picks,
+        name=st.sampled_from(["own", "own", "array", "address", "read-only"]),
+        start=st.sampled_from([0, 1, 32, 512, 1024]),
+        words=st.sampled_from([1, 200, 1024]),
+    )
+    def import_memory(self, number, name, start, words):
+        owner = self.owners[number % len(self.owners)]
+        read_only = False
+        if owner.buffer is not None:
+            memory = (owner.buffer,)
+        elif name == "own" and owner.descriptor is not None:
+            memory = owner.descriptor, ac.MemorySource.DmaBuf
+        elif name == "address":
+            memory = owner.array.ctypes.data, ac.MemorySource.Malloc
+        else:
+            read_only = name == "read-only"
+            memory = (owner.array.data.toreadonly() if read_only else owner.array,)
+        region = self.backend.import_memory(*memory, offset=4 * start, size=4 * words)
+        assert region.read_only == read_only
+        part, shared = owner.words[start : start + words], owner.buffer is None
+        self.handles.append(Handle(region, owner.words, start, part, None, None, read_only, shared))
+
+    @precondition(lambda self: self.owners)
+    @rule(number=picks, value=values)
+    def owner_reads_and_writes(self, number, value):
+        owner = self.owners[number % len(self.owners)]
+        if any(handle.mode and handle.whole is owner.words for handle in self.handles):
+            return
+        self.backend.finish()
+        array = owner.array
+        if owner.buffer is not None:
+            import pyopencl as cl
+
+            array = np.empty(OWNED_WORDS, np.uint32)
+            cl.enqueue_copy(self.backend.queue, array, owner.buffer)
+        assert_matches(array, owner.words)
+        array[::3] = owner.words[::3] = value
+        if owner.buffer is not None:
+            cl.enqueue_copy(self.backend.queue, owner.buffer, array)
 
     @has_regions
     @rule(
@@ -140,7 +226,8 @@ class Program(RuleBasedStateMachine):
     )
     def map(self, number, mode, value, blocking, stay):
         handle = self.pick(number)
-        if handle.mode or self.conflicts(handle, mode != "r"):
+        forbidden = handle.read_only and mode != "r"
+        if handle.mode or forbidden or self.conflicts(handle, mode != "r"):
             with pytest.raises(ac.MappingError):
                 handle.region.map(mode)
             return
@@ -164,16 +251,16 @@ class Program(RuleBasedStateMachine):
         handle.mode = handle.array = None
 
     @has_regions
-    @rule(source=picks, output=picks, value=values, copy=st.booleans())
-    def launch(self, source, output, value, copy):
+    @rule(source=picks, output=picks, value=values, adds=st.booleans())
+    def launch(self, source, output, value, adds):
         source, output = self.pick(source), self.pick(output)
-        if not copy or (source.overlaps(output) and source is not output):
+        if not adds or (source.overlaps(output) and source is not output):
             source = None
         count = min(len(each.words) for each in (source, output) if each)
         regions = [each.region for each in (source, output) if each]
         launch = self.add if source else self.fill
-        if any(self.conflicts(each) for each in (source, output) if each):
-            with pytest.raises(ac.MappingError):
+        if output.read_only or any(self.conflicts(each) for each in (source, output) if each):
+            with pytest.raises((ac.MappingError, ValueError), match=r"mapped|read-only"):
                 launch(count, *regions, value)
             return
         try:
@@ -190,7 +277,9 @@ class Program(RuleBasedStateMachine):
 
         handle, queue = self.pick(number), self.backend.queue
         misaligned = 4 * handle.start % self.backend.view_alignment
-        if self.conflicts(handle) or misaligned or not len(handle.words):
+        if handle.shared:
+            misaligned = not handle.region.zero_copy
+        if self.conflicts(handle) or misaligned or handle.read_only or not len(handle.words):
             return
         if other:
             queue = self.other_queue = self.other_queue or cl.CommandQueue(queue.context)
@@ -212,6 +301,8 @@ class Program(RuleBasedStateMachine):
             and handle.words is handle.whole
             and handle.region.source == ac.MemorySource.DmaBuf
         ):
+            if not handle.region.zero_copy:
+                self.drop_buffers()
             self.unmap(number)
             self.exports.append((os.dup(handle.region.fileno()), handle.words))
             self.let_go(number, explicit=True, keep_view=False)
@@ -224,6 +315,7 @@ class Program(RuleBasedStateMachine):
         if explicit:
             handle.region.free()
         alone = not any(other.whole is handle.whole for other in self.handles)
+        alone = alone and not handle.region.imported
         if keep_view and explicit and alone and handle.mode in ("rw", "discard"):
             self.stale_views.append(handle.array)
 
@@ -238,9 +330,12 @@ class Program(RuleBasedStateMachine):
             gc.collect(0)
         elif action == "drop holders":
             self.stale_views.clear()
-            self.buffers = [(whole, queue, None) for whole, queue, _ in self.buffers]
+            self.drop_buffers()
         else:
             getattr(self.backend, action)()
+
+    def drop_buffers(self):
+        self.buffers = [(whole, queue, None) for whole, queue, _ in self.buffers]
 
     @rule(chance=st.integers(0, 3))
     def close_and_reopen(self, chance):
@@ -264,11 +359,16 @@ class Program(RuleBasedStateMachine):
             self.unmap(number)
         for number in range(len(self.handles)):
             self.map(number, "r", 0, blocking=True, stay=False)
+        for number in range(len(self.owners)):
+            self.owner_reads_and_writes(number, 0)
         self.backend.close()
         self.scribble_on_stale_views()
         self.stale_views.clear()
         self.buffers.clear()
         self.handles.clear()
+        while self.owners:
+            if (descriptor := self.owners.pop().descriptor) is not None:
+                os.close(descriptor)
         while self.exports:
             os.close(self.exports.pop()[0])
         self.backend.close()
