@@ -1,5 +1,6 @@
 """Importing a camera's frame buffers again, and making a tensor."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -17,7 +18,7 @@ FRAMES = {"VGA": (480, 640, 3), "1080p": (1080, 1920, 3), "4K": (2160, 3840, 3)}
 RING = 4
 IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 BY_HAND = "mmap and pyopencl.Buffer"
-DMA_BUF = ac.MemorySource.DmaBuf
+MALLOC, DMA_BUF = ac.MemorySource.Malloc, ac.MemorySource.DmaBuf
 TOUCH = "kernel void touch(global uchar *frame) { frame[get_global_id(0) * 4096] += 1; }"
 
 
@@ -79,6 +80,28 @@ def array_row(backend: ac.Backend) -> Row:
     )
 
 
+def address_row(backend: ac.Backend) -> Row:
+    frame, context = np.frombuffer(mmap.mmap(-1, 1080 * 1920 * 3), np.uint8), backend.context
+    address, size, raw_bytes = frame.ctypes.data, frame.size, ctypes.c_char * frame.size
+    return compare(
+        "re-import a 1080p frame by address",
+        lambda: backend.import_memory(address, MALLOC, size=size),
+        "pyopencl.Buffer, unchecked",
+        lambda: cl.Buffer(context, IN_PLACE, hostbuf=raw_bytes.from_address(address)),
+    )
+
+
+def subtensor_row(backend: ac.Backend) -> Row:
+    image = backend.tensor((1080, 1920), np.float32)
+    buffer = cl.Buffer(backend.context, cl.mem_flags.READ_WRITE, image.info.nbytes)
+    return compare(
+        "cut a tile from a tensor",
+        lambda: image.subtensor((64, 64), (128, 256)),
+        "get_sub_region",
+        lambda: buffer.get_sub_region(4 * (128 * 1920 + 256), 4 * (63 * 1920 + 64)),
+    )
+
+
 def tensor_row(backend: ac.Backend, shape: tuple[int, ...]) -> Row:
     queue = backend.queue
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
@@ -96,5 +119,7 @@ def run() -> Iterator[Row]:
         for name in FRAMES:
             yield from descriptor_rows(backend, name)
         yield array_row(backend)
+        yield address_row(backend)
+        yield subtensor_row(backend)
         for shape in (16,), (1080, 1920), (1, 224, 224, 3):
             yield tensor_row(backend, shape)

@@ -20,8 +20,11 @@ cdef class Request:
     cdef int fit(self, Py_ssize_t available) except -1
     @cython.locals(entry=Import, other=Import, flags=int, seals=int, least=size_t, read_only=bint)
     cdef MemoryRegion descriptor(self, object descriptor, object source)
-    @cython.locals(entry=Import, other=Import, claim=Claim, slab=Slab, stop=size_t, first=size_t)
+    @cython.locals(entry=Import, claim=Claim, stop=size_t, first=size_t)
     cdef MemoryRegion host_memory(self, size_t start, bint read_only, Export export)
+    cdef tuple survey(self, size_t start, bint read_only, Export export)
+    @cython.locals(entry=Import, slab=Slab, stop=size_t)
+    cdef Import add_host_memory(self, size_t start, bint read_only, object place, Export export)
     @cython.locals(slab=Slab, entry=Import, known=Space, slabs=list)
     cdef Slab slab_under(self, Py_ssize_t start, Py_ssize_t stop)
     @cython.locals(entry=Import, pin=Pin)
@@ -29,6 +32,8 @@ cdef class Request:
     cdef object wrap(self, object open_memory, object obstacle)
     @cython.locals(region=MemoryRegion, entry=Import)
     cdef MemoryRegion region(self, Block block, Py_ssize_t start, bint read_only, object export)
+
+cdef bint _is_unchanged(Import entry, Export export) except -1
 
 @cython.locals(request=Request)
 cpdef MemoryRegion import_memory(

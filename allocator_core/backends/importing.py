@@ -3,8 +3,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -16,6 +18,7 @@ from cython.cimports.posix.stat import fstat, struct_stat
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError, OutOfMemoryError, format_bytes
 from allocator_core.memory import foreign
+from allocator_core.memory.address_space import MappedFile, unreadable
 from allocator_core.memory.arguments import byte_count
 from allocator_core.memory.host import HostMemory
 from allocator_core.memory.storage import Memory, Window
@@ -25,7 +28,7 @@ if not cython.compiled:  # the .pxd imports these
 
     from allocator_core.memory.blocks import Block, Slab
     from allocator_core.memory.exports import Export, export_of
-    from allocator_core.memory.imports import Imports
+    from allocator_core.memory.imports import Import, Imports
     from allocator_core.memory.pool import Pool
     from allocator_core.memory.region import MemoryRegion, make_region
     from allocator_core.memory.storage import Storage
@@ -108,8 +111,9 @@ class Request:
             if self.size < 0:
                 raise TypeError("an address needs size=")
             start = number + self.offset
-            read_only = foreign.is_read_only(start, self.size)
-            return self.host_memory(start, read_only, None)
+            if start < 0 or start >> 62:
+                raise unreadable(start, self.size, start)
+            return self.host_memory(start, False, None)
         is_buffer = PyObject_CheckBuffer(memory)
         if not is_buffer and not hasattr(memory, "int_ptr"):
             raise TypeError(
@@ -162,7 +166,7 @@ class Request:
         if source is _PROTECTED and self.pool.source is not _PROTECTED:
             raise MemoryImportError("protected memory needs a backend with protected_mode=True.")
         for other in self.book.make_way(space, 0, status.st_size):
-            if other.source is not source:
+            if (other.source is _PROTECTED) != (source is _PROTECTED):
                 raise MemoryImportError(
                     f"cannot import descriptor {descriptor} as {source.name}: "
                     f"its memory is in use as {other.source.name}."
@@ -182,11 +186,36 @@ class Request:
         for claim in list(self.pool.claims) if self.pool.claims else ():
             first = claim.block.slab.address + claim.block.offset
             if first + claim.start <= start and stop <= first + claim.stop:
+                read_only = read_only or claim.block.slab.storage.memory.read_only
                 return self.region(claim.block, start - first, read_only, export)
-        entry = self.book.find(None, start, stop, _MALLOC, read_only)
-        if entry is not None:
-            return self.region(entry.block, start - entry.start, read_only, export)
+        entry = None if export is None else self.book.find(None, start, stop, _MALLOC, read_only)
+        if entry is None or not _is_unchanged(entry, export):
+            read_only, place = self.survey(start, read_only, export)
+            entry = self.book.find(None, start, stop, _MALLOC, read_only)
+            if entry is None or not (entry.exports or entry.place == place):
+                entry = self.add_host_memory(start, read_only, place, export)
+            if export is not None and not export.is_on_heap and not entry.exports:
+                with contextlib.suppress(TypeError):
+                    entry.witness = weakref.ref(export.base)
+        return self.region(entry.block, start - entry.start, read_only, export)
 
+    def survey(self, start: int, read_only: bool, export: Export | None) -> tuple[bool, Any]:
+        if export is not None and export.is_on_heap:
+            return read_only, None
+        try:
+            is_protected, place = self.book.addresses.survey(start, self.size)
+        except OSError as error:
+            raise MemoryImportError(f"cannot check this memory ({error}).") from None
+        finally:
+            # Only a bare address needs a look each time.
+            if export is not None or self.is_trial:
+                self.book.addresses.close()
+        return read_only or is_protected, place
+
+    def add_host_memory(
+        self, start: int, read_only: bool, place: Any, export: Export | None
+    ) -> Import:
+        stop = start + self.size
         slab = self.slab_under(start, stop)
         # An array from `use_for_numpy` owns its bytes. Any other view may have outlived its region.
         if slab is not None and (export is None or not export.is_numpys):
@@ -204,7 +233,7 @@ class Request:
             obstacle = _misaligned("address", start, self.pool.view_alignment)
         elif overlaps:
             obstacle = "it overlaps another import, and a device can't have both in place"
-        view = HostMemory(start, self.size)
+        view = (HostMemory if place is None else MappedFile)(start, self.size)
         opener = functools.partial(Memory, _MALLOC, start, self.size, view, _nothing, read_only)
         if slab is not None and slab.zero_copy and not (obstacle or read_only):
             storage: Storage = Window(opener(), slab.storage)
@@ -212,7 +241,8 @@ class Request:
             storage = self.wrap(opener, obstacle)
         reusable = storage.outlives_memory and not overlaps and not self.is_trial
         entry = self.book.add(None, start, storage, reusable)
-        return self.region(entry.block, 0, read_only, export)
+        self.book.note_place(entry, place)
+        return entry
 
     def slab_under(self, start: int, stop: int) -> Slab | None:
         """The plugin's memory, or an imported descriptor's, that a range reaches into."""
@@ -220,7 +250,8 @@ class Request:
         for space, known in list(self.book.spaces.items()):
             if space is not None:
                 for entry in known.entries:
-                    slabs.append(entry.block.slab)
+                    if entry.source is not _MALLOC:
+                        slabs.append(entry.block.slab)
         for slab in slabs:
             # Protected memory has no address.
             if 0 < slab.address < stop and start < slab.address + slab.size:
@@ -271,6 +302,15 @@ class Request:
             region = None  # type: ignore[assignment]
             raise _forbidden(self.size, _misaligned("offset", offset, self.pool.view_alignment))
         return region
+
+
+def _is_unchanged(entry: Import, export: Any) -> bool:
+    """Whether the pages at its addresses are known to be those that were wrapped."""
+    if entry.exports:
+        return True
+    if export.is_on_heap:
+        return entry.place is None
+    return entry.witness is not None and entry.witness() is export.base
 
 
 def _storage_for(backend: Any, memory: Memory, obstacle: str | None) -> Storage:

@@ -36,7 +36,7 @@ class Slab:
         self.zero_copy = storage.zero_copy
         self.protected = storage.memory.protected
         # Something must happen before and after the device uses it.
-        self.bracketed = storage.native or self.host.dma_buf is not None
+        self.bracketed = storage.native or self.host.bracketed
         self.first: Span | None = None  # None unless the heap divides this slab
         self.live = self.pins = 0
         self.last_ticket = 0  # the last command that used any of it

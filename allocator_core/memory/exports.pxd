@@ -4,7 +4,8 @@ cimport cython
 cdef class Export:
     cdef Py_buffer view
     cdef Export beneath
-    cdef bint is_numpys
+    cdef object base
+    cdef bint is_numpys, is_on_heap
 
 @cython.locals(export=Export, layout=bytes)
 cdef Export export_of(object owner)

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import array
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from cython.cimports.cpython.buffer import (
 from allocator_core.errors import MemoryImportError
 
 _ARRAY = np.ndarray
+_ON_HEAP = (bytes, bytearray, array.array)
 _FIELD_NAME = re.compile(rb":[^:]*:")
 
 
@@ -32,7 +34,9 @@ class Export:
     if TYPE_CHECKING:
         view: Any
         beneath: Export | None
+        base: Any  # the object under all the views
         is_numpys: bool  # NumPy allocated the memory
+        is_on_heap: bool  # so no file lies under it
 
     def __dealloc__(self) -> None:
         PyBuffer_Release(cython.address(self.view))
@@ -47,10 +51,17 @@ def export_of(owner: Any) -> Export:
         flags = PyBUF_STRIDES if is_array else PyBUF_STRIDES | PyBUF_FORMAT
         PyObject_GetBuffer(owner, cython.address(export.view), flags)
         base = owner
-        while isinstance(base, _ARRAY):
-            base = base.base
-        export.is_numpys = base is None
-        if is_array and PyObject_CheckBuffer(base):
+        while True:
+            if isinstance(base, _ARRAY) and base.base is not None:
+                base = base.base
+            elif type(base) is memoryview and base.obj is not None:
+                base = base.obj
+            else:
+                break
+        export.base = base
+        export.is_numpys = isinstance(base, _ARRAY)
+        export.is_on_heap = export.is_numpys or type(base) in _ON_HEAP
+        if base is not owner and not export.is_numpys and PyObject_CheckBuffer(base):
             # An array doesn't keep the object that it lies on from being closed.
             export.beneath = Export.__new__(Export)
             PyObject_GetBuffer(base, cython.address(export.beneath.view), PyBUF_STRIDES)

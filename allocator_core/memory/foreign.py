@@ -1,4 +1,4 @@
-"""Checks memory that someone else made, so that using it can't crash the process."""
+"""Checks a descriptor that someone else made, so that using it can't crash the process."""
 
 import fcntl
 import functools
@@ -6,7 +6,7 @@ import os
 import stat
 
 from allocator_core.contract import MemorySource
-from allocator_core.errors import MemoryImportError, format_bytes
+from allocator_core.errors import MemoryImportError
 from allocator_core.memory import host
 from allocator_core.memory.storage import Memory
 from allocator_core.memory.upstream import is_exhaustion
@@ -63,23 +63,3 @@ def _descriptor_fault(descriptor: int, size: int) -> str | None:
     if os.fstat(descriptor).st_size < size:
         return "it shrank while it was being imported"
     return None if size else "it is empty"
-
-
-def is_read_only(address: int, size: int) -> bool:
-    """Whether some of a range can't be written. Raises unless all of it can be read."""
-    reached, read_only = address, False
-    with open("/proc/self/maps", "rb") as mappings:
-        for line in mappings:
-            span, permissions, _ = line.split(b" ", 2)
-            start, stop = (int(edge, 16) for edge in span.split(b"-"))
-            if stop <= reached:
-                continue
-            if start > reached or not permissions.startswith(b"r"):
-                break
-            reached, read_only = stop, read_only or b"w" not in permissions
-            if reached >= address + size:
-                return read_only
-    raise MemoryImportError(
-        f"cannot import {format_bytes(size)} at {address:#x}: "
-        f"this process has no readable memory at {reached:#x}."
-    )

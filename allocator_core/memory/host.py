@@ -39,6 +39,8 @@ class HostMemory:
 
     lead = 0
     """How many of them come before the descriptor's first byte. Only `debug=True` makes any."""
+    bracketed = False
+    """Whether `begin_access` and `begin_commands` have anything to do."""
 
     def __init__(
         self,
@@ -51,6 +53,8 @@ class HostMemory:
         self.size = size
         self.dma_buf = dma_buf
         """The descriptor, if these bytes are a real dma-buf, whose caches need syncing."""
+        if dma_buf is not None:
+            self.bracketed = True
         self._release = release
         self._commands_mode: str | None = None
         self._commands_turn = 0

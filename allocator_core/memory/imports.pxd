@@ -1,5 +1,6 @@
 cimport cython
 
+from allocator_core.memory.address_space cimport AddressSpace
 from allocator_core.memory.blocks cimport Block, Slab
 from allocator_core.memory.coherence cimport catch_up_with_owner
 from allocator_core.memory.pool cimport Pool
@@ -7,7 +8,8 @@ from allocator_core.memory.pool cimport Pool
 @cython.final
 cdef class Import:
     cdef Block block
-    cdef object space, source, founder
+    cdef object space, source, founder, place, witness
+    cdef Import in_file
     cdef size_t start, stop
     cdef bint read_only, reusable, is_own
     cdef dict exports
@@ -29,6 +31,8 @@ cdef class Lease:
 @cython.final
 cdef class Imports:
     cdef Pool pool
+    cdef AddressSpace addresses
+    cdef readonly object lent_buffers
     cdef dict spaces, by_block, idle
     cdef list ended, unused
     cdef long long leases
@@ -40,8 +44,11 @@ cdef class Imports:
     cdef Import find(self, object space, size_t start, size_t stop, object source, bint read_only)
     @cython.locals(entry=Import)
     cdef list make_way(self, object space, size_t start, size_t stop)
-    @cython.locals(entry=Import, other=Import, block=Block)
+    @cython.locals(entry=Import, block=Block)
     cdef Import add(self, object space, size_t start, object storage, bint reusable)
+    cdef int note_place(self, Import entry, object place) except -1
+    @cython.locals(other=Import)
+    cdef int _link_aliases(self, object space, size_t start, Block block) except -1
     @cython.locals(entry=Import, known=Space)
     cdef Import _enter(self, object space, size_t start, Block block)
     @cython.locals(lease=Lease)
@@ -51,7 +58,9 @@ cdef class Imports:
     cpdef collect(self, bint wait)
     cdef int _evict(self, Import entry) except -1
     cdef int _release(self, Import entry) except -1
-    @cython.locals(known=Space, other=Block)
+    @cython.locals(known=Space)
+    cdef int _unlist(self, Import entry) except -1
+    @cython.locals(other=Block)
     cpdef _forget(self, Import entry, object give_back)
     @cython.locals(entry=Import)
     cpdef note_export(self, Block block)

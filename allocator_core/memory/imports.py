@@ -3,7 +3,8 @@
 
 Memory is known by its range in a space: this process's addresses, one file, or one device buffer.
 An import that lies within an earlier one shares its block. Blocks that otherwise overlap are each
-other's aliases, and so share their tickets and their conflicts.
+other's aliases, and so share their tickets and their conflicts. A caller's mapping of a file is
+listed under its addresses and under the file.
 
 Callers hold the timeline's lock, except for `Lease` and what its finaliser calls.
 """
@@ -13,6 +14,7 @@ from __future__ import annotations
 import functools
 import os
 import resource
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -23,6 +25,7 @@ from allocator_core.memory.unraisable import call_unraisably
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
+    from allocator_core.memory.address_space import AddressSpace
     from allocator_core.memory.blocks import Block, Slab
     from allocator_core.memory.coherence import catch_up_with_owner
     from allocator_core.memory.pool import Pool
@@ -45,6 +48,9 @@ class Import:
         is_own: bool  # the pool's block, whose descriptor was given out
         exports: dict[int, object]
         founder: object  # the first export, which alone is sure to cover the whole range
+        place: Any  # as `AddressSpace.survey` gave it
+        witness: Any  # a weak reference to an object that keeps this place while it lives
+        in_file: Import | None  # its listing under the file
 
 
 class Space:
@@ -107,6 +113,9 @@ class Imports:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.spaces: dict[Any, Space] = {}
+        self.addresses = AddressSpace()
+        # The staged blocks of which someone holds a device buffer.
+        self.lent_buffers: weakref.WeakValueDictionary[Block, Any] = weakref.WeakValueDictionary()
         self.by_block: dict[Block, Import] = {}
         self.idle: dict[Import, None] = {}  # the cache, longest idle first
         self.ended: list[tuple[Import, int]] = []  # leases that may still have commands
@@ -149,7 +158,8 @@ class Imports:
     def make_way(self, space: Any, start: int, stop: int) -> list[Import]:
         """Release unused imports that overlap a range, and return those that remain."""
         for entry in self.overlapping(space, start, stop):
-            if not entry.is_own and not entry.exports and entry.block.holders == 1:
+            is_import = self.by_block.get(entry.block) is entry
+            if is_import and not entry.exports and entry.block.holders == 1:
                 self._release(entry)
         return self.overlapping(space, start, stop)
 
@@ -162,14 +172,27 @@ class Imports:
         block.exposed = storage.memory.source == MemorySource.Gralloc
         block.shared = not block.exposed
         block.aliases = []
-        for other in self.overlapping(space, start, start + block.size):
-            shift = cython.cast(cython.Py_ssize_t, other.start - start)
-            block.aliases.append((other.block, shift))
-            other.block.aliases.append((block, -shift))
-            block.ticket = max(block.ticket, other.block.ticket)
+        self._link_aliases(space, start, block)
         entry = self.by_block[block] = self._enter(space, start, block)
         entry.reusable = reusable
         return entry
+
+    def note_place(self, entry: Import, place: Any) -> int:
+        """Let a range of addresses meet the other names of its pages."""
+        entry.place = place
+        if place is not None and place[0] is not None:
+            self._link_aliases(place[0], place[1], entry.block)
+            entry.in_file = self._enter(place[0], place[1], entry.block)
+        return 0
+
+    def _link_aliases(self, space: Any, start: int, block: Block) -> int:
+        for other in self.overlapping(space, start, start + block.size):
+            shift = cython.cast(cython.Py_ssize_t, other.start - start)
+            if (other.block, shift) not in block.aliases:
+                block.aliases.append((other.block, shift))
+                other.block.aliases.append((block, -shift))
+                block.ticket = max(block.ticket, other.block.ticket)
+        return 0
 
     def note_export(self, block: Block) -> None:
         """Remember one of the pool's blocks by its descriptor, which may come back to us."""
@@ -179,6 +202,10 @@ class Imports:
         entry = self._enter((status.st_dev, status.st_ino), 0, block)
         entry.is_own = True
         memory.give_back = functools.partial(self._forget, entry, memory.give_back)
+
+    def lend(self, block: Block) -> object:
+        """A token that keeps the block in `lent_buffers`."""
+        return self.lent_buffers.setdefault(block, set())
 
     def _enter(self, space: Any, start: int, block: Block) -> Import:
         entry = Import()
@@ -235,6 +262,7 @@ class Imports:
             timeline.after(entry.block.ticket, functools.partial(self.end_lease, entry, number))
         if wait:
             timeline.settle_followers()
+            self.addresses.close()
         while self.idle and (
             wait or len(self.idle) > self.most_entries or self.idle_bytes > self.most_bytes
         ):
@@ -253,6 +281,7 @@ class Imports:
     def release_unpinned(self) -> bool:
         """For a closed pool whose commands are over. Tell whether nothing is left."""
         del self.ended[:], self.unused[:]
+        self.addresses.close()
         for entry in list(self.by_block.values()):
             if not entry.block.pins:
                 self._release(entry)
@@ -276,11 +305,17 @@ class Imports:
             entry.exports.clear()
         return 0
 
-    def _forget(self, entry: Import, give_back: Callable[[], object] | None) -> None:
+    def _unlist(self, entry: Import) -> int:
         known = self.spaces[entry.space]
         del known.entries[known.entries.index(entry, known.count_before(entry.start))]
         if not known.entries:
             del self.spaces[entry.space]
+        return 0
+
+    def _forget(self, entry: Import, give_back: Callable[[], object] | None) -> None:
+        self._unlist(entry)
+        if entry.in_file is not None:
+            self._unlist(entry.in_file)
         for other, shift in entry.block.aliases:
             other.aliases.remove((entry.block, -shift))
         entry.block.aliases = None

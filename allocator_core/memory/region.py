@@ -217,10 +217,16 @@ class MemoryRegion:
             descriptor: int = memory.handle
             if block.shared:
                 return descriptor
+            if block in self.pool.imports.lent_buffers:
+                raise MappingError(
+                    "this region is staged, so your own commands and the descriptor's users would "
+                    "overwrite each other. Drop its cl_buffer or gl_buffer first."
+                )
             if block.exposed:
                 catch_up_with_owner(self.pool, block)
             if not block.slab.zero_copy:
                 write_back(self.pool, block, 0, block.size)
+                block.exposed = False
             if block.slab.bracketed and not block.exposed:
                 end_device_access(self.pool, block)
             self.pool.timeline.settle(block.ticket)
@@ -241,10 +247,10 @@ class MemoryRegion:
         with self.pool.timeline.lock:
             block = self._require_unprotected("give out a buffer on")
             self.pool.prepare()
-            if self.lease is not None and block.shared and not block.slab.zero_copy:
+            if block.shared and not block.slab.zero_copy:
                 raise MappingError(
-                    "this import is staged, so your own commands and its owner would overwrite "
-                    "each other. Use backend.kernel, or copy it into a region of the backend."
+                    "this memory is shared and staged, so your own commands and its other users "
+                    "would overwrite each other. Use backend.kernel, or copy it into a new region."
                 )
             offset = block.offset + self.start
             if not self.size or offset & (self.pool.view_alignment - 1):
@@ -254,7 +260,10 @@ class MemoryRegion:
                 )
             publish(self.pool, block, self.start, self.start + self.size)
             block.exposed = True
-            return block.slab.storage.view(offset, self.size), self._pin(self.size)
+            pin = self._pin(self.size)
+            if not block.slab.zero_copy and block.slab.storage.memory.source in DESCRIPTOR_SOURCES:
+                pin.keep = self.pool.imports.lend(block)
+            return block.slab.storage.view(offset, self.size), pin
 
     def _array(self, info: Any) -> NDArray[Any]:
         """The bytes with no mapping, for a backend whose device is the host."""

@@ -336,3 +336,43 @@ def test_cl_mem_is_judged_by_its_context_and_flags(open_backend):
     constant.release()
     assert region.read_only
     assert (read(region) == RAMP).all()
+
+
+def test_released_cl_mem_is_refused():
+    run_python("""
+        import pyopencl as cl, pytest
+        backend = ac.open_backend("opencl")
+        root = cl.Buffer(backend.context, cl.mem_flags.READ_WRITE, 4096)
+        lent = backend.allocate(64).cl_buffer(backend.queue)
+        for buffer in root.get_sub_region(0, 128), lent, root:
+            assert backend.can_import(buffer)
+            buffer.release()
+            with pytest.raises(ac.MemoryImportError, match="released"):
+                backend.import_memory(buffer)
+    """)
+
+
+def test_staged_region_has_a_descriptor_or_a_device_buffer_but_not_both(open_backend):
+    import pyopencl as cl
+
+    backend = open_backend("opencl-memfd-discrete")
+    region, add = backend.allocate(4096), kernel(backend, "add")
+    buffer = region.cl_buffer(backend.queue)
+    cl.enqueue_fill_buffer(backend.queue, buffer, np.uint32(5), 0, 4096)
+    with pytest.raises(ac.MappingError, match="Drop its cl_buffer"):
+        region.fileno()
+    del buffer
+    descriptor = region.fileno()
+    assert (words_of(descriptor)[:1024] == 5).all()
+    with pytest.raises(ac.MappingError, match="shared and staged"):
+        region.cl_buffer(backend.queue)
+    os.pwrite(descriptor, np.full(1024, 6, np.uint32), 0)
+    assert (read(region) == 6).all()
+    add(1024, region, region, 1)
+    assert (read(region) == 7).all()
+
+
+def test_address_of_mapped_read_only_memory_stays_read_only(open_backend):
+    backend = open_backend("host")
+    with backend.import_memory(bytes(64)).map("r") as data:
+        assert backend.import_memory(data.ctypes.data, Malloc, size=64).read_only

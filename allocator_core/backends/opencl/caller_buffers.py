@@ -1,6 +1,8 @@
 """Looks over a `cl_mem` that a caller wants imported."""
 
 import dataclasses
+import os
+import struct
 from typing import Any
 
 import pyopencl as cl
@@ -13,6 +15,8 @@ from allocator_core.memory.storage import Memory
 
 _READ_ONLY = cl.mem_flags.READ_ONLY | cl.mem_flags.HOST_READ_ONLY
 _UNREADABLE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.HOST_WRITE_ONLY | cl.mem_flags.HOST_NO_ACCESS
+_INSTANCE = struct.Struct("i")  # the offset of the C++ object, or of its address
+_MEMORY_OBJECT = struct.Struct("P?P")  # its virtual table, whether it is valid, and its handle
 
 
 @dataclasses.dataclass
@@ -45,7 +49,9 @@ class CallerBuffer:
 
 
 def inspect_buffer(buffer: Any, context: cl.Context) -> CallerBuffer:
-    if not isinstance(buffer, cl.MemoryObjectHolder) or buffer.type != cl.mem_object_type.BUFFER:
+    if _is_released(buffer, context):
+        fault = "it has been released"
+    elif not isinstance(buffer, cl.MemoryObjectHolder) or buffer.type != cl.mem_object_type.BUFFER:
         fault = "it isn't a pyopencl.Buffer"
     elif buffer.context != context:
         fault = "it belongs to another context. Open the backend with queue= of that context"
@@ -58,3 +64,28 @@ def inspect_buffer(buffer: Any, context: cl.Context) -> CallerBuffer:
         owners = buffer, getattr(buffer, "hostbuf", None)
         return CallerBuffer(own_reference(root), buffer.offset, buffer.size, read_only, pin, owners)
     raise MemoryImportError(f"cannot import this {type(buffer).__name__}: {fault}.")
+
+
+def _is_released(buffer: Any, context: cl.Context) -> bool:
+    """pyopencl keeps this to itself, and any question to the driver would use a dangling handle."""
+    if not isinstance(buffer, cl.MemoryObject) or not _looks_released(buffer):
+        return False
+    # Under another layout, live buffers could look so too.
+    return not _looks_released(cl.Buffer(context, cl.mem_flags.READ_WRITE, 1))
+
+
+def _looks_released(buffer: cl.MemoryObject) -> bool:
+    """Reads through the kernel, so that a wrong guess about the layout can't crash."""
+    try:
+        with open("/proc/self/mem", "rb", buffering=0) as memory:
+
+            def read(layout: struct.Struct, address: int) -> tuple[Any, ...]:
+                return layout.unpack(os.pread(memory.fileno(), layout.size, address))
+
+            (offset,) = read(_INSTANCE, id(buffer) + object.__basicsize__)
+            pointer, is_valid, handle = read(_MEMORY_OBJECT, id(buffer) + offset)
+            if handle != buffer.int_ptr:
+                _, is_valid, handle = read(_MEMORY_OBJECT, pointer)
+    except (OSError, OverflowError, struct.error):
+        return False
+    return bool(handle == buffer.int_ptr and not is_valid)
