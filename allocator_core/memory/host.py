@@ -127,23 +127,26 @@ def map_anonymous(size: int, alignment: int = PAGE) -> HostMemory:
     return HostMemory(address, size, lambda: _libc.munmap(base, length))
 
 
-def map_descriptor(descriptor: int, size: int, alignment: int = PAGE, lead: int = 0) -> HostMemory:
-    """Map a descriptor's first `size` bytes shared, after `lead` private ones.
+def map_descriptor(
+    descriptor: int, size: int, alignment: int = PAGE, margins: bool = False
+) -> HostMemory:
+    """Map a descriptor's first `size` bytes shared. It must stay open as long as the mapping.
 
-    It must stay open as long as the mapping.
+    With `margins`, the memory has `alignment` private bytes before those and a private page after.
     """
-    if alignment <= PAGE and not lead:
+    lead, total = (alignment, alignment + size + PAGE) if margins else (0, size)
+    if alignment <= PAGE and not margins:
         base = address = _map(0, size, _READ_WRITE, mmap.MAP_SHARED, descriptor)
         length = size
     else:
-        base, length, address = _reserve(lead + size, alignment, _READ_WRITE if lead else 0)
+        base, length, address = _reserve(total, alignment, _READ_WRITE if margins else 0)
         try:
             _map(address + lead, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
         except BaseException:
             _libc.munmap(base, length)
             raise
     dma_buf = descriptor if is_dma_buf(descriptor) else None
-    memory = HostMemory(address, lead + size, lambda: _libc.munmap(base, length), dma_buf)
+    memory = HostMemory(address, total, lambda: _libc.munmap(base, length), dma_buf)
     memory.lead = lead
     return memory
 

@@ -56,7 +56,7 @@ class Pool(BlockCache):
         self.upstream = upstream
         self.guards: Any = None
         if guarded:
-            self.guard_size, pooled, upstream.has_lead = PAGE, False, by_descriptor
+            self.guard_size, pooled, upstream.has_margins = PAGE, False, by_descriptor
         self.source = upstream.source
         self.view_alignment = view_alignment
         self.largest = largest

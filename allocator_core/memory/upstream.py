@@ -101,14 +101,14 @@ class Upstream:
             self._plugin = _turnstiles.setdefault(id(allocator), _Turnstile(allocator))
         self._unchecked_bytes = 0
         self.allocations = 0
-        self.has_lead = False
-        """A descriptor's memory begins with `alignment` private bytes, which it doesn't show."""
+        self.has_margins = False
+        """A descriptor's memory lies between `alignment` private bytes and a private page."""
 
     def acquire(self, size: int, alignment: int) -> Memory:
         """Get `size` bytes. A `Malloc` source is aligned to a page at most, any other in full."""
         if self.source in DESCRIPTOR_SOURCES:
             self._refuse_what_cannot_be_reserved(size)
-        handle = self._plugin.allocate(size - self._lead(alignment), min(alignment, PAGE))
+        handle = self._plugin.allocate(size - self._margins(alignment), min(alignment, PAGE))
         self.allocations += 1
         give_back = functools.partial(self._plugin.free, handle)
         try:
@@ -121,8 +121,8 @@ class Upstream:
             give_back()
             raise
 
-    def _lead(self, alignment: int) -> int:
-        return alignment if self.has_lead else 0
+    def _margins(self, alignment: int) -> int:
+        return alignment + PAGE if self.has_margins else 0
 
     def _refuse_what_cannot_be_reserved(self, size: int) -> None:
         self._unchecked_bytes += size
@@ -163,13 +163,13 @@ class Upstream:
         if not _is_int(handle) or not 0 <= handle < 1 << 31:
             raise self.bad_handle(f"{handle!r}, where a descriptor source needs a file descriptor")
         try:
-            size -= self._lead(alignment)
+            size -= self._margins(alignment)
             actual = os.fstat(handle).st_size
             if actual < size:
                 raise self.bad_handle(f"a descriptor of {actual} bytes where {size} were asked for")
             if self.source == MemorySource.DmaBufProtected and host.is_dma_buf(handle):
                 return HostMemory(0, size)
-            return host.map_descriptor(handle, size, alignment, self._lead(alignment))
+            return host.map_descriptor(handle, size, alignment, self.has_margins)
         except OSError as error:
             if is_exhaustion(error):
                 raise

@@ -20,7 +20,7 @@ def test_guards_work_on_a_dmabuf_and_stay_out_of_its_descriptor(backend_name, he
             backend.finish()
         kernel(backend, "fill")((25,), region, 0x07070707)
         assert (read(region) == 0x07070707).all()
-        with mmap.mmap(region.fileno(), 2 * mmap.PAGESIZE) as shown:
+        with mmap.mmap(region.fileno(), mmap.PAGESIZE) as shown:
             region.free()
             backend.allocate(100).free()
             backend.finish()

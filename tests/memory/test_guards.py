@@ -203,6 +203,7 @@ def test_quarantine_gives_way_to_the_limit(open_backend, setup):
 def test_a_descriptor_shows_only_its_region_and_is_never_poisoned(backend):
     region = backend.allocate(100)
     kernel(backend, "fill")((25,), region, 0x07070707)
+    assert os.fstat(region.fileno()).st_size <= mmap.PAGESIZE
     with mmap.mmap(region.fileno(), 0) as shown:
         again = backend.import_memory(region.fileno(), ac.MemorySource.DmaBuf, size=100)
         assert (read(again) == 0x07070707).all()
