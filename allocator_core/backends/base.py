@@ -25,7 +25,7 @@ from allocator_core.memory.storage import Memory, Storage
 from allocator_core.memory.timeline import Event, Timeline
 from allocator_core.tensors import DEFAULT_TIME_LIMIT
 from allocator_core.tensors.geometry import ShapeLike
-from allocator_core.tensors.info import DataType, TensorInfo, dense_info
+from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -84,6 +84,8 @@ class Backend(RegionSource):
         timeline: Timeline | None = None,
         allocator_context: object | None = None,
     ) -> None:
+        if getattr(self, "_pool", None) is not None:
+            raise TypeError("this backend was opened before. Open another.")
         limit = None if limit is None else byte_count(limit, "limit")
         cache_limit = None if cache_limit is None else byte_count(cache_limit, "cache_limit")
         allocator = self.default_allocator if allocator is None else allocator
@@ -165,14 +167,7 @@ class Backend(RegionSource):
 
         With `import_flags` it has no memory until it imports some, from one of those sources.
         """
-        if isinstance(shape, TensorInfo):
-            if dtype is not None:
-                raise TypeError("a TensorInfo already has its type: leave dtype out")
-            info = shape
-        elif dtype is None:
-            raise TypeError("give a shape and a dtype, or a TensorInfo")
-        else:
-            info = dense_info(shape, dtype)
+        info = info_from(shape, dtype)
         if import_flags is not None:
             return Tensor._without_memory(info, self, import_flags)
         return Tensor(info, self.allocate(info.nbytes))
@@ -185,8 +180,11 @@ class Backend(RegionSource):
 
         return MemoryGroup(self.allocate, self.alignment, strategy, time_limit)
 
-    def kernel(self, source: str, name: str) -> Callable[..., None]:
-        """A callable `kernel(global_size, *args, local_size=None)`, the size in work items."""
+    def kernel(self, source: Any, name: str) -> Callable[..., None]:
+        """A callable `kernel(global_size, *args, local_size=None)`, the size in work items.
+
+        `source` is text in the backend's language. The host backend also takes a function.
+        """
         raise NotImplementedError(f"the {self.name} backend runs no kernels")
 
     def stats(self) -> Stats:

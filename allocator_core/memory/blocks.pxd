@@ -16,7 +16,7 @@ cdef class Slab:
     cdef Span first
     cdef Py_ssize_t dedicated_to
     cdef long long last_ticket, merged_ticket, idle_since
-    cdef bint retired, detached, inherited
+    cdef bint is_candidate, retired, detached, inherited
 
 @cython.final
 cdef class Block:
@@ -44,6 +44,7 @@ cdef class BlockCache(Observed):
     cdef Py_ssize_t guard_size
     cdef long long epoch, handed_out, borrow_below, newly_cached_bytes
     cdef list bins, returned, oversized
+    cdef dict candidates
     cdef ClassSet filled
     cdef OffsetHeap heap
 
@@ -65,6 +66,10 @@ cdef class BlockCache(Observed):
     cdef void recycle(self, Block block) noexcept
     @cython.final
     cdef void leave_slab(self, Slab slab) noexcept
+    @cython.final
+    cdef void nominate(self, Slab slab) noexcept
+    @cython.final
+    cdef void withdraw(self, Slab slab) noexcept
     @cython.final
     @cython.locals(block=Block)
     cdef Block cut(self, Slab slab, Span span, Py_ssize_t size, Py_ssize_t alignment)

@@ -43,6 +43,7 @@ class Slab:
         self.merged_ticket = 0  # the last command that used what is now free in the heap
         self.idle_since = 0
         self.dedicated_to = 0  # the size of a dominant request; see `Growth`
+        self.is_candidate = False
         self.retired = False  # goes back to the plugin as soon as it is idle
         self.detached = False  # out of the books, on its way back
         self.inherited = False  # belongs to the parent of this forked process
@@ -92,6 +93,7 @@ class BlockCache(Observed):
         self.filled = ClassSet()  # may also list bins that have run empty
         self.returned: list[Block] = []
         self.oversized: list[Block] = []
+        self.candidates: dict[Slab, None] = {}  # all that `detach` might take, and perhaps more
         self.live_bytes = self.peak_bytes = self.live_blocks = 0
         self.pinned_bytes = self.pinned_blocks = 0
         self.idle_bytes = self.idle_slabs = self.most_idle_bytes = self.most_idle_slabs = 0
@@ -174,6 +176,8 @@ class BlockCache(Observed):
     def unpin(self, block: Block) -> None:
         block.pins -= 1
         block.slab.pins -= 1
+        if self.closed:
+            self.nominate(block.slab)
         if not block.pins:
             self.pinned_blocks -= 1
             self.pinned_bytes -= block.size
@@ -196,12 +200,24 @@ class BlockCache(Observed):
             self.idle_bytes += slab.size
             self.idle_slabs += 1
             slab.idle_since = self.handed_out
+            self.nominate(slab)
             if (
                 slab.retired
                 or self.idle_bytes > self.most_idle_bytes
                 or self.idle_slabs > self.most_idle_slabs
             ):
                 self.needs_drain = True
+
+    def nominate(self, slab: Slab) -> None:
+        """So that looking for unused slabs costs nothing for those that stay in use."""
+        if not slab.is_candidate:
+            slab.is_candidate = True
+            self.candidates[slab] = None
+
+    def withdraw(self, slab: Slab) -> None:
+        if slab.is_candidate:
+            slab.is_candidate = False
+            del self.candidates[slab]
 
     def cut(self, slab: Slab, span: Span | None, size: int, alignment: int) -> Block:
         """Make a live block of a span, or of the whole slab."""
@@ -268,7 +284,8 @@ class BlockCache(Observed):
                 block.capacity = block.span.size - padding
                 block.size_class = self.class_of(block.size)
             block.oversized = False
-        del self.oversized[kept:]
+        while len(self.oversized) > kept:  # Making a slice could start the collector.
+            self.oversized.pop()
 
     def _may_merge(self, block: Block, even_busy: bool) -> bool:
         """Whatever is cut from a busy block's bytes inherits its ticket, and waits in its place."""
@@ -306,6 +323,7 @@ class BlockCache(Observed):
         """Take out of the books those of `slabs` that are unused, and add them to `detached`."""
         cached = False
         for slab in slabs:
+            self.withdraw(slab)
             if slab.detached or (slab.pins if self.closed else slab.live):
                 continue
             slab.detached = True

@@ -23,6 +23,8 @@ class _Pool(Protocol):
 open_pools: set[_Pool] = set()
 """Pools that hold memory. These references keep the collector off plugins that still have some."""
 
+_in_background: set[_Pool] = set()
+"""Closed pools that a thread will try to release."""
 
 last_module = types.ModuleType(f"{__name__}.last")
 """An exiting interpreter wipes the modules that are left, newest first, and this is the newest.
@@ -38,18 +40,28 @@ def release_from_finaliser(pool: _Pool) -> None:
         pool.release_unpinned(False)
         return
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not pool.release_unpinned(False):
+    while not pool.release_unpinned(False) and pool not in _in_background:
         if time.monotonic() > deadline:
-            # `threading` takes locks that the interrupted code may hold.
-            _thread.start_new_thread(_release_when_done, (pool,))
-            return
+            release_in_background(pool)
         time.sleep(0.0001)
+
+
+def release_in_background(pool: _Pool) -> None:
+    if pool not in _in_background and not sys.is_finalizing():
+        _in_background.add(pool)
+        # `threading` takes locks that the interrupted code may hold.
+        _thread.start_new_thread(_release_when_done, (pool,))
 
 
 def _release_when_done(pool: _Pool) -> None:
     # Polling, because a thread inside the driver at exit would abort the process.
-    while not pool.release_unpinned(False):
+    while True:
         time.sleep(0.002)
+        # Whatever is unpinned from here on may come too late for this try.
+        _in_background.discard(pool)
+        if pool.release_unpinned(False) or pool in _in_background:
+            return
+        _in_background.add(pool)
 
 
 @atexit.register
@@ -67,6 +79,7 @@ def _at_fork() -> None:
 
 
 def _in_child() -> None:
+    _in_background.clear()
     _at_fork()
     for pool in list(open_pools):
         pool.disown_in_child()

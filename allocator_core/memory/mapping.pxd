@@ -24,6 +24,7 @@ cdef class Claim:
     cdef int begin(self) except -1
     cdef int wait(self) except -1
     cpdef end(self)
+    cdef int _hand_to_device(self) except -1
 
 @cython.locals(claim=Claim)
 cdef int _refuse_claimed(Block block, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """Host access: who has which bytes mapped, and the arrays that keep them alive."""
 
 from __future__ import annotations
@@ -86,6 +87,8 @@ class Claim:
 
     def wait(self) -> int:
         """Called without the lock, so that other threads go on meanwhile."""
+        if self.pool.orphaned:
+            self.pool.prepare()
         timeline = self.pool.timeline
         # Transfers follow the commands, so waiting for them first saves a wake-up.
         for event in self.transfers:
@@ -121,25 +124,35 @@ class Claim:
                 array.setflags(write=False)
             if pool.orphaned:
                 return
-            if self.is_ready and self.writes:
-                mark_newer(block, self.start, self.stop, True)
-                if self.stop - self.start == block.size:
-                    block.written = 0
-            if block.slab.zero_copy and self.start < self.stop:
-                pool.timeline.require(
-                    block.slab.storage.unmap(
-                        block.offset + self.start, self.stop - self.start, self.mode
-                    )
+            # A finaliser or a signal handler may free the region meanwhile.
+            block.holders += 1
+            try:
+                self._hand_to_device()
+            finally:
+                pool.drop(block)
+
+    def _hand_to_device(self) -> int:
+        pool, block = self.pool, self.block
+        if self.is_ready and self.writes:
+            mark_newer(block, self.start, self.stop, True)
+            if self.stop - self.start == block.size:
+                block.written = 0
+        if block.slab.zero_copy and self.start < self.stop:
+            pool.timeline.require(
+                block.slab.storage.unmap(
+                    block.offset + self.start, self.stop - self.start, self.mode
                 )
-            if not self.is_ready and self.transfers:
-                pool.timeline.prerequisites += self.transfers
-                # If one of them fails, so does this marker, and the next reader hears of it.
-                set_ticket(block, pool.timeline.mark())
-                block.written = block.written and block.ticket
-            if self.is_ready and block.slab.bracketed:
-                block.slab.host.end_access(self.mode)
-            if block.exposed:
-                publish(pool, block, self.start, self.stop)
+            )
+        if not self.is_ready and self.transfers:
+            pool.timeline.prerequisites += self.transfers
+            # If one of them fails, so does this marker, and the next reader hears of it.
+            set_ticket(block, pool.timeline.mark())
+            block.written = block.written and block.ticket
+        if self.is_ready and block.slab.bracketed:
+            block.slab.host.end_access(self.mode)
+        if block.exposed:
+            publish(pool, block, self.start, self.stop)
+        return 0
 
 
 def refuse_overlap(block: Block, start: int, stop: int, writes: bool, action: str) -> int:
@@ -196,6 +209,8 @@ class Pin:
 
     @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
     def __getbuffer__(self, view: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
+        if self.block is None:
+            raise BufferError("this Pin holds no memory")
         address = self.block.slab.address + self.block.offset + self.start
         writable = self.writable and (self.claim is None or self.claim.is_open)
         PyBuffer_FillInfo(
@@ -246,17 +261,24 @@ class Mapping:
     @property
     def array(self) -> NDArray[Any]:
         """The mapped memory. It turns read-only at unmap, and keeps its memory alive."""
-        if self.claim is None or not self.claim.is_open:
+        # Another thread or a finaliser may end the mapping, or take the array, at any call.
+        pin, array = self.pin, self.taken
+        if pin is None or not self.claim.is_open:
             raise MappingError("this mapping has ended. Map the region again.")
-        if self.taken is None:
-            if not self.claim.is_ready:
-                self.claim.wait()
-            self.taken = make_array(self.pin, self.info)
-            self.claim.array = weakref.ref(self.taken)
-            if not self.claim.writes or not self.claim.is_open:
-                self.pin.writable = False
-                self.taken.setflags(write=False)
-        return self.taken
+        if array is not None:
+            return array
+        if not self.claim.is_ready:
+            self.claim.wait()
+        array = make_array(pin, self.info)
+        reference = weakref.ref(array)
+        if self.taken is not None:
+            return self.taken
+        self.claim.array = reference
+        self.taken = array
+        if not self.claim.writes or not self.claim.is_open:
+            pin.writable = False
+            array.setflags(write=False)
+        return array
 
     def __enter__(self) -> NDArray[Any]:
         try:

@@ -29,10 +29,11 @@ cdef class Pool(BlockCache):
     cdef Block _add_slab(self, object storage, Py_ssize_t size, Py_ssize_t alignment)
     cpdef prepare(self)
     cdef int _admit(self) except -1
-    @cython.locals(block=Block)
     cdef int drain(self) except -1
     @cython.locals(block=Block)
     cdef int _collect(self, bint wait) except -1
+    @cython.locals(block=Block)
+    cdef int _take_back_dropped(self) except -1
     cdef int _take_back(self, Block block) except -1
     @cython.locals(slab=Slab)
     cdef list _evict(self, Py_ssize_t most_bytes, Py_ssize_t most_slabs)

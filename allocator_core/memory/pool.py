@@ -17,7 +17,7 @@ from allocator_core.memory import lifecycle, machine
 from allocator_core.memory.blocks import BlockCache
 from allocator_core.memory.growth import Growth
 from allocator_core.memory.host import PAGE
-from allocator_core.memory.unraisable import call_unraisably
+from allocator_core.memory.unraisable import call_unraisably, report_unraisable
 from allocator_core.memory.upstream import DESCRIPTOR_SOURCES
 
 if not cython.compiled:  # the .pxd imports these
@@ -170,6 +170,10 @@ class Pool(BlockCache):
             padding = max(alignment, self.guard_size) + self.guard_size
         least = max(size, 1) + padding
         wanted = self._make_room(self.capacity_for(size) + padding, size)
+        # Asked now, because Ctrl-C in Python code would lose a block that was already cut.
+        dominant = self.growth.deserves_dedication(
+            size, self.live_bytes, max(self.peak_bytes, self.live_bytes + size), self.merges
+        )
         storage, refusal = self._request(least, wanted, alignment, owner)
         for collect_garbage in (False, True):
             if storage is not None:
@@ -185,9 +189,8 @@ class Pool(BlockCache):
             storage, refusal = self._request(least, least, alignment, owner)
         if storage is None:
             raise self._exhausted(size, refusal)
-        others = self.live_bytes
         block = self._add_slab(storage, size, alignment)
-        if self.growth.deserves_dedication(size, others, self.peak_bytes, self.merges):
+        if dominant:
             block.slab.dedicated_to = block.capacity
         return block
 
@@ -242,6 +245,7 @@ class Pool(BlockCache):
         slab = Slab(storage)
         slab.retired = not self.pooled
         self.slabs[slab] = None
+        self.nominate(slab)
         self.reserved_bytes += slab.size
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         self.idle_bytes += slab.size
@@ -285,19 +289,7 @@ class Pool(BlockCache):
             if self.closed or self.orphaned:
                 return 0
             self.needs_drain = False
-            while self.abandoned:
-                claim, block = self.abandoned.pop()
-                call_unraisably(claim.end)
-                self.drop(block)
-            busy_elsewhere = []
-            while self.returned:
-                block = self.returned.pop()
-                if block.exposed and self.timeline.has_foreign_queues:
-                    busy_elsewhere.append(block)
-                else:
-                    self._take_back(block)
-            if busy_elsewhere:
-                self.pending.append((self.timeline.mark_foreign_queues(), busy_elsewhere))
+            self._take_back_dropped()
             if self.guards is not None:
                 self.guards.collect(False)
             if self.idle_bytes > self.most_idle_bytes or self.idle_slabs > self.most_idle_slabs:
@@ -308,6 +300,31 @@ class Pool(BlockCache):
             self._release_finished(False)
             if self.imports is not None:
                 self.imports.collect(False)
+        return 0
+
+    def _take_back_dropped(self) -> int:
+        busy_elsewhere = []
+        try:
+            while self.abandoned:
+                claim, block = self.abandoned.pop()
+                try:
+                    claim.end()
+                except Exception as error:
+                    report_unraisable(error)
+                finally:
+                    self.drop(block)
+            while self.returned:
+                block = self.returned.pop()
+                if block.exposed and self.timeline.has_foreign_queues:
+                    busy_elsewhere.append(block)
+                else:
+                    self._take_back(block)
+            if busy_elsewhere:
+                self.pending.append((self.timeline.mark_foreign_queues(), busy_elsewhere))
+        except BaseException:
+            self.returned += busy_elsewhere
+            self.needs_drain = True
+            raise
         return 0
 
     def _take_back(self, block: Block) -> int:
@@ -351,8 +368,12 @@ class Pool(BlockCache):
         which serve one size each, go by age.
         """
         idle = []
-        for slab in list(self.slabs):
-            if not slab.live and not slab.detached:
+        for slab in list(self.candidates):
+            if self.closed:  # by a finaliser, and `release_unpinned` needs every candidate
+                break
+            if slab.live:
+                self.withdraw(slab)
+            elif not slab.detached:
                 worth = slab.size if self.divisible else slab.idle_since
                 idle.append((-1 if slab.retired else worth, slab))
         idle.sort(key=operator.itemgetter(0))
@@ -423,19 +444,32 @@ class Pool(BlockCache):
             self.closed = self.needs_drain = self.unseen_work = True
             self.epoch += 1
             self.merge_cached(True)
+            for slab in list(self.slabs):
+                self.nominate(slab)
             del self.abandoned[:], self.returned[:], self.pending[:]
 
     def release_unpinned(self, wait: bool) -> bool:
-        """Give back the slabs of a closed pool that nothing pins. Tell whether that is done."""
+        """Give back the slabs of a closed pool that nothing pins. False means "call again"."""
         if self.orphaned:
+            return True
+        if self.timeline.lock._is_owned():  # type: ignore[attr-defined]
+            # This has interrupted one of the backend's calls, which may go on to use the memory.
+            lifecycle.release_in_background(self)
             return True
         if not self.timeline.lock.acquire(blocking=wait):
             return False
         try:
-            self.detach(list(self.slabs), self.leaving)
+            for slab in list(self.candidates):
+                if slab not in self.slabs:  # an import's
+                    self.withdraw(slab)
+            self.detach(list(self.candidates), self.leaving)
             if self.unseen_work:
                 self.unseen_work = False
-                self.final_ticket = self.timeline.join()
+                try:
+                    self.final_ticket = self.timeline.join()
+                except BaseException:
+                    self.unseen_work = True
+                    raise
             if wait:
                 self.timeline.settle(self.final_ticket)
             elif not self.timeline.reached(self.final_ticket):
@@ -486,6 +520,7 @@ class Pool(BlockCache):
             if not slab.live and not slab.detached:
                 idle_bytes += slab.size
                 idle_slabs += 1
+                assert slab in self.candidates
         assert reserved == self.reserved_bytes
         assert self.limit is None or reserved <= self.limit
         free_bytes = self.heap.check(ranges)

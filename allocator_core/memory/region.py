@@ -103,11 +103,12 @@ class MemoryRegion:
     @property
     def address(self) -> int | None:
         """Where the host sees the first byte, or None unless the region is mapped."""
-        if self.claim is None or not self.claim.is_open:
+        claim = self.claim
+        if claim is None or not claim.is_open:
             return None
-        if not self.claim.is_ready:
-            self.claim.wait()
-        return self.claim.block.slab.address + self.claim.block.offset + self.start
+        if not claim.is_ready:
+            claim.wait()
+        return claim.block.slab.address + claim.block.offset + self.start
 
     def map(self, mode: str = "rw", blocking: bool = True) -> Mapping:
         """Give the host access, as an array of bytes, once the commands on the region are done.
@@ -133,10 +134,14 @@ class MemoryRegion:
                 raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
             mapping = Mapping.__new__(Mapping)
             mapping.pin = self._pin(size)
-            self.claim = open_claim(self.pool, block, self.start, self.start + size, str(mode))
+            mode = _MODES[_MODES.index(mode)]  # `str` of an enum's member is its name
+            self.claim = open_claim(self.pool, block, self.start, self.start + size, mode)
             mapping.claim = mapping.pin.claim = self.claim
             mapping.pin.keep = self
             mapping.info = info
+            if self.block is None or self.pool.closed:  # by a finaliser or a signal handler
+                self.unmap()
+                self.require_live()
         if blocking:
             try:
                 mapping.claim.wait()
@@ -147,8 +152,10 @@ class MemoryRegion:
 
     def unmap(self) -> None:
         """End host access. Does nothing if the region isn't mapped."""
-        if self.claim is not None:
-            self.claim.end()
+        # A compiled call holds no reference of its own, and `free` may drop the region's.
+        claim = self.claim
+        if claim is not None:
+            claim.end()
 
     def subregion(self, offset: SupportsIndex, size: SupportsIndex) -> MemoryRegion:
         """A region on part of these bytes. It stays valid after this one is freed."""
@@ -203,6 +210,7 @@ class MemoryRegion:
         """The region's descriptor, borrowed. Its memory is shared from now on and never reused."""
         with self.pool.timeline.lock:
             block = self._require_unprotected("give out the descriptor of")
+            _held = self._pin(0)  # A finaliser or a signal handler may free the region meanwhile.
             self.pool.prepare()
             memory = block.slab.storage.memory
             if memory.source not in DESCRIPTOR_SOURCES:
@@ -246,6 +254,7 @@ class MemoryRegion:
         """Ready the region for its owner's own commands. Return its view and a pin."""
         with self.pool.timeline.lock:
             block = self._require_unprotected("give out a buffer on")
+            pin = self._pin(self.size)
             self.pool.prepare()
             if block.shared and not block.slab.zero_copy:
                 raise MappingError(
@@ -260,7 +269,6 @@ class MemoryRegion:
                 )
             publish(self.pool, block, self.start, self.start + self.size)
             block.exposed = True
-            pin = self._pin(self.size)
             if not block.slab.zero_copy and block.slab.storage.memory.source in DESCRIPTOR_SOURCES:
                 pin.keep = self.pool.imports.lend(block)
             return block.slab.storage.view(offset, self.size), pin

@@ -24,7 +24,8 @@ class Timeline:
     overrides `enqueue_marker`, `is_done` and `wait_for`.
 
     A ticket above `issued` means "whatever was on the queue by then", which is how a finaliser
-    accounts for a caller's own commands with no call to the driver.
+    accounts for a caller's own commands with no call to the driver. A ticket with no event is over
+    only when a later one is, since an exception may have come after its command was enqueued.
     """
 
     survives_fork = True
@@ -96,15 +97,24 @@ class Timeline:
     def record(self, ticket: int, event: Event | None) -> int:
         if event is not None:
             self.events[ticket] = event
+            # A finaliser or a signal handler may have issued commands that overtook this one.
+            self.completed = min(self.completed, ticket - 1)
+            for later in range(ticket + 1, self.issued + 1):
+                self.require(self.events.pop(later, None))
         elif not self.events:
-            self.completed = ticket
+            self.completed = max(self.completed, ticket)
         return 0
 
     def mark(self) -> int:
         """A ticket for everything on the queue so far, the caller's own commands included."""
         with self.lock:
             ticket = self.issue()
-            self.record(ticket, self.enqueue_marker(self.take_prerequisites()))
+            prerequisites = self.take_prerequisites()
+            try:
+                self.record(ticket, self.enqueue_marker(prerequisites))
+            except BaseException:
+                self.prerequisites += prerequisites
+                raise
             return ticket
 
     def join(self) -> int:
@@ -120,7 +130,6 @@ class Timeline:
         if (event := self.events.get(ticket)) is not None:
             return event
         with self.lock:
-            # A command that failed to enqueue left a ticket with no event.
             while ticket <= self.issued and ticket > self.completed:
                 event = self.events.get(ticket)
                 if event is not None:
@@ -133,19 +142,25 @@ class Timeline:
         with self.lock:
             while self.events:
                 ticket = self.completed + 1
-                event = self.events.get(ticket)
+                while ticket < self.issued and ticket not in self.events:
+                    ticket += 1
                 try:
-                    if event is not None and not self.is_done(event):
+                    if not self.is_done(self.events[ticket]):
                         break
                 except KernelError as error:
-                    self.unreported = self.unreported or str(error)
-                    # Later commands may have read what this one failed to write.
-                    self.failures.append((ticket, self.issued, str(error)))
+                    self._note_failure(ticket, str(error))
                 self.events.pop(ticket, None)
                 self.completed = max(self.completed, ticket)
             while self.followers and self.followers[0][0] <= self.completed:
                 call_unraisably(heapq.heappop(self.followers)[2])
         return 0
+
+    def _note_failure(self, ticket: int, reason: str) -> None:
+        """Later commands may have read what this one failed to write, so they are spoilt too."""
+        self.unreported = self.unreported or reason
+        if self.failures and self.failures[-1][1] >= ticket:
+            ticket, _, reason = self.failures.pop()
+        self.failures.append((ticket, self.issued, reason))
 
     def after(self, ticket: int, action: Callable[[], object]) -> int:
         """Call `action` as soon as `ticket` is seen to be over, so before any wait for it ends."""

@@ -6,6 +6,7 @@ import functools
 import os
 import threading
 import weakref
+from typing import Any
 
 from allocator_core.contract import Handle, ICustomAllocator, MemorySource
 from allocator_core.errors import PluginError
@@ -34,23 +35,20 @@ class _Turnstile:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._caller: int | None = None
+        # Never entered twice. This kind knows its owner, which no flag could after a Ctrl-C.
+        self._lock: Any = threading.RLock()
         self._to_free: collections.deque[Handle] = collections.deque()
 
     def allocate(self, size: int, alignment: int) -> Handle:
-        if self._caller == threading.get_ident():
+        if self._lock._is_owned():
             raise PluginError(
                 f"{type(self.allocator).__name__} was asked for memory from inside one of its own "
                 "calls. A plugin can't allocate from a backend that it serves."
             )
         try:
             with self._lock:
-                self._caller = threading.get_ident()
-                try:
-                    return self.allocator.allocate(size, alignment)
-                finally:
-                    self._caller = None
+                self._free_now()
+                return self.allocator.allocate(size, alignment)
         finally:
             self._free_queued()
 
@@ -60,14 +58,20 @@ class _Turnstile:
         self._free_queued()
 
     def _free_queued(self) -> None:
-        while self._to_free and self._lock.acquire(blocking=False):
+        while self._to_free and not self._lock._is_owned():
             try:
-                self._caller = threading.get_ident()
-                if self._to_free:
-                    call_unraisably(self.allocator.free, self._to_free.popleft())
+                if not self._lock.acquire(blocking=False):
+                    return
+                self._free_now()
             finally:
-                self._caller = None
-                self._lock.release()
+                try:  # noqa: SIM105, as Ctrl-C in `suppress` would leave the lock held
+                    self._lock.release()
+                except RuntimeError:
+                    pass
+
+    def _free_now(self) -> None:
+        while self._to_free:
+            call_unraisably(self.allocator.free, self._to_free.popleft())
 
 
 # Keyed by identity, as a plugin needn't be hashable. An entry keeps its plugin alive.

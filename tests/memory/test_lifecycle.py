@@ -76,11 +76,12 @@ def test_opencl_in_a_forked_child_raises_and_advises_spawn():
         ledger = Ledger()
         backend = ac.open_backend("opencl", ledger)
         region, fill = backend.allocate(64), kernel(backend, "fill")
-        backend.allocate(64)
+        unready = backend.allocate(64).map(blocking=False)
         if os.fork() == 0:
             uses = [
                 lambda: backend.allocate(64),
                 region.map,
+                lambda: unready.array,
                 lambda: fill(1, region, 0),
                 backend.finish,
                 lambda: ac.open_backend("opencl"),
@@ -103,4 +104,19 @@ def test_importing_and_the_host_backend_start_no_driver():
         ac.list_plugins()
         ac.open_backend("host").allocate(8)
         assert "pyopencl" not in sys.modules
+    """)
+
+
+def test_buffers_dropped_after_close_on_a_busy_queue_share_one_wait():
+    run_python("""
+        import _thread, time
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger, pool=False)
+        buffers = [backend.allocate(64).cl_buffer(backend.queue) for _ in range(20)]
+        backend.close()
+        with held(backend.queue):
+            del buffers
+            assert _thread._count() <= 2 and len(ledger.live) == 20
+        while ledger.live:
+            time.sleep(0.001)
     """)

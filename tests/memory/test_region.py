@@ -1,4 +1,5 @@
 import copy
+import enum
 import gc
 
 import numpy as np
@@ -267,6 +268,25 @@ def test_regions_and_backends_are_not_made_or_copied_by_hand(backend):
         ac.MemoryRegion()
     with pytest.raises(TypeError):
         copy.copy(backend)
+
+
+def test_a_backend_is_not_opened_twice(open_backend):
+    with pytest.raises(TypeError, match="opened before"):
+        open_backend("host").__init__()
+
+
+def test_what_holds_an_arrays_memory_is_not_made_or_copied_by_hand(open_backend):
+    mapping = open_backend("host").allocate(64).map()
+    for holder in (mapping, mapping.array.base):
+        with pytest.raises(TypeError):
+            copy.copy(holder)
+    with pytest.raises(BufferError):
+        memoryview(type(mapping.array.base)())
+
+
+def test_a_mode_may_be_an_enums_member(open_backend):
+    modes = enum.Enum("Modes", {"READ": "r"}, type=str)
+    assert not open_backend("host").allocate(64).map(modes.READ).array.flags.writeable
 
 
 def test_a_region_of_another_backend_is_refused(backend, open_backend):

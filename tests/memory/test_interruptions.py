@@ -1,0 +1,151 @@
+"""Ctrl-C, signal handlers and finalisers in the middle of a backend's own calls.
+
+Each test runs in a process of its own, since the usual failure is a crash or a hang.
+"""
+
+import textwrap
+
+import pytest
+
+from support import run_python
+
+PRELUDE = '''
+import itertools, sys, time
+import pyopencl as cl
+
+def interrupted(step, action, work):
+    """Do `work`, with `action` at the `step`th place where Python would run a signal handler.
+
+    Tell whether there were that many.
+    """
+    places = itertools.count()
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and next(places) == step:
+            action()
+    try:
+        sys.setprofile(profile)
+        work()
+    except (KeyboardInterrupt, ac.RegionFreedError, ac.BackendUnavailableError, ac.MappingError):
+        pass
+    finally:
+        sys.setprofile(None)
+    return next(places) > step
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+def eventually(condition):
+    deadline = time.monotonic() + 5
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+def submit_fill(backend, region, before=int, after=int):
+    def command(views):
+        before()
+        event = cl.enqueue_fill_buffer(backend.queue, views[0], np.uint32(7), 0, region.size)
+        backend.queue.flush()
+        after()
+        return event
+    backend.submit(command, [region], [True])
+'''
+
+
+def run(source):
+    run_python(PRELUDE + textwrap.dedent(source), timeout=60)
+
+
+def test_a_command_interrupted_after_it_was_enqueued_keeps_its_memory():
+    run("""
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger, pool=False)
+        region = backend.allocate(MIB)
+        with held(backend.queue):
+            interrupted(-1, None, lambda: submit_fill(backend, region, after=ctrl_c))
+            region.free()
+            backend.stats()
+            assert ledger.frees == 0
+        backend.finish()
+        assert ledger.frees == 1
+    """)
+
+
+def test_a_command_that_another_overtakes_keeps_its_memory():
+    run("""
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger, pool=False)
+        region, gate = backend.allocate(MIB), cl.UserEvent(backend.context)
+        def finaliser():
+            backend.finish()
+            cl.enqueue_barrier(backend.queue, wait_for=[gate])
+        submit_fill(backend, region, before=finaliser)
+        region.free()
+        frees_while_held = ledger.frees
+        gate.set_status(cl.command_execution_status.COMPLETE)
+        backend.finish()
+        assert (frees_while_held, ledger.frees) == (0, 1)
+    """)
+
+
+def test_closing_in_the_middle_of_a_launch_waits_for_it():
+    run("""
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger)
+        submit_fill(backend, backend.allocate(MIB), before=backend.close)
+        eventually(lambda: not ledger.live)
+    """)
+
+
+@pytest.mark.parametrize("source", ["Malloc", "DmaBuf"])
+@pytest.mark.parametrize("action", ["backend.close", "lambda: [r.free() for r in regions]"])
+def test_closing_or_freeing_at_any_point_loses_nothing(source, action):
+    run(f"""
+        def work():
+            regions.append(backend.allocate(5000))
+            regions[0].map()
+            regions[0].unmap()
+            kernel(backend, "fill")(4, regions[0], 1)
+            if regions[0].source == ac.MemorySource.DmaBuf:
+                regions[0].fileno()
+            regions[0].free()
+        for step in itertools.count():
+            ledger, regions = Ledger(ac.MemorySource.{source}), []
+            backend = ac.open_backend("host", ledger, cache_limit=step % 2 * MIB)
+            if not interrupted(step, {action}, work):
+                break
+            del regions[:]
+            if not backend._pool.closed:
+                write(backend.allocate(5000), 1)
+                assert backend.stats().live_regions == 0
+            backend.close()
+            eventually(lambda: not ledger.live)
+        assert step > 20
+    """)
+
+
+@pytest.mark.parametrize("setup", ["host", "opencl"])
+@pytest.mark.parametrize("pool", [True, False])
+def test_ctrl_c_at_any_point_leaves_the_backend_whole(setup, pool):
+    run(f"""
+        sys.unraisablehook = lambda failure: None
+        backend = ac.open_backend({setup!r}, Ledger(), pool={pool}, limit=MIB)
+        fill = kernel(backend, "fill")
+        def work():
+            region = backend.allocate(5000)
+            region.subregion(0, 4).map()
+            fill(4, region, 1)
+            read(region)
+            region.free()
+            backend.trim()
+        for step in itertools.count():
+            if not interrupted(step, ctrl_c, work):
+                break
+            whole = backend.allocate(MIB)
+            fill(MIB // 4, whole, step)
+            assert read(whole)[-1] == step
+            whole.free()
+            backend.trim()
+            backend._pool.check()
+            assert backend.stats().live_regions == backend.stats().reserved_bytes == 0
+        assert step > 20
+    """)
