@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from allocator_core.errors import MemoryImportError
 
 _ARRAY = np.ndarray
 _ON_HEAP = (bytes, bytearray, array.array)
+_POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
 _FIELD_NAME = re.compile(rb":[^:]*:")
 
 
@@ -56,6 +58,8 @@ def export_of(owner: Any) -> Export:
                 base = base.base
             elif type(base) is memoryview and base.obj is not None:
                 base = base.obj
+            elif not PyObject_CheckBuffer(base) and isinstance(getattr(base, "base", None), _ARRAY):
+                base = base.base  # what `as_strided` puts between two arrays
             else:
                 break
         export.base = base
@@ -77,6 +81,8 @@ def export_of(owner: Any) -> Export:
             has_objects = b"O" in layout and b"O" in _FIELD_NAME.sub(b"", layout)
         if has_objects:
             fault = "it holds Python objects"
+        elif not export.view.ndim and isinstance(owner, _POINTERS):
+            fault = "it is a pointer. Pass its address as an int, with source= and size="
         elif PyBuffer_IsContiguous(cython.address(export.view), ord("C")):
             return export
         elif PyBuffer_IsContiguous(cython.address(export.view), ord("F")):

@@ -29,7 +29,7 @@ def storable(values: ArrayLike, info: TensorInfo) -> NDArray[Any]:
                 f"and {array.dtype} could be either: convert it with .astype()"
             )
         return quantise(array, info.dtype, info.scale, info.zero_point, info.scale_axis)
-    untyped = type(values) in (list, tuple, int, float)
+    untyped = type(values) in (list, tuple, range, int, float)
     if untyped and _kind(array.dtype) in "biuf" and _kind(info.dtype) in "biufc":
         return _exactly(values, array, info.dtype)
     if not _is_lossless(array.dtype, info.dtype):

@@ -1,5 +1,6 @@
 """What a tensor asks of memory before it imports it."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,20 @@ def check_source(memory: Any, source: Any, flags: MemorySource, is_allocated: bo
         )
 
 
-def check_array(array: NDArray[Any], info: TensorInfo, offset: int) -> None:
+def check_buffer(memory: Any, info: TensorInfo, offset: int) -> None:
+    """Judge any buffer object as an array. What is none, or is unusable, the backend names."""
+    if not isinstance(memory, np.ndarray):
+        array = None
+        with contextlib.suppress(TypeError, ValueError, BufferError, NotImplementedError):
+            view = memoryview(memory)
+            array = np.asarray(view) if view.itemsize > 1 and view.ndim else None
+        if array is None:
+            return
+        memory = array
+    _check_array(memory, info, offset)
+
+
+def _check_array(array: NDArray[Any], info: TensorInfo, offset: int) -> None:
     """An array of bytes is raw memory, and a flat one has no shape to get wrong."""
     if array.dtype != info.dtype:
         if array.dtype != _BYTE:

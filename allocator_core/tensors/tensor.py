@@ -13,7 +13,7 @@ from allocator_core.memory.mapping import Mapping
 from allocator_core.memory.region import MemoryRegion, _pickling
 from allocator_core.tensors.conversion import storable
 from allocator_core.tensors.geometry import ShapeLike
-from allocator_core.tensors.import_checks import check_array, check_source
+from allocator_core.tensors.import_checks import check_buffer, check_source
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.quantisation import dequantise
 from allocator_core.tensors.window import window
@@ -135,8 +135,8 @@ class Tensor:
             raise MemoryImportError("this tensor was made on a freed region.")
         allocated = self._region is not None and not self._region.imported
         check_source(memory, source, self._flags, allocated)
-        if isinstance(memory, np.ndarray):
-            check_array(memory, self.info, offset)
+        if type(memory) is not int:
+            check_buffer(memory, self.info, offset)
         if self._is_mapped():
             raise MemoryImportError("this tensor or a sub-tensor is mapped. Unmap it first.")
 

@@ -229,6 +229,8 @@ def test_staged_import_gives_no_cl_buffer(open_backend):
         (np.zeros((4, 8)).T, {}, "Fortran"),
         (np.zeros(4, object), {}, "Python objects"),
         (memoryview(np.zeros(4, [("a", "O")])), {}, "Python objects"),
+        (ctypes.c_void_p(4096), {"source": Malloc, "size": 8}, "pointer"),
+        (ctypes.pointer(ctypes.c_float()), {}, "pointer"),
         (bytearray(8), {"size": 9}, "too short, with 8 bytes"),
         (bytearray(8), {"offset": 9}, "too short"),
         (bytearray(8), {"offset": 4, "size": 5}, "too short"),
@@ -331,6 +333,10 @@ def test_cl_mem_is_judged_by_its_context_and_flags(open_backend):
         open_backend("host").import_memory(foreign)
     with pytest.raises(ac.MemoryImportError, match="flags"):
         backend.import_memory(cl.Buffer(backend.context, flags.HOST_NO_ACCESS, 64))
+    on_host = cl.Buffer(backend.context, flags.USE_HOST_PTR, hostbuf=placed(1024))
+    with pytest.raises(ac.MemoryImportError, match="Import its parent"):
+        backend.import_memory(on_host.get_sub_region(0, 128))
+    assert backend.can_import(on_host, size=128)
     constant = cl.Buffer(backend.context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=RAMP)
     region = backend.import_memory(constant)
     constant.release()

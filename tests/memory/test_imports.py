@@ -121,9 +121,10 @@ def test_buffer_is_held_exactly_as_long_as_something_uses_it(backend):
     memory.clear()
 
 
-def test_array_does_not_let_its_pages_be_closed_under_a_region(backend):
+@pytest.mark.parametrize("view", [np.asarray, memoryview, np.lib.stride_tricks.as_strided])
+def test_array_does_not_let_its_pages_be_closed_under_a_region(backend, view):
     pages = mmap.mmap(-1, 4096)
-    region = backend.import_memory(np.ndarray(4096, np.uint8, pages))
+    region = backend.import_memory(view(np.ndarray(4096, np.uint8, pages)))
     with pytest.raises(BufferError):
         pages.close()
     del region

@@ -59,7 +59,14 @@ def test_nothing_is_broadcast_or_reshaped(shape):
 
 @pytest.mark.parametrize(
     ("values", "dtype"),
-    [([0, 255], "u1"), ([3, -0.5], "bfloat16"), ([np.nan, np.inf], "f2"), (2.0, "i4"), ([], "i1")],
+    [
+        ([0, 255], "u1"),
+        ([3, -0.5], "bfloat16"),
+        ([np.nan, np.inf], "f2"),
+        (2.0, "i4"),
+        ([], "i1"),
+        (range(3), "f4"),
+    ],
 )
 def test_python_numbers_that_fit_are_accepted(values, dtype):
     stored = storable(values, TensorInfo(np.shape(values), dtype))

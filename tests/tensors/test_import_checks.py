@@ -1,5 +1,8 @@
 """Importing into a tensor."""
 
+import array
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -107,3 +110,14 @@ def test_array_in_another_order_than_the_tensor_is_refused(open_backend):
         tensor.import_memory(values)
     tensor.import_memory(values.ravel("F"))
     assert (tensor.numpy() == values).all()
+
+
+@pytest.mark.parametrize(
+    "memory", [array.array("d", [1, 2]), memoryview(np.ones(2, "i4")), (ctypes.c_double * 2)()]
+)
+def test_typed_buffer_is_not_reinterpreted(open_backend, memory):
+    tensor = open_backend("host").tensor(2, np.float32)
+    with pytest.raises(ac.MemoryImportError, match="into a tensor of float32"):
+        tensor.import_memory(memory)
+    tensor.import_memory(array.array("f", [1, 2]))
+    assert tensor.numpy().tolist() == [1, 2]

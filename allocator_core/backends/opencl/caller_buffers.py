@@ -57,6 +57,11 @@ def inspect_buffer(buffer: Any, context: cl.Context) -> CallerBuffer:
         fault = "it belongs to another context. Open the backend with queue= of that context"
     elif buffer.flags & _UNREADABLE:
         fault = "its flags keep the host or kernels from reading it"
+    elif _lacks_its_host_memory(buffer):
+        fault = (
+            "it is a sub-buffer, which doesn't keep the host memory under it alive. "
+            "Import its parent, with offset= and size="
+        )
     else:
         root: Any = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or buffer
         pin = getattr(buffer, "_allocator_core_pin", None)
@@ -64,6 +69,14 @@ def inspect_buffer(buffer: Any, context: cl.Context) -> CallerBuffer:
         owners = buffer, getattr(buffer, "hostbuf", None)
         return CallerBuffer(own_reference(root), buffer.offset, buffer.size, read_only, pin, owners)
     raise MemoryImportError(f"cannot import this {type(buffer).__name__}: {fault}.")
+
+
+def _lacks_its_host_memory(buffer: cl.MemoryObjectHolder) -> bool:
+    return bool(
+        buffer.flags & cl.mem_flags.USE_HOST_PTR
+        and buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+        and not hasattr(buffer, "_allocator_core_pin")
+    )
 
 
 def _is_released(buffer: Any, context: cl.Context) -> bool:
