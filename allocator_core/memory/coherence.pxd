@@ -17,5 +17,7 @@ cdef int upload(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) excep
 cdef int write_back(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
 cdef int publish(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
 cdef int catch_up_with_owner(Pool pool, Block block) except -1
+@cython.locals(alias=Block)
+cdef bint follow_exposed_alias(Pool pool, Block block) except -1
 cdef object last_event(Pool pool, Block block)
 cpdef count_copy(Pool pool, Py_ssize_t size, str cause)

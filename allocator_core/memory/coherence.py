@@ -141,3 +141,12 @@ def catch_up_with_owner(pool: Pool, block: Block) -> int:
         for first, last in block.host_newer.within(0, block.size):
             block.device_newer.assign(first, last, False)
     return 0
+
+
+def follow_exposed_alias(pool: Pool, block: Block) -> bool:
+    """Put the block after the owner's own commands on an alias. Tell whether there may be any."""
+    for alias, _ in block.aliases:
+        if alias.exposed:
+            set_ticket(block, pool.timeline.join())
+            return True
+    return False

@@ -2,7 +2,8 @@ cimport cython
 
 from allocator_core.memory.blocks cimport Block
 from allocator_core.memory.coherence cimport (
-    begin_device_access, end_device_access, mark_newer, set_ticket, upload, write_back
+    begin_device_access, end_device_access, follow_exposed_alias,
+    mark_newer, set_ticket, upload, write_back
 )
 from allocator_core.memory.mapping cimport refuse_overlap
 from allocator_core.memory.pool cimport Pool

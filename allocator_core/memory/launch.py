@@ -15,6 +15,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.coherence import (
         begin_device_access,
         end_device_access,
+        follow_exposed_alias,
         mark_newer,
         set_ticket,
         upload,
@@ -128,6 +129,8 @@ def run_command(
             blocks.append(block)
             if region.lease is not None:
                 leases.append(region.lease)
+            if block.aliases and follow_exposed_alias(pool, block):
+                exposed = True
             exposed = exposed or block.exposed
             if not region.size:
                 views.append(None)
@@ -161,7 +164,8 @@ def run_command(
             if block.shared and not block.slab.zero_copy:
                 write_back(pool, block, region.start, region.start + region.size)
         if exposed:
-            timeline.publish(ticket)
+            # Later than `ticket` if something is being written back.
+            timeline.publish(timeline.issued)
     finally:
         for block in blocks:
             try:

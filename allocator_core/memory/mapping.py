@@ -22,6 +22,7 @@ if not cython.compiled:  # the .pxd imports these
         catch_up_with_owner,
         download,
         end_device_access,
+        follow_exposed_alias,
         last_event,
         mark_newer,
         publish,
@@ -58,6 +59,8 @@ class Claim:
         pool, block = self.pool, self.block
         if block.exposed:
             catch_up_with_owner(pool, block)
+        if block.aliases:
+            follow_exposed_alias(pool, block)
         self.transfers = []
         if block.slab.zero_copy:
             if self.start < self.stop:

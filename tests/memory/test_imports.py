@@ -347,3 +347,23 @@ def test_backends_own_cl_buffer_is_its_region(opencl):
     assert read(region).tolist() == [0] * 128 + [1] * 128
     with region.map(), pytest.raises(ac.MappingError):
         half.map("r")
+
+
+@pytest.mark.parametrize("use", ["map", "launch"])
+@pytest.mark.parametrize("own_queue", [False, True])
+def test_overlapping_import_waits_for_the_owners_commands(open_backend, use, own_queue):
+    import pyopencl as cl
+
+    backend, words = open_backend("opencl"), placed(512)
+    queue = cl.CommandQueue(backend.context) if own_queue else backend.queue
+    add, out = kernel(backend, "add"), backend.allocate(1024)
+    left, right = backend.import_memory(words[:256]), backend.import_memory(words[128:384])
+    buffer = left.cl_buffer(queue)
+    add(256, out, out, 0)
+    backend.finish()
+    with held(queue) as let_go:
+        cl.enqueue_fill_buffer(queue, buffer, np.uint32(3), 0, 1024)
+        soon(let_go)
+        if use == "launch":
+            add(256, right, out, 0)
+        assert read(out if use == "launch" else right).tolist() == [3] * 128 + [0] * 128
