@@ -48,13 +48,14 @@ def compare(
     *,
     target: float | None = None,
     operations: int = 1,
+    rounds: int = ROUNDS,
 ) -> Row:
     """Time two callables that each do the work `operations` times."""
     timers = [(timeit.Timer(side), _calls_per_round(side)) for side in (ours, theirs)]
-    rounds = [
-        [timer.timeit(calls) / calls / operations for timer, calls in timers] for _ in range(ROUNDS)
+    pairs = [
+        [timer.timeit(calls) / calls / operations for timer, calls in timers] for _ in range(rounds)
     ]
-    return from_samples(work, peer, [r[0] for r in rounds], [r[1] for r in rounds], target)
+    return from_samples(work, peer, [p[0] for p in pairs], [p[1] for p in pairs], target)
 
 
 def _calls_per_round(side: Callable[[], Any]) -> int:
