@@ -54,8 +54,11 @@ def open_backend(monkeypatch):
             make_discrete(monkeypatch)
         elif behaviour == "mapped":
             from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
+            from support import shares_host_memory
 
-            monkeypatch.setattr(SharingProbe, "sharing", lambda *_: Sharing.MAPPED)
+            # Only memory that is really shared can be made to go through the driver's map.
+            if shares_host_memory():
+                monkeypatch.setattr(SharingProbe, "sharing", lambda *_: Sharing.MAPPED)
         opened.append(ac.open_backend(name, allocator or named_allocator, **options))
         return opened[-1]
 

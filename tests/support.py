@@ -1,6 +1,7 @@
 """What tests of every backend share: kernels, a plugin that keeps books, and subprocesses."""
 
 import contextlib
+import functools
 import fcntl
 import mmap
 import os
@@ -60,6 +61,12 @@ def kernel(backend, name):
         return backend.kernel(wide, "main")(size + -size % 1024, *arguments, size)
 
     return launch
+
+
+@functools.cache
+def shares_host_memory():
+    """Whether the real OpenCL device does. Asked in another process, which no test has patched."""
+    return run_python("print(ac.open_backend('opencl').allocate(1).zero_copy)") == "True\n"
 
 
 def write(region, value):

@@ -5,7 +5,7 @@ from allocator_core.backends.opencl.queues cimport Queues
 @cython.final
 cdef class Kernel:
     cdef readonly object name, _kernel
-    cdef object _submit, _set_argument, _choose_group
+    cdef object _submit, _set_argument, _set_bytes, _choose_group
     cdef Queues _queues
     cdef list _parameters
     cdef object __weakref__

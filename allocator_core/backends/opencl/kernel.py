@@ -33,6 +33,8 @@ class Kernel:
         self._queues = runtime.queues
         self._kernel = cl.Kernel(program, name)
         self._set_argument = self._kernel.set_arg
+        # What pyopencl's own launches use: `set_arg` tries other types first, at 9 µs a number.
+        self._set_bytes = self._kernel._set_arg_buf
         self._parameters = [describe(self._kernel, i) for i in range(self._kernel.num_args)]
         self._choose_group = runtime.tuner.chooser(runtime.queues, source, program, name)
 
@@ -74,7 +76,11 @@ class _Launch:
         wait_for = queues.take_prerequisites()
         try:
             for index in range(len(arguments)):
-                kernel._set_argument(index, arguments[index])
+                argument = arguments[index]
+                if type(argument) is bytes:
+                    kernel._set_bytes(index, argument)
+                else:
+                    kernel._set_argument(index, argument)
             event = _enqueue_kernel(queues.main, kernel._kernel, items, group, None, wait_for)
         except BaseException as error:
             for prerequisite in wait_for:

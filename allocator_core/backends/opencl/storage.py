@@ -9,6 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from allocator_core.backends.opencl import release_order
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.memory.storage import Memory, Storage
 
@@ -29,8 +30,7 @@ def buffer_on_host(context: cl.Context, memory: Memory) -> cl.Buffer:
 class BufferStorage(Storage):
     """A root buffer. By itself, one that is coherent with the host.
 
-    Its views are released newest first. In any other order, NVIDIA's driver crashes on sub-buffers
-    that overlap, as those of a block's successive owners do.
+    Its views go newest first: see `release_order`.
     """
 
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, origin: int = 0) -> None:
@@ -65,9 +65,10 @@ class BufferStorage(Storage):
         return self.view(offset - lead, size + lead), lead
 
     def release(self) -> None:
-        while self._views:
-            self._views.popitem()
+        buffers = [self._root, *self._views.values()]
+        self._views.clear()
         del self._root
+        release_order.release(buffers, self._queues.device)
 
 
 class MappedStorage(BufferStorage):

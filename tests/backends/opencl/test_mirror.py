@@ -1,5 +1,6 @@
 import mmap
 import runpy
+import time
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,11 @@ import pyopencl as cl
 import pytest
 
 import allocator_core as ac
-from allocator_core.backends.opencl import mirror, queues, storage
+from allocator_core.backends.opencl import mirror, queues, release_order, storage
 from allocator_core.backends.opencl.mirror import MirroredStorage
 from allocator_core.backends.opencl.storage import BufferStorage
 from discrete import make_discrete
-from support import KIB, MIB, Ledger, held, kernel, read, write
+from support import KIB, MIB, Ledger, held, kernel, read, run_python, write
 
 SIZE = 8 * KIB
 WORDS = SIZE // 4
@@ -238,3 +239,33 @@ def test_overlapping_views_are_bounded_and_go_newest_first(open_backend, monkeyp
     backend.close()
     assert 8 <= most < 24
     assert (alive, out_of_turn) == ([], [])
+
+
+def test_views_wait_for_a_newer_one_that_an_export_still_holds(open_backend, monkeypatch):
+    monkeypatch.setattr(release_order, "matters", lambda _: True)
+    backend = open_backend("opencl")
+    root = cl.Buffer(backend.context, cl.mem_flags.READ_WRITE, 4096)
+    buffers = [root, *(root.get_sub_region(0, size) for size in (1024, 2048, 4096))]
+    export = cl.Buffer.from_int_ptr(buffers[2].int_ptr)
+    release_order.release(buffers, backend.device)
+    assert [buffer.size for buffer in buffers[1:]] == [1024, 2048]
+    del export
+    deadline = time.monotonic() + 20
+    while buffers and time.monotonic() < deadline:
+        time.sleep(0.001)
+    assert not buffers
+
+
+def test_an_overlapping_export_may_be_the_last_holder_after_close():
+    run_python("""
+        import pyopencl as cl
+        for _ in range(10):
+            with ac.open_backend("opencl") as backend:
+                region, fill = backend.allocate(16384), kernel(backend, "fill")
+                for size in (16384, 1024, 8192, 64):
+                    fill(size // 4, region.subregion(0, size), 1)
+                buffer = region.subregion(512, 4096).cl_buffer(backend.queue)
+                cl.enqueue_fill_buffer(backend.queue, buffer, np.uint32(2), 0, 4096)
+            del buffer
+            assert backend.stats().reserved_bytes == 0
+    """)

@@ -1,0 +1,44 @@
+"""Releases a root buffer's sub-buffers newest first.
+
+In any other order, NVIDIA's driver crashes on sub-buffers that overlap, as those of a block's
+successive owners do.
+"""
+
+import _thread
+import ctypes
+import time
+
+import pyopencl as cl
+
+
+def matters(device: cl.Device) -> bool:
+    return "NVIDIA" in device.platform.name
+
+
+def release(buffers: list[cl.Buffer], device: cl.Device) -> None:
+    """Empty `buffers`: a root, then its views by age. No view goes before a newer one is gone."""
+    if not matters(device):
+        while buffers:
+            buffers.pop()
+    elif not _release_unheld(buffers):
+        # An export lets go of its memory a moment before its own reference to the view. If the
+        # process ends first, the rest must never be released.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffers))
+        try:
+            _thread.start_new_thread(_release_when_unheld, (buffers,))
+        except RuntimeError:  # The interpreter is exiting.
+            return
+
+
+def _release_unheld(buffers: list[cl.Buffer]) -> bool:
+    while len(buffers) == 1 or (buffers and buffers[-1].reference_count == 1):
+        buffers.pop()
+    return not buffers
+
+
+def _release_when_unheld(buffers: list[cl.Buffer]) -> None:
+    pause = 0.001
+    while not _release_unheld(buffers):
+        time.sleep(pause)
+        pause = min(2 * pause, 1)
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(buffers))
