@@ -19,6 +19,14 @@ _SEES_ITS_GROUP = re.compile(
     # What could hide any of those from this search.
     r"|\b(?:include|import|asm)|\#\#|%:|\?\?|\b__(?!(?:kernel|global|constant|private|attribute__)\b)"
 )
+_DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+_INNERMOST_BRACKETS = re.compile(r"\([^(){}]*\)|\{[^(){}]*\}")
+_STATIC_VARIABLE = re.compile(r"\b(?:static|extern)\b(?![^;=(]*constant\b)[^;=({]*[;=]")
+# Nothing, a type, a constant that is no pointer, or a prototype.
+_HARMLESS_DECLARATION = re.compile(
+    r"\A\s*\Z|\btypedef\b|\A\s*(?:struct|union|enum)\b[^=]*<block>\s*\Z"
+    r"|\A[^*]*\b(?:__)?const(?:ant)?\b[^*=]*=|\A[^=]*\w\s+\**(?!__attribute__)\w+\s*<call>\s*\Z"
+)
 _RAPID_TOTALS = (32, 128, 256, 512)
 
 
@@ -29,7 +37,26 @@ def is_tunable(source: str) -> bool:
     """
     spliced = re.sub(r"\\[ \t]*\n", "", re.sub(r"\r\n?", "\n", source))
     code = _LITERAL_OR_COMMENT.sub(lambda match: match[1] or " ", spliced)
-    return "??/" not in source and not _SEES_ITS_GROUP.search(code)
+    return "??/" not in source and not _SEES_ITS_GROUP.search(code) and not _keeps_state(code)
+
+
+def _keeps_state(code: str) -> bool:
+    """Whether the program may have variables of its own, which trial runs would change.
+
+    The text decides, because NVIDIA's driver has them and reports their size as 0.
+    """
+    if _STATIC_VARIABLE.search(code):
+        return True
+    outermost, count = _DIRECTIVE.sub("", code), 1
+    while count:
+        outermost, count = _INNERMOST_BRACKETS.subn(_stand_in, outermost)
+    pieces = re.sub(r"<call>\s*<block>", "<body>;", outermost).split(";")
+    declarations = [each for each in pieces if "=" in each or not each.endswith("<body>")]
+    return not all(_HARMLESS_DECLARATION.search(each) for each in declarations)
+
+
+def _stand_in(brackets: re.Match[str]) -> str:
+    return "<block>" if brackets[0].startswith("{") else "<call>"
 
 
 def fits(group: Size, kernel: cl.Kernel, device: cl.Device) -> bool:

@@ -46,8 +46,6 @@ class Tuner:
         """What picks a kernel's local size from its global size and its arguments, if anything."""
         if (self._level == "none" and not self._choices) or not local_sizes.is_tunable(source):
             return None
-        if _has_global_variables(program, self._device):
-            return None
         digest = hashlib.sha256(source.encode()).hexdigest()[:16]
         launch = Launch(*self._stamp, name, digest, ())
         return functools.partial(self._choose, queues, cl.Kernel(program, name), launch, {})
@@ -120,18 +118,6 @@ def _time_trials(
     finally:
         queue.finish()
     return dict(zip(groups, map(min, *rounds), strict=True))
-
-
-def _has_global_variables(program: Any, device: cl.Device) -> bool:
-    """Trial runs would change them, and they can't be copied."""
-    try:
-        # A device that has no such variables needn't fill in the answer about their size.
-        if not device.max_global_variable_size:
-            return False
-        size = program.get_build_info(device, cl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE)
-    except cl.Error:  # OpenCL 1.2 has neither the queries nor the variables.
-        return False
-    return bool(size)
 
 
 def _warn(message: str) -> None:

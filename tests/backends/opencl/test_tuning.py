@@ -198,8 +198,29 @@ def test_a_global_variable_sees_one_run(open_backend):
     backend = open_backend("opencl", tuning="rapid")
     try:
         count = backend.kernel(source, "count")
-    except ac.KernelError:
-        pytest.skip("this driver has no variables at program scope by default")
+    except ac.KernelError:  # This driver has no such variables, so only the text can be judged.
+        assert not local_sizes.is_tunable(source)
+        return
     region = backend.allocate(4)
     count(1, region)
     assert read(region).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("declarations", "tunable"),
+    [
+        ("global uint runs;", False),
+        ("int runs = 0;", False),
+        ("struct { int runs; } state;", False),
+        ("uint runs __attribute__((aligned(8)));", False),
+        ("const global int *cursor = 0;", False),
+        ("int next(void) { static global int runs; return ++runs; }", False),
+        ("#define COUNTER global uint runs;\nCOUNTER;", False),
+        ("#define N 4\nconstant int taps[N] = {1, 2, 2 * 1, 1};", True),
+        ("typedef struct { int a; } pair; struct other { int b; }; enum { ONE };", True),
+        ("static inline int twice(int x) { int y = x; return 2 * y; } int later(int);", True),
+    ],
+)
+def test_a_program_with_variables_of_its_own_is_not_tuned(declarations, tunable):
+    source = f"{declarations} kernel void k(global uint *out) {{ *out = 1; }}"
+    assert local_sizes.is_tunable(source) == tunable
