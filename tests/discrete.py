@@ -2,8 +2,10 @@
 
 Device memory starts out as rubbish, so a missing upload shows. Every transfer takes a side queue
 and starts late, so a command or a host access that fails to wait for it sees the old bytes.
+Every other upload reads the host's bytes when it is enqueued, as NVIDIA's do from unpinned memory.
 """
 
+import itertools
 import threading
 import time
 
@@ -35,6 +37,8 @@ def _buffer_of_rubbish(device_queues, size):
 
 
 def _late(enqueue, delay):
+    turns = itertools.count()
+
     def open_late(gate, earlier):
         # Counted from the start, the delay would be over by the time that a slow kernel is.
         while any(event.command_execution_status > 0 for event in earlier):
@@ -43,6 +47,8 @@ def _late(enqueue, delay):
         gate.set_status(cl.command_execution_status.COMPLETE)
 
     def enqueue_late(queue, buffer, host, offset, wait_for, is_blocking):
+        if enqueue is cl._cl._enqueue_write_buffer and next(turns) % 2:
+            host = bytes(host)
         gate = cl.UserEvent(queue.context)
         threading.Thread(target=open_late, args=(gate, wait_for or ())).start()
         return enqueue(queue, buffer, host, offset, [*(wait_for or ()), gate], is_blocking)

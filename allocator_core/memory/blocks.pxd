@@ -27,11 +27,11 @@ cdef class Block:
     cdef Py_ssize_t holders
     cdef readonly Py_ssize_t pins
     cdef int size_class
-    cdef long long ticket, written, epoch
+    cdef long long ticket, own_ticket, written, returned_at, epoch
     cdef bint oversized, exposed
     cdef readonly bint shared
     cdef list claims, aliases
-    cdef RangeSet host_newer, device_newer
+    cdef RangeSet host_newer, device_newer, returning
 
 cdef class BlockCache(Observed):
     cdef readonly Timeline timeline

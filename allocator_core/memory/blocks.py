@@ -66,6 +66,7 @@ class Block:
         holders: int  # regions and pins
         pins: int  # the holders that outlast `close`: arrays and exported buffers
         ticket: int  # the last command that used it, for this owner or an earlier one
+        own_ticket: int  # the last that used it directly, and not through an alias
         written: int  # the last command that wrote it for this owner
         epoch: int  # if this differs from the cache's, the block is never recycled
         oversized: bool  # is on the cache's list of that name
@@ -75,6 +76,8 @@ class Block:
         aliases: Any  # other blocks on some of the same bytes, each with where it starts in this
         host_newer: Any  # RangeSets, once a copy has to be kept in step
         device_newer: Any
+        returning: Any  # what a shared block is writing back, until the ticket `returned_at`
+        returned_at: int
 
 
 class BlockCache(Observed):

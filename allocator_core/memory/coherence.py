@@ -34,7 +34,7 @@ def track(block: Block) -> int:
 
 
 def set_ticket(block: Block, ticket: int) -> int:
-    block.ticket = ticket
+    block.ticket = block.own_ticket = ticket
     block.slab.last_ticket = max(block.slab.last_ticket, ticket)
     if block.aliases:
         for alias, _ in block.aliases:
@@ -99,8 +99,7 @@ def upload(pool: Pool, block: Block, start: int, stop: int) -> int:
     """Start bringing a range up to date on the device, ahead of the next command."""
     track(block)
     if block.shared:
-        # Its other users write without telling us.
-        mark_newer(block, start, stop, True)
+        _distrust_device(pool, block, start, stop)
     for first, last in block.host_newer.within(start, stop):
         count_copy(pool, last - first, "to the device")
         # The map that made these bytes newer has already waited for their last command.
@@ -110,12 +109,34 @@ def upload(pool: Pool, block: Block, start: int, stop: int) -> int:
     return 0
 
 
+def _distrust_device(pool: Pool, block: Block, start: int, stop: int) -> int:
+    """A shared block's other users write without telling us, so it goes up before each command.
+
+    A driver may read the host's bytes as soon as an upload is enqueued, and NVIDIA's does. So no
+    upload may take bytes that an unfinished command has yet to put there.
+    """
+    if block.ticket > block.own_ticket:
+        # An import that overlaps this one was used since.
+        pool.timeline.settle(block.ticket)
+    if block.returning is not None and pool.timeline.reached(block.returned_at):
+        block.returning = None
+    mark_newer(block, start, stop, True)
+    if block.returning is not None:
+        for first, last in block.returning.within(start, stop):
+            block.host_newer.assign(first, last, False)
+    return 0
+
+
 def write_back(pool: Pool, block: Block, start: int, stop: int) -> int:
     """Download for the other users of a shared block, who never map it."""
     events = download(pool, block, start, stop)
     if events:
         pool.timeline.prerequisites += events
         set_ticket(block, pool.timeline.mark())
+        if block.returning is None:
+            block.returning = RangeSet()
+        block.returning.assign(start, stop, True)
+        block.returned_at = block.ticket
     return 0
 
 

@@ -163,6 +163,10 @@ def run_command(
             region, block = regions[index], blocks[index]
             if block.shared and not block.slab.zero_copy:
                 write_back(pool, block, region.start, region.start + region.size)
+        if timeline.issued != ticket:
+            # Who has seen the result takes the launch for over, so it mustn't write back later.
+            for block in blocks:
+                set_ticket(block, timeline.issued)
         if exposed:
             # Later than `ticket` if something is being written back.
             timeline.publish(timeline.issued)
