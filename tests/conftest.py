@@ -32,8 +32,16 @@ def why_no_gles():
         return str(error)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unified_memory: needs an OpenCL device that shares memory")
+
+
 def pytest_runtest_setup(item):
     """Tests in a `gles` folder, or with a parameter for that backend, need a driver."""
+    from support import shares_host_memory
+
+    if item.get_closest_marker("unified_memory") and not shares_host_memory():
+        pytest.skip("the OpenCL device has memory of its own")
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names = [Path(value).stem for value in values if isinstance(value, str | Path)]
     named = any(name.split("-")[0] == "gles" for name in names)

@@ -150,6 +150,6 @@ def test_unknown_option_lists_the_known_ones():
     ],
 )
 def test_faulty_factory_raises_plugin_error(install, factory, reason):
-    install("faulty", offering(f"{{'faulty': {factory}}}"))
+    install("faulty-factory", offering(f"{{'faulty': {factory}}}"))
     with pytest.raises(ac.PluginError, match=reason):
         ac.load_allocator("faulty")

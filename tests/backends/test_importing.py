@@ -151,6 +151,7 @@ def test_read_only_memory_cannot_be_written(backend, read_only):
     assert (read(read_only) == RAMP).all()
 
 
+@pytest.mark.unified_memory
 def test_casting_const_away_harms_nothing():
     run_python("""
         import fcntl, pyopencl as cl
@@ -173,6 +174,7 @@ def test_casting_const_away_harms_nothing():
 
 
 @pytest.mark.parametrize("backend_name", ["host", "opencl"])
+@pytest.mark.unified_memory
 def test_read_only_memfd_is_not_copied_and_follows_its_writer(open_backend, backend_name):
     backend = open_backend(backend_name, require_zero_copy=True)
     with sealed_memfd(RAMP) as descriptor, mmap.mmap(descriptor, 0) as pages:
@@ -203,6 +205,7 @@ def test_misaligned_array_is_safe_for_a_vector_kernel():
     """)
 
 
+@pytest.mark.unified_memory
 def test_require_zero_copy_names_both_alignments(open_backend):
     backend = open_backend("opencl", require_zero_copy=True)
     message = f"aligned to 16 bytes and the device needs {backend.view_alignment}"

@@ -44,6 +44,7 @@ def assert_refused(result, reason):
     assert reason in line
 
 
+@pytest.mark.unified_memory
 def test_test_card_runs_through_every_allocator():
     result = demo()
     assert result.exit_code == 0, result.output

@@ -198,6 +198,7 @@ def test_map_waits_for_a_kernel_on_an_overlapping_import(opencl):
     assert not right.zero_copy
 
 
+@pytest.mark.unified_memory
 def test_require_zero_copy_waits_out_a_dropped_overlapping_import(open_backend):
     backend, words = open_backend("opencl", require_zero_copy=True), placed(512)
     fill = kernel(backend, "fill")
@@ -261,6 +262,7 @@ def test_backends_own_mapped_array_is_its_region(backend):
 @pytest.mark.parametrize(
     "setup", ["opencl-aligned_malloc", "opencl-aligned_malloc-mapped", "host-aligned_malloc"]
 )
+@pytest.mark.unified_memory
 def test_array_from_use_for_numpy_is_used_in_place(backend):
     with ac.use_for_numpy(backend):
         arrays = [np.zeros(1024, np.uint32) for _ in range(2)]

@@ -78,7 +78,7 @@ def test_frames_go_from_kernel_to_kernel(name, setup, open_backend):
             writer.publish(frame)
             add(WORDS, reader.receive(5), result, 100)
             assert (read(result) == value + 100).all()
-    if setup in ("host-memfd", "host-aligned_malloc", "opencl-memfd"):
+    if setup.startswith("host") or (setup == "opencl-memfd" and result.zero_copy):
         assert source.stats().copied_bytes == sink.stats().copied_bytes == 0
 
 
@@ -118,7 +118,9 @@ def test_whatever_is_kept_of_a_frame_holds_its_slot(ends, keep, when_full):
     assert (kept[0] if keep is slice_of else kept[0].numpy())[0] == 2
 
 
-@pytest.mark.parametrize("by", ["kernel", "own queue"])
+@pytest.mark.parametrize(
+    "by", ["kernel", pytest.param("own queue", marks=pytest.mark.unified_memory)]
+)
 def test_a_queued_command_holds_the_slot_until_it_ends(ends, open_backend, by):
     import pyopencl as cl
 

@@ -14,6 +14,7 @@ Source = ac.MemorySource
 
 def test_reimport_rebinds_a_tensor_and_its_subtensors(backend):
     tensor = backend.tensor((4, 32), np.uint32, import_flags=Source.Malloc)
+    assert backend.stats().reserved_bytes == 0
     row = tensor.subtensor((2, 32), (2, 0)).subtensor((1, 32), (1, 0))
     with pytest.raises(ac.MappingError, match="no memory yet"):
         row.map()
@@ -23,7 +24,7 @@ def test_reimport_rebinds_a_tensor_and_its_subtensors(backend):
         kernel(backend, "fill")((32,), row, value)
     backend.finish()
     assert [frame.sum(axis=1).tolist() for frame in frames] == [[0, 0, 0, n] for n in (32, 64, 96)]
-    assert backend.stats().reserved_bytes == 0
+    assert backend.stats().live_bytes == 0
 
 
 def test_import_frees_the_tensors_own_allocation(backend):

@@ -19,6 +19,8 @@ from allocator_core.backends.opencl import native_import
 from allocator_core.memory import host
 from support import kernel, open_descriptors, placed, read, sealed_memfd, words_of, write
 
+# The stand-ins make their buffers on host memory.
+pytestmark = pytest.mark.unified_memory
 DmaBuf, Protected = ac.MemorySource.DmaBuf, ac.MemorySource.DmaBufProtected
 FLAGS = cl.mem_flags
 ARM = {"cl_arm_import_memory", "cl_arm_import_memory_host", "cl_arm_import_memory_dma_buf"}
