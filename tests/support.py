@@ -1,8 +1,8 @@
 """What tests of every backend share: kernels, a plugin that keeps books, and subprocesses."""
 
 import contextlib
-import functools
 import fcntl
+import functools
 import mmap
 import os
 import subprocess

@@ -34,7 +34,7 @@ class Kernel:
         self._kernel = cl.Kernel(program, name)
         self._set_argument = self._kernel.set_arg
         # What pyopencl's own launches use: `set_arg` tries other types first, at 9 µs a number.
-        self._set_bytes = self._kernel._set_arg_buf
+        self._set_bytes = self._kernel._set_arg_buf  # type: ignore[attr-defined]
         self._parameters = [describe(self._kernel, i) for i in range(self._kernel.num_args)]
         self._choose_group = runtime.tuner.chooser(runtime.queues, source, program, name)
 
