@@ -20,7 +20,7 @@ def open_backend(
     `"auto"` takes the best backend that works with the allocator; a named one never falls back.
     Every backend takes `allocator_options`, `limit`, `cache_limit`, `pool`, `require_zero_copy`,
     `debug` and `protected_mode`. `"opencl"` also takes `device` or `queue`, `profiling`, `tuning`
-    and `tuning_file`.
+    and `tuning_file`, and `"gles"` takes `share_context`.
     """
     if name != "auto":
         backend = registry.find_factory("backend", name)(allocator, **options)

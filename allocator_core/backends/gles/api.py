@@ -67,11 +67,12 @@ egl = _Api(
     *("EGL.VERSION.EGL_1_0", "EGL.VERSION.EGL_1_2", "EGL.VERSION.EGL_1_4"),
     *("EGL.KHR.create_context", "EGL.KHR.fence_sync", "EGL.KHR.reusable_sync"),
     *("EGL.EXT.device_base", "EGL.EXT.platform_base", "EGL.EXT.platform_device"),
+    "EGL.EXT.create_context_robustness",
 )
 gl = _Api(
     _libraries[1],
     *("GLES2.VERSION.GLES2_2_0", "GLES3.VERSION.GLES3_3_0", "GLES3.VERSION.GLES3_3_1"),
-    "GLES2.EXT.buffer_storage",
+    *("GLES2.EXT.buffer_storage", "GLES2.EXT.robustness", "GLES2.KHR.robustness"),
 )
 
 

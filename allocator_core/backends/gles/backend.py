@@ -9,7 +9,7 @@ from typing import Any
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl
 from allocator_core.backends.gles.api import gl
-from allocator_core.backends.gles.context import Context, check
+from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.fences import Fence
 from allocator_core.backends.gles.kernel import Kernel, Shader
 from allocator_core.backends.gles.storage import WORD, BufferStorage, GLBuffers, MirroredStorage
@@ -42,21 +42,37 @@ void main() {{
 class GLBuffer:
     """Where a region lies in a GL buffer. While held, it keeps the memory."""
 
-    name: int
+    _name: int
     offset: int
     size: int
+    _context: Context = dataclasses.field(repr=False)
     _pin: object = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def name(self) -> int:
+        """Raises while a context is current in which it would name another buffer."""
+        self._context.refuse_unrelated_context()
+        return self._name
 
 
 class GLESBackend(Backend):
-    """Runs compute shaders in an OpenGL ES 3.1 context of its own, on the device `renderer`."""
+    """Runs compute shaders in an OpenGL ES 3.1 context of its own, on the device `renderer`.
+
+    With `share_context=True` its buffers are also those of the EGL context that is current now.
+    """
 
     name = "gles"
     sources = MemorySource.Malloc | MemorySource.DmaBuf
     word_size = WORD
 
-    def __init__(self, allocator: str | ICustomAllocator | None = None, **options: Any) -> None:
-        self._context = context = Context()
+    def __init__(
+        self,
+        allocator: str | ICustomAllocator | None = None,
+        *,
+        share_context: bool = False,
+        **options: Any,
+    ) -> None:
+        self._context = context = Context(bool(share_context))
         self.renderer = context.renderer
         self.view_alignment = max(context.offset_alignment, WORD)
         self.alignment = max(self.view_alignment, Backend.alignment)
@@ -73,6 +89,7 @@ class GLESBackend(Backend):
     def kernel(self, source: str, name: str = "main") -> Kernel:
         """Build a GLSL compute shader that starts in `name`. Raises `KernelError` with the log."""
         self._pool.prepare()
+        self._context.refuse_if_lost()
         if not isinstance(source, str):
             raise TypeError(f"source must be GLSL in a string, not {type(source).__name__}")
         return Kernel(self, self._context, self._shader(glsl.with_entry_point(source, name)), name)
@@ -87,13 +104,13 @@ class GLESBackend(Backend):
 
     def export_gl_buffer(self, region: MemoryRegion) -> GLBuffer:
         view, pin = region._expose()
-        return GLBuffer(view.name, view.offset, view.size, pin)
+        return GLBuffer(view.name, view.offset, view.size, self._context, pin)
 
     def wrap(self, memory: Memory) -> Storage:
         place = self._buffers.places.get(memory.handle) if type(memory.handle) is int else None
         if place is None:
             return MirroredStorage(memory, self._context)
-        return BufferStorage(memory, *place)
+        return BufferStorage(memory, self._context, *place)
 
     def copy_between_views(
         self, target: Place, source: Place, size: int, baseline: Any | None
@@ -112,5 +129,5 @@ class GLESBackend(Backend):
         gl.glBindBuffer(gl.GL_COPY_WRITE_BUFFER, target[0].name)
         offsets = source[0].offset + source[1], target[0].offset + target[1]
         gl.glCopyBufferSubData(gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER, *offsets, size)
-        check("copy between buffers")
+        self._context.check("copy between buffers")
         return self._context.fence()

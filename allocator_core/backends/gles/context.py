@@ -1,6 +1,7 @@
 # cython: language_level=3, annotation_typing=False
 """A backend's GL context, which is current only for the length of each call."""
 
+import collections
 import contextlib
 import ctypes
 import sys
@@ -11,8 +12,13 @@ from allocator_core.backends.gles import displays
 from allocator_core.backends.gles.api import egl, gl, integers, words
 from allocator_core.backends.gles.fences import Download, Fence, destroy_dropped_fences
 from allocator_core.backends.gles.forking import is_forked
-from allocator_core.backends.gles.switching import Undo, restore, switch
-from allocator_core.errors import BackendUnavailableError, KernelError, OutOfMemoryError
+from allocator_core.backends.gles.switching import Undo, current_context, restore, switch
+from allocator_core.errors import (
+    AllocatorError,
+    BackendUnavailableError,
+    KernelError,
+    OutOfMemoryError,
+)
 from allocator_core.memory.timeline import Timeline
 
 Result = TypeVar("Result")
@@ -23,9 +29,14 @@ class Context(Timeline):
 
     survives_fork = False
 
-    def __init__(self) -> None:
+    def __init__(self, shared: bool) -> None:
         super().__init__()
-        self.display, handle = displays.create_context()
+        create = displays.create_shared_context if shared else displays.create_context
+        self.display, handle = create()
+        self._partner = current_context() if shared else None
+        self.has_foreign_queues = shared
+        self._lost = False
+        self._unconfirmed: collections.deque[Fence] = collections.deque()
         self.handle: int | None = handle
         self.users = 0  # buffers and `lent` blocks, which the context must outlive
         self.dropped_programs: list[int] = []
@@ -38,6 +49,11 @@ class Context(Timeline):
     def _describe(self) -> None:
         self.renderer: str = gl.glGetString(gl.GL_RENDERER).decode()
         self.extensions = words(gl.glGetString(gl.GL_EXTENSIONS))
+        # Without either extension, `int()` stands for GL_NO_ERROR.
+        self._reset_status: Callable[[], int] = int
+        for vendor in ("EXT", "KHR"):
+            if f"GL_{vendor}_robustness" in self.extensions:
+                self._reset_status = getattr(gl, f"glGetGraphicsResetStatus{vendor}")
         self.offset_alignment = _limit(gl.GL_SHADER_STORAGE_BUFFER_OFFSET_ALIGNMENT)
         self.largest_block = _limit(gl.GL_MAX_SHADER_STORAGE_BLOCK_SIZE)
         self.most_groups = []
@@ -70,7 +86,10 @@ class Context(Timeline):
             # Closing the backend inside the block mustn't end the context.
             self.users += 1
             try:
+                self.mark_foreign_queues()
                 self._enter(undo)
+                if self.has_foreign_queues:
+                    undo.append((gl.glFinish, ()))
                 undo.append((_set_callers_commands_apart, ()))
                 yield
             finally:
@@ -81,7 +100,65 @@ class Context(Timeline):
     def fence(self) -> Fence:
         """Inside `run`: make the commands so far visible to all later ones and to the host."""
         gl.glMemoryBarrier(gl.GL_ALL_BARRIER_BITS)
-        return Fence(self.display)
+        fence = Fence(self.display)
+        self._unconfirmed.append(fence)
+        # Asking now, while the context is current, saves a switch for each fence that is over.
+        self._confirm_fences()
+        return fence
+
+    def _confirm_fences(self) -> None:
+        reached = []
+        while self._unconfirmed and self._unconfirmed[0].is_done():
+            reached.append(self._unconfirmed.popleft())
+        if reached and not self._was_reset():
+            for fence in reached:
+                fence.genuine = True
+
+    def _was_reset(self) -> bool:
+        """Inside `run`. The driver tells only until the reset is over."""
+        if self._reset_status():
+            self._lost = True
+        return self._lost
+
+    def refuse_if_lost(self) -> None:
+        if self._lost:
+            raise KernelError(
+                "the GPU was reset, and this backend's buffers are lost. Open another backend."
+            )
+
+    def check(self, action: str) -> None:
+        """Inside `run`: raise if a command since the last check was refused."""
+        code = gl.glGetError()
+        if code or self._lost:
+            _clear_errors()
+            self._lost = self._was_reset() or code == gl.GL_CONTEXT_LOST_KHR
+            self.refuse_if_lost()
+            if code == gl.GL_OUT_OF_MEMORY:
+                raise OutOfMemoryError(f"GL_OUT_OF_MEMORY when the driver was to {action}")
+            raise KernelError(f"the driver refused to {action} (GL error {code:#x}).")
+
+    def check_for_reset(self) -> None:
+        """Inside `run`."""
+        self._was_reset()
+        self.refuse_if_lost()
+
+    def refuse_unrelated_context(self) -> None:
+        """There a buffer's name would mean one of the caller's own buffers."""
+        current = current_context()
+        if current and current != self.handle and not self.has_foreign_queues:
+            raise AllocatorError(
+                "this buffer's name means nothing in the GL context that is current. Use it inside "
+                "`with backend.make_current():`, or open the backend with share_context=True."
+            )
+
+    def mark_foreign_queues(self) -> list[Fence]:
+        """A thread can reach only its own current context."""
+        if self._partner and egl.eglGetCurrentContext() == self._partner:
+            gl.glFinish()
+        return []
+
+    def hold_foreign_queues(self, event: Fence | Download) -> None:
+        self.wait_quietly(event)
 
     def defer_download(self, after: Fence, copy: Callable[[], object]) -> Download:
         download = Download(after, copy, self.lock)
@@ -102,10 +179,17 @@ class Context(Timeline):
         return Download(fence, lambda: list(map(self.wait_for, wait_for)), self.lock)
 
     def is_done(self, event: Fence | Download) -> bool:
-        return event.is_done()
+        if not event.is_done():
+            return False
+        fence = event if isinstance(event, Fence) else event.after
+        if not fence.genuine and self.handle is not None and not self._is_finalizing():
+            self.run(self._confirm_fences)
+            self.refuse_if_lost()
+        return True
 
     def wait_for(self, event: Fence | Download) -> None:
         event.wait()
+        self.is_done(event)
 
     def delete_buffer(self, name: int) -> None:
         if not self._is_finalizing():
@@ -123,18 +207,9 @@ class Context(Timeline):
             self._ended = True
             if self.handle is not None and not self.users and not self._is_finalizing():
                 handle, self.handle = self.handle, None
+                self._unconfirmed.clear()
                 destroy_dropped_fences()
                 egl.eglDestroyContext(self.display, handle)
-
-
-def check(action: str) -> None:
-    """Inside `run`: raise if a command since the last check was refused."""
-    code = gl.glGetError()
-    if code:
-        _clear_errors()
-        if code == gl.GL_OUT_OF_MEMORY:
-            raise OutOfMemoryError(f"GL_OUT_OF_MEMORY when the driver was to {action}")
-        raise KernelError(f"the driver refused to {action} (GL error {code:#x}).")
 
 
 def _set_callers_commands_apart() -> None:

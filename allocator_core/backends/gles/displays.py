@@ -25,12 +25,34 @@ def create_context() -> tuple[int, int]:
         bind_es(undo)
         for display in _displays():
             if display and egl.eglInitialize(display, None, None):
-                context = _context_on(display)
+                context = _context_on(display, None)
                 if context:
                     return display, context
     finally:
         restore(undo)
     raise BackendUnavailableError(f"no EGL device offers OpenGL ES 3.1. {INSTALL_ADVICE}")
+
+
+def create_shared_context() -> tuple[int, int]:
+    """The display of this thread's context, and a new context that has the same buffers."""
+    start_driver()
+    undo: Undo = []
+    try:
+        bind_es(undo)
+        display, partner = egl.eglGetCurrentDisplay(), egl.eglGetCurrentContext()
+        if not partner:
+            raise BackendUnavailableError(
+                "share_context=True needs an EGL context of yours to be current on this thread."
+            )
+        context = _context_on(display, partner)
+        if not context:
+            raise BackendUnavailableError(
+                "the driver can't make an OpenGL ES 3.1 context that shares with the current one "
+                f"(EGL error {egl.eglGetError():#x}). Make yours OpenGL ES too."
+            )
+        return display, context
+    finally:
+        restore(undo)
 
 
 def _displays() -> Iterator[int | None]:
@@ -59,7 +81,7 @@ def _is_software(device: int | None) -> bool:
     )
 
 
-def _context_on(display: int) -> int | None:
+def _context_on(display: int, partner: int | None) -> int | None:
     offered = words(egl.eglQueryString(display, egl.EGL_EXTENSIONS))
     if "EGL_KHR_surfaceless_context" not in offered or "EGL_KHR_fence_sync" not in offered:
         return None
@@ -71,10 +93,14 @@ def _context_on(display: int) -> int | None:
     config, count = (ctypes.c_void_p * 1)(), integers(0)
     if not egl.eglChooseConfig(display, wanted, config, 1, count) or not count[0]:
         return None
-    version = integers(
-        *(egl.EGL_CONTEXT_MAJOR_VERSION_KHR, 3),
-        *(egl.EGL_CONTEXT_MINOR_VERSION_KHR, 1),
-        egl.EGL_NONE,
-    )
-    context: int | None = egl.eglCreateContext(display, config[0], None, version)
+    version = egl.EGL_CONTEXT_MAJOR_VERSION_KHR, 3, egl.EGL_CONTEXT_MINOR_VERSION_KHR, 1
+    context: int | None = None
+    if "EGL_EXT_create_context_robustness" in offered:
+        strategy = egl.EGL_CONTEXT_OPENGL_RESET_NOTIFICATION_STRATEGY_EXT
+        told = integers(*version, strategy, egl.EGL_LOSE_CONTEXT_ON_RESET_EXT, egl.EGL_NONE)
+        context = egl.eglCreateContext(display, config[0], partner, told)
+    if not context:
+        # Contexts that share must agree on whether they are told of resets.
+        plain = integers(*version, egl.EGL_NONE)
+        context = egl.eglCreateContext(display, config[0], partner, plain)
     return context

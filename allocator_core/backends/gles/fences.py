@@ -19,11 +19,13 @@ class Fence:
     It is EGL's kind and not GL's, so any thread can wait for it while another uses the context.
     """
 
-    __slots__ = ("_display", "_done", "_sync")
+    __slots__ = ("_display", "_done", "_sync", "genuine")
 
     def __init__(self, display: int) -> None:
         self._display = display
         self._done = False
+        self.genuine = False
+        """It was reached with no reset of the device, which would signal it as well."""
         self._sync: int | None = None
         self._sync = egl.eglCreateSyncKHR(display, egl.EGL_SYNC_FENCE_KHR, None)
         if not self._sync:
@@ -56,10 +58,8 @@ class Fence:
 class Download:
     """A copy to the host after a fence. GL can't queue one, so the first to ask makes it."""
 
-    def __init__(
-        self, after: "Fence | Download", copy: Callable[[], object], lock: threading.RLock
-    ) -> None:
-        self._after = after
+    def __init__(self, after: Fence, copy: Callable[[], object], lock: threading.RLock) -> None:
+        self.after = after
         self._copy: Callable[[], object] | None = copy
         self._lock = lock
         self._failure = ""
@@ -69,7 +69,7 @@ class Download:
         return self._copy is not None
 
     def is_done(self) -> bool:
-        if not self._after.is_done():
+        if not self.after.is_done():
             return False
         with self._lock:
             if self._copy is not None:
@@ -84,7 +84,7 @@ class Download:
         return True
 
     def wait(self) -> None:
-        self._after.wait()
+        self.after.wait()
         self.is_done()
 
 

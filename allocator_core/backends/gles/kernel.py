@@ -1,4 +1,4 @@
-# cython: language_level=3, annotation_typing=False
+# cython: language_level=3, annotation_typing=False, infer_types=True
 """Launches a compute shader."""
 
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl
 from allocator_core.backends.gles.api import gl
-from allocator_core.backends.gles.context import Context, check
+from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.fences import Fence
 from allocator_core.backends.gles.programs import Program
 from allocator_core.backends.gles.signature import signatures
@@ -52,12 +52,12 @@ class Shader:
             elif target in program.uniforms:
                 program.uniforms[target].send(values[index])
         # A dispatch after a refused binding would run on the last launch's memory.
-        check("take a kernel's arguments")
+        context.check("take a kernel's arguments")
         if fits:
             gl.glDispatchCompute(groups[0], groups[1], groups[2])
         else:
             _dispatch_in_parts(program, groups, most)
-        check("launch a kernel")
+        context.check("launch a kernel")
         return context.fence()
 
     def _bind(self, binding: int, view: Range | None) -> None:

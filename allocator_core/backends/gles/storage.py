@@ -6,7 +6,7 @@ import mmap
 from typing import NamedTuple
 
 from allocator_core.backends.gles.api import gl, integers
-from allocator_core.backends.gles.context import Context, check
+from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.fences import Download, Fence
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.errors import KernelError
@@ -49,11 +49,11 @@ def _create_buffer(context: Context, size: int, mapped: bool) -> tuple[int, int]
         if mapped:
             hints = gl.GL_DYNAMIC_STORAGE_BIT_EXT | gl.GL_CLIENT_STORAGE_BIT_EXT
             gl.glBufferStorageEXT(_TARGET, whole_words(size), None, _LASTING_MAP | hints)
-            check("make a buffer")
-            address = _map(0, whole_words(size), _LASTING_MAP)
+            context.check("make a buffer")
+            address = _map(context, 0, whole_words(size), _LASTING_MAP)
         else:
             gl.glBufferData(_TARGET, whole_words(size), None, gl.GL_DYNAMIC_COPY)
-            check("make a buffer")
+            context.check("make a buffer")
     except BaseException:
         gl.glDeleteBuffers(1, names)
         raise
@@ -61,10 +61,10 @@ def _create_buffer(context: Context, size: int, mapped: bool) -> tuple[int, int]
     return names[0], address
 
 
-def _map(offset: int, size: int, access: int) -> int:
+def _map(context: Context, offset: int, size: int, access: int) -> int:
     address: int | None = gl.glMapBufferRange(_TARGET, offset, size, access)
     if not address:
-        check("map a buffer")
+        context.check("map a buffer")
         raise MemoryError("the driver can't map a buffer")
     return address
 
@@ -102,13 +102,17 @@ class GLBuffers(ICustomAllocator):
 class BufferStorage(Storage):
     """Part of a buffer. By itself, one that is coherent with the host."""
 
-    def __init__(self, memory: Memory, name: int, origin: int) -> None:
+    def __init__(self, memory: Memory, context: Context, name: int, origin: int) -> None:
         super().__init__(memory)
+        self._context = context
         self._name = name
         self._origin = origin
 
     def make_view(self, offset: int, size: int) -> Range:
         return Range(self._name, self._origin + offset, size)
+
+    def map(self, offset: int, size: int, mode: str, after: Fence | None) -> None:
+        self._context.refuse_if_lost()
 
 
 class MirroredStorage(BufferStorage):
@@ -116,13 +120,14 @@ class MirroredStorage(BufferStorage):
 
     No extension lays an OpenGL ES buffer on a plain address or a dma-buf: `EXT_memory_object_fd`
     takes only the driver's own opaque descriptors, and `EXT_external_buffer` an Android buffer.
+    `AMD_pinned_memory` is desktop GL's, and EGL imports a dma-buf only as a texture.
     """
 
     zero_copy = False
 
     def __init__(self, memory: Memory, context: Context) -> None:
-        super().__init__(memory, context.run(_create_buffer, context, memory.size, False)[0], 0)
-        self._context = context
+        name, _ = context.run(_create_buffer, context, memory.size, False)
+        super().__init__(memory, context, name, 0)
 
     def upload(self, offset: int, size: int, after: Fence | None) -> None:
         if after is not None:
@@ -139,18 +144,21 @@ class MirroredStorage(BufferStorage):
     def _write(self, offset: int, size: int) -> None:
         gl.glBindBuffer(_TARGET, self._name)
         gl.glBufferSubData(_TARGET, offset, size, self.memory.host.address + offset)
-        check("write to a buffer")
+        self._context.check("write to a buffer")
+        if self._context.has_foreign_queues:
+            gl.glFinish()
 
     def _read(self, offset: int, size: int) -> None:
         gl.glBindBuffer(_TARGET, self._name)
         try:
-            mapped = _map(offset, size, gl.GL_MAP_READ_BIT)
+            mapped = _map(self._context, offset, size, gl.GL_MAP_READ_BIT)
         except MemoryError as error:
             raise KernelError(f"a copy from the device failed ({error}).") from None
         try:
             ctypes.memmove(self.memory.host.address + offset, mapped, size)
         finally:
             intact = gl.glUnmapBuffer(_TARGET)
+        self._context.check_for_reset()
         if not intact:
             raise KernelError("the driver lost a buffer's contents.")
 

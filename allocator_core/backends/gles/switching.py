@@ -46,19 +46,35 @@ def restore(undo: Undo) -> None:
         function(*arguments)
 
 
+def current_context() -> int | None:
+    """This thread's context, be it EGL's or GLX's."""
+    context: int | None = egl.eglGetCurrentContext()
+    if not context and (glx := _glx()) is not None:
+        return _glx_current(glx, "Context").value
+    return context
+
+
 def _release_glx(undo: Undo) -> bool:
     """A thread can't have a context of EGL's beside one of GLX's, as most X11 windows are."""
-    try:
-        glx = ctypes.CDLL("libGLX.so.0", os.RTLD_NOLOAD)
-    except OSError:
+    glx = _glx()
+    if glx is None:
         return False
-    state = []
-    for part in ("Display", "Drawable", "ReadDrawable", "Context"):
-        query = glx[f"glXGetCurrent{part}"]
-        query.restype = ctypes.c_void_p
-        state.append(ctypes.c_void_p(query()))
+    state = [_glx_current(glx, part) for part in ("Display", "Drawable", "ReadDrawable", "Context")]
     if not state[-1]:
         return False
     # It can come back only after ours has been released.
     undo.insert(len(undo) - 1, (glx.glXMakeContextCurrent, tuple(state)))
     return bool(glx.glXMakeContextCurrent(state[0], None, None, None))
+
+
+def _glx() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libGLX.so.0", os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def _glx_current(glx: ctypes.CDLL, part: str) -> ctypes.c_void_p:
+    query = glx[f"glXGetCurrent{part}"]
+    query.restype = ctypes.c_void_p
+    return ctypes.c_void_p(query())

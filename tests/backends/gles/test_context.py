@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -50,36 +51,64 @@ def test_no_context_is_left_current(gles, egl):
     assert not egl.eglGetCurrentContext()
 
 
-@pytest.mark.parametrize("api", ["EGL_OPENGL_API", "EGL_OPENGL_ES_API"])
-def test_the_callers_context_surface_and_api_come_back(gles, egl, api):
+@contextlib.contextmanager
+def callers_context(egl, display, api="EGL_OPENGL_ES_API"):
     from allocator_core.backends.gles.api import integers
 
-    display, api = gles._context.display, getattr(egl, api)
+    config, count = np.zeros(1, np.uintp), integers(0)
+    both = egl.EGL_OPENGL_BIT | egl.EGL_OPENGL_ES3_BIT_KHR
+    wanted = egl.EGL_SURFACE_TYPE, egl.EGL_PBUFFER_BIT, egl.EGL_RENDERABLE_TYPE, both
+    egl.eglChooseConfig(display, integers(*wanted, egl.EGL_NONE), config.ctypes, 1, count)
+    size = integers(egl.EGL_WIDTH, 4, egl.EGL_HEIGHT, 4, egl.EGL_NONE)
+    surface = egl.eglCreatePbufferSurface(display, config.item(), size)
+    egl.eglBindAPI(getattr(egl, api))
+    version = integers(egl.EGL_CONTEXT_MAJOR_VERSION_KHR, 3, egl.EGL_NONE)
+    context = egl.eglCreateContext(display, config.item(), None, version)
+    assert egl.eglMakeCurrent(display, surface, surface, context)
+    try:
+        yield context, surface
+    finally:
+        egl.eglReleaseThread()
 
-    def on_a_thread_with_its_own():
-        config, count = np.zeros(1, np.uintp), integers(0)
-        both = egl.EGL_OPENGL_BIT | egl.EGL_OPENGL_ES3_BIT_KHR
-        wanted = egl.EGL_SURFACE_TYPE, egl.EGL_PBUFFER_BIT, egl.EGL_RENDERABLE_TYPE, both
-        egl.eglChooseConfig(display, integers(*wanted, egl.EGL_NONE), config.ctypes, 1, count)
-        size = integers(egl.EGL_WIDTH, 4, egl.EGL_HEIGHT, 4, egl.EGL_NONE)
-        surface = egl.eglCreatePbufferSurface(display, config.item(), size)
-        egl.eglBindAPI(api)
-        version = integers(egl.EGL_CONTEXT_MAJOR_VERSION_KHR, 2, egl.EGL_NONE)
-        context = egl.eglCreateContext(display, config.item(), None, version)
-        assert egl.eglMakeCurrent(display, surface, surface, context)
+
+@pytest.mark.parametrize("api", ["EGL_OPENGL_API", "EGL_OPENGL_ES_API"])
+def test_the_callers_context_surface_and_api_come_back(gles, egl, api):
+    with callers_context(egl, gles._context.display, api) as own:
         with ac.open_backend("gles") as another, gles.make_current():
             work(another)
         work(gles)
-        state = (
-            egl.eglQueryAPI(),
-            egl.eglGetCurrentContext(),
-            egl.eglGetCurrentSurface(egl.EGL_DRAW),
-        )
-        egl.eglReleaseThread()
-        assert state == (api, context, surface)
+        assert egl.eglQueryAPI() == getattr(egl, api)
+        assert (egl.eglGetCurrentContext(), egl.eglGetCurrentSurface(egl.EGL_DRAW)) == own
 
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(on_a_thread_with_its_own).result()
+
+def test_a_name_is_refused_where_it_would_mean_another_buffer(gles, egl):
+    with callers_context(egl, gles._context.display):
+        place = gles.allocate(64).gl_buffer
+        with pytest.raises(ac.AllocatorError, match=r"make_current.*share_context"):
+            _ = place.name
+        with gles.make_current():
+            assert place.name
+
+
+@pytest.mark.parametrize("allocator", [None, "aligned_malloc"])
+def test_a_shared_context_uses_the_buffers_directly(open_backend, egl, gl, allocator):
+    with callers_context(egl, open_backend("gles")._context.display) as (context, _):
+        backend = open_backend("gles", allocator, share_context=True)
+        region, add = backend.allocate(8192), kernel(backend, "add")
+        write(region, 1)
+        place = region.subregion(4096, 4096).gl_buffer
+        add(2048, region, region, 1)
+        overwrite(gl, place, 10)
+        add(2048, region, region, 1)
+        assert read(region).tolist() == [3] * 1024 + [11] * 1024
+        overwrite(gl, place, 20)
+        assert read(region)[-1] == 20
+        assert egl.eglGetCurrentContext() == context
+
+
+def test_sharing_needs_a_current_context():
+    with pytest.raises(ac.BackendUnavailableError, match="current on this thread"):
+        ac.open_backend("gles", share_context=True)
 
 
 def test_the_callers_glx_context_comes_back(monkeypatch):
@@ -90,7 +119,7 @@ def test_the_callers_glx_context_comes_back(monkeypatch):
         try:
             monkeypatch.setenv("DISPLAY", f":{int(server.stdout.readline())}")
             run_python("""
-                import moderngl
+                import moderngl, pytest
                 own = moderngl.create_standalone_context(libgl="libGL.so.1", libx11="libX11.so.6")
                 buffer = own.buffer(b"mine")
                 backend = ac.open_backend("gles")
@@ -98,6 +127,8 @@ def test_the_callers_glx_context_comes_back(monkeypatch):
                 kernel(backend, "fill")(16, region, 3)
                 assert set(read(region)) == {3}
                 assert buffer.read() == b"mine"
+                with pytest.raises(ac.AllocatorError, match="make_current"):
+                    region.gl_buffer.name
             """)
         finally:
             server.terminate()

@@ -59,7 +59,7 @@ def test_a_mapping_that_no_binding_can_align_is_staged(open_backend, monkeypatch
 
     backend, real = open_backend("gles"), storage._map
     monkeypatch.setattr(
-        storage, "_map", lambda *call: real(*call) + (call[2] == storage._LASTING_MAP)
+        storage, "_map", lambda *call: real(*call) + (call[3] == storage._LASTING_MAP)
     )
     assert round_trip(backend) == (False, 8192)
 
@@ -111,6 +111,45 @@ def test_a_descriptor_sees_each_launch_and_each_launch_sees_it(unfinished, open_
             add(1024, region, region, 1)
         backend.finish()
         assert set(np.frombuffer(outside[:], "u4")) == {13}
+
+
+@pytest.fixture
+def reset(gles):
+    """Stands in for the driver, which tells of a reset once, and signals every fence."""
+    statuses = []
+    gles._context._reset_status = lambda: statuses.pop() if statuses else 0
+    return lambda: statuses.append(1)
+
+
+def test_the_driver_is_asked_to_tell_of_resets(gles):
+    from allocator_core.backends.gles.api import gl, integers
+
+    if gles._context._reset_status is int:
+        pytest.skip("this driver can't tell")
+    strategy = integers(0)
+    gles._context.run(gl.glGetIntegerv, gl.GL_RESET_NOTIFICATION_STRATEGY_KHR, strategy)
+    assert strategy[0] == gl.GL_LOSE_CONTEXT_ON_RESET_KHR
+
+
+def test_a_reset_during_a_kernel_gives_no_stale_data(unfinished, gles, reset):
+    fill, earlier, region = kernel(gles, "fill"), gles.allocate(64), gles.allocate(64)
+    fill(16, earlier, 1)
+    gles.finish()
+    fill(16, region, 2)
+    reset()
+    for call in (region.map, region.map, earlier.map, gles.finish, lambda: fill(16, region, 3)):
+        with pytest.raises(ac.KernelError, match="GPU was reset"):
+            call()
+
+
+def test_a_reset_after_a_kernel_spoils_its_download(open_backend):
+    backend = open_backend("gles", "aligned_malloc")
+    region = backend.allocate(64)
+    kernel(backend, "fill")(16, region, 1)
+    backend.finish()
+    backend._context._reset_status = lambda: 1
+    with pytest.raises(ac.KernelError, match="GPU was reset"):
+        read(region)
 
 
 def test_gl_out_of_memory_comes_at_allocation_and_spoils_nothing():
