@@ -1,6 +1,9 @@
 """One device's context, its queues and its built programs."""
 
+import atexit
+import contextlib
 import os
+import weakref
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -10,9 +13,10 @@ from allocator_core.backends.opencl.devices import choose_device, require_unfork
 from allocator_core.backends.opencl.programs import Programs
 from allocator_core.backends.opencl.queues import Queues, new_queue, own_reference
 from allocator_core.backends.opencl.tuning import Tuner
-from allocator_core.errors import BackendUnavailableError
+from allocator_core.errors import AllocatorError, BackendUnavailableError
 
 _PROPERTIES = cl.command_queue_properties
+_with_own_queue: "weakref.WeakSet[ContextControl]" = weakref.WeakSet()
 
 
 class Runtime(NamedTuple):
@@ -77,6 +81,7 @@ class ContextControl:
             queue = self._given_queue
             if queue is None:
                 queue = new_queue(cl.Context([self.device]), self.device, self._profiling)
+                _with_own_queue.add(self)
             queues = Queues(own_reference(queue), self._profiling)
             programs = Programs(queue.context, self.device)
             self._runtime = Runtime(queue, queues, programs, self._tuner)
@@ -110,6 +115,15 @@ class ContextControl:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.unload()
+
+
+@atexit.register
+def _finish_all() -> None:
+    """A kernel that outlives the interpreter would run on memory that is gone."""
+    for control in list(_with_own_queue):
+        with contextlib.suppress(AllocatorError, cl.Error):
+            require_unforked()
+            control.queue.finish()
 
 
 def is_profiling(queue: cl.CommandQueue) -> bool:

@@ -18,7 +18,10 @@ class Programs:
             raise TypeError(f"source must be OpenCL C in a string, not {type(source).__name__}")
         program = self._built.get(source)
         if program is None:
-            program = cl.Program(self._context, source)
+            # A driver would take a NUL for the end, and pyopencl only valid UTF-8.
+            if "\0" in source:
+                raise KernelError("the kernel source has a NUL character. Is its file UTF-16?")
+            program = cl.Program(self._context, source.encode(errors="replace").decode())
             try:
                 with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                     # A program from pyopencl's cache of binaries wouldn't tell its parameters'

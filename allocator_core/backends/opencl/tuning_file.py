@@ -4,14 +4,16 @@ import fcntl
 import json
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from allocator_core.backends.work_size import work_sizes
-from allocator_core.errors import AllocatorError
+from allocator_core.errors import AllocatorError, format_bytes
 
 LEVELS = ("none", "rapid", "normal", "exhaustive")
 _VERSION = 1
+_MOST_BYTES = 16 << 20
 
 
 class Launch(NamedTuple):
@@ -37,11 +39,19 @@ class Choice(NamedTuple):
 def read(path: Path) -> dict[Launch, Choice]:
     """The entries of every device. A missing or empty file has none."""
     try:
-        text = path.read_bytes()
+        # Opening a pipe would wait for a writer, and saving would replace a device.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise AllocatorError(f"the tuning file {str(path)!r} is not a regular file.")
+        with path.open("rb") as file:
+            text = file.read(_MOST_BYTES + 1)
     except FileNotFoundError:
         return {}
+    except OSError as error:
+        raise AllocatorError(f"the tuning file can't be read: {error}") from None
     try:
-        return _parse(json.loads(text)) if text.strip() else {}
+        if len(text) > _MOST_BYTES:
+            raise ValueError(f"it is larger than the limit of {format_bytes(_MOST_BYTES)}")
+        return _parse(json.loads(text, object_pairs_hook=_unique)) if text.strip() else {}
     except (ValueError, RecursionError) as error:
         raise AllocatorError(
             f"the tuning file {str(path)!r} can't be used: {error}. "
@@ -59,8 +69,13 @@ def add(path: Path, launch: Launch, choice: Choice) -> None:
             entries = read(path)
             if launch in entries and entries[launch].is_as_thorough_as(choice.level):
                 return
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(_spell(entries | {launch: choice}))
+            text = _spell(entries | {launch: choice}).encode()
+            if len(text) > _MOST_BYTES:
+                raise AllocatorError(
+                    f"the tuning file {str(path)!r} is full, at {format_bytes(_MOST_BYTES)}."
+                )
+            with draft.open("wb") as file:
+                file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
             if path.exists():
@@ -75,6 +90,16 @@ def add(path: Path, launch: Launch, choice: Choice) -> None:
 def _spell(entries: dict[Launch, Choice]) -> str:
     lines = (json.dumps(key._asdict() | entries[key]._asdict()) for key in sorted(entries))
     return f'{{"version": {_VERSION}, "entries": [\n' + ",\n".join(lines) + "\n]}\n"
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a field that a merge left twice, the next write would keep only the last."""
+    record: dict[str, Any] = {}
+    for field, value in pairs:
+        if field in record:
+            raise ValueError(f"{field!r} is given twice")
+        record[field] = value
+    return record
 
 
 def _parse(document: Any) -> dict[Launch, Choice]:

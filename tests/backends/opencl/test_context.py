@@ -72,6 +72,27 @@ def test_a_failed_build_gives_the_log():
         control.program("kernel void broken() { no_such_name = 1; }")
 
 
+def test_a_source_in_the_wrong_encoding_builds_or_says_why():
+    with ac.ContextControl() as control:
+        assert control.program(f"// Gr\udcf6\udcdfe\n{FILL}").kernel_names == "fill"
+        with pytest.raises(ac.KernelError, match="NUL"):
+            control.program(FILL.encode("utf-16-le").decode())
+
+
+def test_exit_waits_for_a_loaded_controls_queue():
+    output = run_python("""
+        import atexit, pyopencl as cl
+        atexit.register(lambda: print(marker.command_execution_status))
+        control = ac.ContextControl()
+        gate = cl.UserEvent(control.context)
+        marker = cl.enqueue_marker(control.queue, wait_for=[gate])
+        opener = threading.Timer(0.2, gate.set_status, [0])
+        opener.daemon = True
+        opener.start()
+    """)
+    assert output.strip() == "0"
+
+
 def test_dropping_or_leaving_a_busy_control_is_quiet():
     run_python("""
         import pyopencl as cl
