@@ -141,7 +141,7 @@ def soon(action):
     threading.Timer(0.05, action).start()
 
 
-def run_python(source, timeout=120):
+def run_python(source, timeout=120, quiet=True):
     """Run a program that would take pytest down if it failed. It must end well and quietly."""
     prelude = "import gc, os, numpy as np, allocator_core as ac\nfrom support import *\n"
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
@@ -159,7 +159,7 @@ def run_python(source, timeout=120):
         timeout=timeout,
         check=False,
     )
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    assert (result.returncode, result.stderr if quiet else "") == (0, ""), result.stderr
     return result.stdout
 
 

@@ -155,7 +155,8 @@ def publish(pool: Pool, block: Block, start: int, stop: int) -> int:
 def catch_up_with_owner(pool: Pool, block: Block) -> int:
     """Account for an owner's own commands, which may have written anything that was uploaded."""
     set_ticket(block, pool.timeline.join())
-    block.written = block.ticket
+    if not (pool.timeline.failures and pool.timeline.is_spoilt(block.written)):
+        block.written = block.ticket
     if not block.slab.zero_copy:
         track(block)
         block.device_newer.assign(0, block.size, True)

@@ -24,3 +24,6 @@ cdef int _refuse_leak(list regions, list writes) except -1
 
 @cython.locals(region=MemoryRegion, block=Block, index=Py_ssize_t)
 cpdef run_command(Pool pool, object command, list regions, list writes)
+
+@cython.locals(region=MemoryRegion, block=Block, index=Py_ssize_t)
+cdef long long _spoilt_ticket(Pool pool, list regions, list blocks, list writes) except -1

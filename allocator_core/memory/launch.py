@@ -12,6 +12,7 @@ from allocator_core.errors import MappingError
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
+    from allocator_core.memory.blocks import Block
     from allocator_core.memory.coherence import (
         begin_device_access,
         end_device_access,
@@ -106,6 +107,18 @@ def _refuse_leak(regions: list[MemoryRegion], writes: list[bool]) -> int:
     return 0
 
 
+def _spoilt_ticket(
+    pool: Pool, regions: list[MemoryRegion], blocks: list[Block], writes: list[bool]
+) -> int:
+    """The failed command, if any, whose output a launch reads or leaves partly in place."""
+    for index in range(len(blocks)):
+        region, block = regions[index], blocks[index]
+        overwrites = writes[index] and region.size == block.size
+        if not overwrites and pool.timeline.is_spoilt(block.written):
+            return block.written
+    return 0
+
+
 def run_command(
     pool: Pool,
     command: Callable[[list[Any]], Event | None],
@@ -151,11 +164,12 @@ def run_command(
                 set_ticket(block, timeline.issued + 1)
 
         ticket = timeline.issue()
+        spoilt = _spoilt_ticket(pool, regions, blocks, writes) if timeline.failures else 0
         for index in range(len(blocks)):
             region, block = regions[index], blocks[index]
             set_ticket(block, ticket)
             if writes[index]:
-                block.written = ticket
+                block.written = spoilt or ticket
                 mark_newer(block, region.start, region.start + region.size, False)
         timeline.record(ticket, command(views))
 

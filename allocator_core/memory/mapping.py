@@ -150,7 +150,8 @@ class Claim:
             pool.timeline.prerequisites += self.transfers
             # If one of them fails, so does this marker, and the next reader hears of it.
             set_ticket(block, pool.timeline.mark())
-            block.written = block.written and block.ticket
+            if block.written and not pool.timeline.is_spoilt(block.written):
+                block.written = block.ticket
         if self.is_ready and block.slab.bracketed:
             block.slab.host.end_access(self.mode)
         if block.exposed:

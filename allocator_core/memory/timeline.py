@@ -76,8 +76,23 @@ class Timeline:
 
     def take_prerequisites(self) -> list[Event]:
         """The events that the command being enqueued must wait for."""
+        if self.failures:
+            self._drop_ended_prerequisites()
         taken, self.prerequisites = self.prerequisites, []
         return taken
+
+    def _drop_ended_prerequisites(self) -> None:
+        """Told to wait for what has failed already, one driver hangs and another carries on."""
+        running = []
+        for event in self.prerequisites:
+            try:
+                if not self.is_done(event):
+                    running.append(event)
+            except KernelError as error:
+                if not self.failures:
+                    self.unreported = self.unreported or str(error)
+                self._spoil(self.issued, str(error))
+        self.prerequisites = running
 
     def has_ended(self, event: Event) -> bool:
         """Whether a command off this timeline is over. A failure is kept for the next wait."""
@@ -109,6 +124,8 @@ class Timeline:
         """A ticket for everything on the queue so far, the caller's own commands included."""
         with self.lock:
             ticket = self.issue()
+            if self.prerequisites:
+                self._drop_ended_prerequisites()
             prerequisites = self.take_prerequisites()
             try:
                 self.record(ticket, self.enqueue_marker(prerequisites))
@@ -148,19 +165,23 @@ class Timeline:
                     if not self.is_done(self.events[ticket]):
                         break
                 except KernelError as error:
-                    self._note_failure(ticket, str(error))
+                    self.unreported = self.unreported or str(error)
+                    self._spoil(ticket, str(error))
                 self.events.pop(ticket, None)
                 self.completed = max(self.completed, ticket)
             while self.followers and self.followers[0][0] <= self.completed:
                 call_unraisably(heapq.heappop(self.followers)[2])
         return 0
 
-    def _note_failure(self, ticket: int, reason: str) -> None:
+    def _spoil(self, ticket: int, reason: str) -> None:
         """Later commands may have read what this one failed to write, so they are spoilt too."""
-        self.unreported = self.unreported or reason
         if self.failures and self.failures[-1][1] >= ticket:
-            ticket, _, reason = self.failures.pop()
+            first, _, reason = self.failures.pop()
+            ticket = min(ticket, first)
         self.failures.append((ticket, self.issued, reason))
+
+    def is_spoilt(self, ticket: int) -> bool:
+        return any(first <= ticket <= last for first, last, _ in self.failures)
 
     def after(self, ticket: int, action: Callable[[], object]) -> int:
         """Call `action` as soon as `ticket` is seen to be over, so before any wait for it ends."""

@@ -109,7 +109,7 @@ class Queues(Timeline):
                 raise ValueError("the queue belongs to another context than backend.context")
             earlier = self.published_event()
             if earlier is not None:
-                cl.enqueue_barrier(queue, wait_for=[earlier])
+                self._kept(cl.enqueue_barrier(queue, wait_for=[earlier]))
             self.foreign.append(own_reference(queue))
             self.has_foreign_queues = True
 
@@ -134,11 +134,17 @@ class Queues(Timeline):
         self.is_done(event)
 
     def mark_foreign_queues(self) -> list[cl.Event]:
-        return [_flushed(queue, cl.enqueue_marker(queue)) for queue in self.foreign]
+        return [self._kept(_flushed(queue, cl.enqueue_marker(queue))) for queue in self.foreign]
 
     def hold_foreign_queues(self, event: cl.Event) -> None:
         for queue in self.foreign:
-            cl.enqueue_barrier(queue, wait_for=[event])
+            self._kept(cl.enqueue_barrier(queue, wait_for=[event]))
+
+    def _kept(self, event: cl.Event) -> cl.Event:
+        """PoCL 3.1 aborts the process if a command fails after its event was released."""
+        self.drop_finished_transfers()
+        self._transfers.append(event)
+        return event
 
 
 def new_queue(context: cl.Context, device: cl.Device, profiling: bool) -> cl.CommandQueue:
