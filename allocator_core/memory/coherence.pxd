@@ -15,6 +15,7 @@ cdef list download(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop)
 @cython.locals(first=Py_ssize_t, last=Py_ssize_t)
 cdef int upload(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
 cdef int _distrust_device(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
+cdef int _outlast_transfers(Pool pool, Block block) except -1
 cdef int write_back(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
 cdef int publish(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop) except -1
 cdef int catch_up_with_owner(Pool pool, Block block) except -1

@@ -80,15 +80,19 @@ def download(pool: Pool, block: Block, start: int, stop: int) -> list[Event]:
     """Start bringing a range up to date on the host."""
     events = []
     track(block)
-    for first, last in block.device_newer.within(start, stop):
-        count_copy(pool, last - first, "from the device")
-        if block.slab.bracketed:
-            begin_device_access(block, True)
-        after = last_event(pool, block)
-        event = block.slab.storage.download(block.offset + first, last - first, after)
-        block.device_newer.assign(first, last, False)
-        if event is not None:
-            events.append(event)
+    try:
+        for first, last in block.device_newer.within(start, stop):
+            count_copy(pool, last - first, "from the device")
+            if block.slab.bracketed:
+                begin_device_access(block, True)
+            after = last_event(pool, block)
+            event = block.slab.storage.download(block.offset + first, last - first, after)
+            block.device_newer.assign(first, last, False)
+            if event is not None:
+                events.append(event)
+    except BaseException:
+        _outlast_transfers(pool, block)
+        raise
     if events and block.slab.bracketed:
         pool.timeline.prerequisites += events
         set_ticket(block, pool.timeline.mark())
@@ -100,12 +104,26 @@ def upload(pool: Pool, block: Block, start: int, stop: int) -> int:
     track(block)
     if block.shared:
         _distrust_device(pool, block, start, stop)
-    for first, last in block.host_newer.within(start, stop):
-        count_copy(pool, last - first, "to the device")
-        # The map that made these bytes newer has already waited for their last command.
-        after = last_event(pool, block) if block.shared else None
-        pool.timeline.require(block.slab.storage.upload(block.offset + first, last - first, after))
-        block.host_newer.assign(first, last, False)
+    try:
+        for first, last in block.host_newer.within(start, stop):
+            count_copy(pool, last - first, "to the device")
+            # The map that made these bytes newer has already waited for their last command.
+            after = last_event(pool, block) if block.shared else None
+            event = block.slab.storage.upload(block.offset + first, last - first, after)
+            pool.timeline.require(event)
+            block.host_newer.assign(first, last, False)
+    except BaseException:
+        _outlast_transfers(pool, block)
+        raise
+    return 0
+
+
+def _outlast_transfers(pool: Pool, block: Block) -> int:
+    """After an exception, such as Ctrl-C, a transfer may be on its way whose event was lost."""
+    transfers = pool.timeline.pending_transfers()
+    if transfers:
+        pool.timeline.prerequisites += transfers
+        set_ticket(block, pool.timeline.mark())
     return 0
 
 

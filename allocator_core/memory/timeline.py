@@ -57,6 +57,10 @@ class Timeline:
         """Wait. Raise `KernelError` if the command failed."""
         raise NotImplementedError
 
+    def pending_transfers(self) -> list[Event]:
+        """The events of the uploads and downloads that may not be over."""
+        return []
+
     def mark_foreign_queues(self) -> list[Event]:
         """An event for the work so far on each other queue that may use the backend's memory."""
         return []

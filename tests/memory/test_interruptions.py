@@ -149,3 +149,24 @@ def test_ctrl_c_at_any_point_leaves_the_backend_whole(setup, pool):
             assert backend.stats().live_regions == backend.stats().reserved_bytes == 0
         assert step > 20
     """)
+
+
+@pytest.mark.parametrize("transfer", ["download", "upload"])
+def test_a_transfer_interrupted_after_it_was_enqueued_keeps_its_memory(transfer):
+    run(f"""
+        from allocator_core.backends.opencl.mirror import MirroredStorage
+        backend = ac.open_backend("opencl", "cl_mem", pool=False)
+        region, fill = backend.allocate(MIB), kernel(backend, "fill")
+        write(region, 1)
+        if {transfer!r} == "download":
+            fill(4, region, 2)
+        backend.finish()
+        enqueue = MirroredStorage.{transfer}
+        MirroredStorage.{transfer} = lambda *arguments: (enqueue(*arguments), ctrl_c())
+        with held(backend._pool.timeline.ready), held(backend._pool.timeline.uploads):
+            interrupted(-1, None, lambda: (fill(4, region, 3), backend.finish(), region.map()))
+            region.free()
+            assert backend.stats().reserved_bytes == MIB
+        backend.finish()
+        assert backend.stats().reserved_bytes == 0
+    """)

@@ -165,6 +165,9 @@ class Context(Timeline):
         self._downloads = [*(other for other in self._downloads if other.pending), download]
         return download
 
+    def pending_transfers(self) -> list[Download]:
+        return [download for download in self._downloads if download.pending]
+
     def finish_downloads(self) -> None:
         """Until they have landed, an upload of the same bytes would undo a kernel's writes."""
         for download in self._downloads:

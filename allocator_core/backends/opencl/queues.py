@@ -88,6 +88,10 @@ class Queues(Timeline):
         while self._transfers and _status(self._transfers[0]) <= 0:
             self._transfers.popleft()
 
+    def pending_transfers(self) -> list[cl.Event]:
+        # Not failed ones, which would fail whatever waits for them.
+        return [transfer for transfer in list(self._transfers) if _status(transfer) > 0]
+
     def is_idle(self) -> bool:
         """Whether every command of the backend's own is over."""
         self.poll()
