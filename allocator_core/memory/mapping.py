@@ -4,19 +4,21 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
-import numpy as np
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
+from cython.cimports.cpython.weakref import PyWeakref_NewRef
 
 from allocator_core.errors import MappingError
 from allocator_core.memory import lifecycle
 
 if not cython.compiled:  # the .pxd imports these
+    import weakref
+
     from numpy.typing import NDArray
 
+    from allocator_core.memory.arrays import array_on, make_read_only
     from allocator_core.memory.blocks import Block
     from allocator_core.memory.coherence import (
         catch_up_with_owner,
@@ -32,7 +34,6 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.timeline import Event
 
 _last_module = lifecycle.last_module
-_BYTE = np.dtype(np.uint8)
 
 
 @cython.no_gc
@@ -94,8 +95,9 @@ class Claim:
             self.pool.prepare()
         timeline = self.pool.timeline
         # Transfers follow the commands, so waiting for them first saves a wake-up.
+        arrived = True
         for event in self.transfers:
-            timeline.wait_quietly(event)
+            arrived = timeline.wait_quietly(event) and arrived
         if not (self.transfers and timeline.reached(self.ticket)):
             timeline.settle(self.ticket)
         with timeline.lock:
@@ -104,8 +106,9 @@ class Claim:
             if not self.is_ready:
                 if timeline.unreported is not None or timeline.failures:
                     timeline.report(0 if self.mode == "discard" else self.block.written)
-                for event in self.transfers:
-                    timeline.is_done(event)
+                if not arrived:  # and another thread has taken the report
+                    for event in self.transfers:
+                        timeline.is_done(event)
                 if self.pool.guards is not None:
                     self.pool.guards.before_map(self.block)
                 if self.block.slab.bracketed:
@@ -124,7 +127,7 @@ class Claim:
             del pool.claims[self]
             array = None if self.array is None else self.array()
             if array is not None:
-                array.setflags(write=False)
+                make_read_only(array)
             if pool.orphaned:
                 return
             # A finaliser or a signal handler may free the region meanwhile.
@@ -241,10 +244,8 @@ def make_pin(pool: Pool, block: Block, start: int, size: int) -> Pin:
     return pin
 
 
-def make_array(pin: Any, info: Any) -> NDArray[Any]:
-    if info is None:
-        return np.ndarray(pin.size, _BYTE, pin)
-    return np.ndarray(info.shape, info.dtype, pin, info.offset, info.strides)
+def make_array(pin: Pin, info: Any) -> NDArray[Any]:
+    return array_on(pin, pin.block.slab.address + pin.block.offset + pin.start, pin.size, info)
 
 
 @cython.no_gc
@@ -274,14 +275,14 @@ class Mapping:
         if not self.claim.is_ready:
             self.claim.wait()
         array = make_array(pin, self.info)
-        reference = weakref.ref(array)
+        reference = PyWeakref_NewRef(array, None)
         if self.taken is not None:
             return self.taken
         self.claim.array = reference
         self.taken = array
         if not self.claim.writes or not self.claim.is_open:
             pin.writable = False
-            array.setflags(write=False)
+            make_read_only(array)
         return array
 
     def __enter__(self) -> NDArray[Any]:

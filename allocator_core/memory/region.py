@@ -132,9 +132,12 @@ class MemoryRegion:
             size = self.size if info is None else info.nbytes
             if size > self.size:
                 raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
+            if info is not None and mode == "discard" and info.has_gaps:
+                mode = "rw"  # The bytes between the elements aren't the caller's to discard.
             mapping = Mapping.__new__(Mapping)
             mapping.pin = self._pin(size)
-            mode = _MODES[_MODES.index(mode)]  # `str` of an enum's member is its name
+            if type(mode) is not str:
+                mode = _MODES[_MODES.index(mode)]  # `str` of an enum's member is its name
             self.claim = open_claim(self.pool, block, self.start, self.start + size, mode)
             mapping.claim = mapping.pin.claim = self.claim
             mapping.pin.keep = self

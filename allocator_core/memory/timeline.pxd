@@ -9,7 +9,7 @@ cdef class Timeline:
 
     cpdef bint is_done(self, object event) except -1
     cpdef wait_for(self, object event)
-    cpdef wait_quietly(self, object event)
+    cpdef bint wait_quietly(self, object event) except -1
     cdef long long issue(self) except -1
     cdef int record(self, long long ticket, object event) except -1
     cpdef require(self, object event)

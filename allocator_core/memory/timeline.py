@@ -219,13 +219,15 @@ class Timeline:
                 self.wait_quietly(self.event_for(self.completed + 1))
             self.poll()
 
-    def wait_quietly(self, event: Event | None) -> None:
-        """Wait for `event`. A failure is kept for the next wait."""
+    def wait_quietly(self, event: Event | None) -> bool:
+        """Wait for `event`, and tell whether it succeeded. A failure is kept for the next wait."""
         try:
             if event is not None:
                 self.wait_for(event)
         except KernelError as error:
             self.unreported = self.unreported or str(error)
+            return False
+        return True
 
     def report(self, ticket: int) -> int:
         """Raise a failure that nobody has heard of, or one that spoilt what `ticket` wrote."""

@@ -2,6 +2,7 @@
 """What a tensor's bytes mean: shape, element type, strides and quantisation."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,8 @@ class TensorInfo:
     """Bytes from the start of the first element to the end of the last."""
     nbytes: int
     """All the bytes that the tensor needs, padding included. An empty tensor needs none."""
+    has_gaps: bool
+    """Whether some of those bytes belong to no element."""
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class TensorInfo:
             offset=offset,
             span=span,
             nbytes=nbytes,
+            has_gaps=nbytes != math.prod(shape) * stored.itemsize,
         )
 
     def _arguments(self) -> dict[str, Any]:

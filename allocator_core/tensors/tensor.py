@@ -1,6 +1,5 @@
 """A region with a shape and a type."""
 
-import math
 import weakref
 from typing import Any, NoReturn, SupportsIndex
 
@@ -70,11 +69,7 @@ class Tensor:
 
     def map(self, mode: str = "rw", blocking: bool = True) -> Mapping:
         """As `MemoryRegion.map`, with an array of the tensor's shape and type."""
-        info = self.info
-        if mode == "discard" and info.nbytes != math.prod(info.shape) * info.dtype.itemsize:
-            # The bytes between the elements aren't the caller's to discard.
-            mode = "rw"
-        return self.region._map(mode, blocking, info)
+        return (self._region or self.region)._map(mode, blocking, self.info)
 
     def unmap(self) -> None:
         if self._region is not None:
@@ -161,12 +156,12 @@ class Tensor:
         A tensor with a scale quantises floats, and takes an array of its own type as codes.
         """
         values = storable(array, self.info)
-        with self._alias().map("discard") as elements:
+        with self._map_aside("discard") as elements:
             elements[...] = values
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the elements as they are stored, in C order."""
-        with self._alias().map("r") as elements:
+        with self._map_aside("r") as elements:
             return elements.copy()
 
     def dequantize(self) -> NDArray[np.float32]:
@@ -174,12 +169,12 @@ class Tensor:
         info = self.info
         if info.scale is None:
             raise ValueError(f"{info} has no scale: read it with numpy()")
-        with self._alias().map("r") as codes:
+        with self._map_aside("r") as codes:
             return dequantise(codes, info.scale, info.zero_point, info.scale_axis)
 
-    def _alias(self) -> "Tensor":
+    def _map_aside(self, mode: str) -> Mapping:
         """A region maps once at a time, so each copy has its own: readers mustn't collide."""
-        return Tensor(self.info, self.region.subregion(0, self.info.nbytes))
+        return self.region.subregion(0, self.info.nbytes)._map(mode, True, self.info)
 
     def free(self) -> None:
         """Free the region."""
