@@ -1,4 +1,4 @@
-# cython: language_level=3, annotation_typing=False
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """A backend's GL context, which is current only for the length of each call."""
 
 import collections
@@ -8,20 +8,27 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import cython
+
 from allocator_core.backends.gles import displays
 from allocator_core.backends.gles.api import egl, gl, integers, words
 from allocator_core.backends.gles.fences import Download, Fence, destroy_dropped_fences
 from allocator_core.backends.gles.forking import is_forked
-from allocator_core.backends.gles.switching import Undo, current_context, restore, switch
+from allocator_core.backends.gles.switching import current_context
 from allocator_core.errors import (
     AllocatorError,
     BackendUnavailableError,
     KernelError,
     OutOfMemoryError,
 )
-from allocator_core.memory.timeline import Timeline
+
+if not cython.compiled:  # the .pxd imports these
+    from allocator_core.backends.gles.entry_points import calls
+    from allocator_core.backends.gles.switching import Switch
+    from allocator_core.memory.timeline import Timeline
 
 Result = TypeVar("Result")
+_ALL_BARRIERS = gl.GL_ALL_BARRIER_BITS
 
 
 class Context(Timeline):
@@ -30,7 +37,7 @@ class Context(Timeline):
     survives_fork = False
 
     def __init__(self, shared: bool) -> None:
-        super().__init__()
+        Timeline.__init__(self)
         create = displays.create_shared_context if shared else displays.create_context
         self.display, handle = create()
         self._partner = current_context() if shared else None
@@ -64,42 +71,46 @@ class Context(Timeline):
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call `function` with this context current, then give the thread back what it had."""
-        undo: Undo = []
+        switch = Switch()
         with self.lock:
             try:
-                self._enter(undo)
+                self._enter(switch)
                 return function(*arguments)
             finally:
-                restore(undo)
+                switch.leave()
 
-    def _enter(self, undo: Undo) -> None:
+    def _enter(self, switch: Switch) -> int:
         if self.handle is None:
             raise BackendUnavailableError("this backend is closed. Open another.")
-        if not switch(self.display, self.handle, undo):
+        if not switch.enter(self.display, self.handle):
             _set_callers_commands_apart()
+        return 0
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         """Keep the context current on this thread, for the caller's own commands."""
-        undo: Undo = []
+        switch = Switch()
         with self.lock:
             # Closing the backend inside the block mustn't end the context.
             self.users += 1
             try:
                 self.mark_foreign_queues()
-                self._enter(undo)
-                if self.has_foreign_queues:
-                    undo.append((gl.glFinish, ()))
-                undo.append((_set_callers_commands_apart, ()))
-                yield
+                self._enter(switch)
+                try:
+                    yield
+                finally:
+                    if not is_forked():
+                        _set_callers_commands_apart()
+                        if self.has_foreign_queues:
+                            gl.glFinish()
             finally:
                 if not is_forked():
-                    restore(undo)
+                    switch.leave()
                     self._drop_user()
 
     def fence(self) -> Fence:
         """Inside `run`: make the commands so far visible to all later ones and to the host."""
-        gl.glMemoryBarrier(gl.GL_ALL_BARRIER_BITS)
+        calls.glMemoryBarrier(_ALL_BARRIERS)
         fence = Fence(self.display)
         self._unconfirmed.append(fence)
         # Asking now, while the context is current, saves a switch for each fence that is over.
@@ -217,7 +228,7 @@ class Context(Timeline):
 
 def _set_callers_commands_apart() -> None:
     """Ours must see what their shaders wrote, and not take the blame for their errors."""
-    gl.glMemoryBarrier(gl.GL_ALL_BARRIER_BITS)
+    calls.glMemoryBarrier(_ALL_BARRIERS)
     _clear_errors()
 
 

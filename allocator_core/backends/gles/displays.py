@@ -3,12 +3,14 @@
 A display is never terminated: EGL gives the same one to every backend and to the caller's code.
 """
 
+import contextlib
 import ctypes
 from collections.abc import Iterator
 
+from allocator_core.backends.gles import entry_points
 from allocator_core.backends.gles.api import INSTALL_ADVICE, egl, integers, words
 from allocator_core.backends.gles.forking import start_driver
-from allocator_core.backends.gles.switching import Undo, bind_es, restore
+from allocator_core.backends.gles.switching import Switch
 from allocator_core.errors import BackendUnavailableError
 
 # Not every release of PyOpenGL has these two.
@@ -19,26 +21,18 @@ _MOST_DEVICES = 64
 
 def create_context() -> tuple[int, int]:
     """A display, and a new context on it."""
-    start_driver()
-    undo: Undo = []
-    try:
-        bind_es(undo)
+    with _es_bound():
         for display in _displays():
             if display and egl.eglInitialize(display, None, None):
                 context = _context_on(display, None)
                 if context:
                     return display, context
-    finally:
-        restore(undo)
     raise BackendUnavailableError(f"no EGL device offers OpenGL ES 3.1. {INSTALL_ADVICE}")
 
 
 def create_shared_context() -> tuple[int, int]:
     """The display of this thread's context, and a new context that has the same buffers."""
-    start_driver()
-    undo: Undo = []
-    try:
-        bind_es(undo)
+    with _es_bound():
         display, partner = egl.eglGetCurrentDisplay(), egl.eglGetCurrentContext()
         if not partner:
             raise BackendUnavailableError(
@@ -51,8 +45,18 @@ def create_shared_context() -> tuple[int, int]:
                 f"(EGL error {egl.eglGetError():#x}). Make yours OpenGL ES too."
             )
         return display, context
+
+
+@contextlib.contextmanager
+def _es_bound() -> Iterator[None]:
+    start_driver()
+    entry_points.load()
+    switch = Switch()
+    try:
+        switch.bind_es()
+        yield
     finally:
-        restore(undo)
+        switch.leave()
 
 
 def _displays() -> Iterator[int | None]:

@@ -1,13 +1,19 @@
-# cython: language_level=3, annotation_typing=False
+# cython: language_level=3, annotation_typing=False, infer_types=True
 """The events of the GLES timeline."""
 
 import collections
 import threading
 from collections.abc import Callable
 
+import cython
+
 from allocator_core.backends.gles.api import egl, gl
 from allocator_core.errors import KernelError
 
+if not cython.compiled:  # the .pxd imports it
+    from allocator_core.backends.gles.entry_points import calls
+
+_FENCE, _SATISFIED = egl.EGL_SYNC_FENCE_KHR, egl.EGL_CONDITION_SATISFIED_KHR
 # Waiting in slices lets Ctrl-C through.
 _SLICE_NANOSECONDS = 100_000_000
 _dropped: collections.deque[tuple[int, int]] = collections.deque()
@@ -26,8 +32,7 @@ class Fence:
         self._done = False
         self.genuine = False
         """It was reached with no reset of the device, which would signal it as well."""
-        self._sync: int | None = None
-        self._sync = egl.eglCreateSyncKHR(display, egl.EGL_SYNC_FENCE_KHR, None)
+        self._sync: int = calls.eglCreateSyncKHR(display, _FENCE, 0)
         if not self._sync:
             gl.glFinish()
             self._done = True
@@ -41,12 +46,12 @@ class Fence:
 
     def is_done(self, nanoseconds: int = 0) -> bool:
         if not self._done:
-            status = egl.eglClientWaitSyncKHR(self._display, self._sync, 0, nanoseconds)
+            status = _wait(self._display, self._sync, nanoseconds)
             if not status:
                 raise KernelError(
                     f"waiting for the device failed (EGL error {egl.eglGetError():#x})."
                 )
-            if status == egl.EGL_CONDITION_SATISFIED_KHR:
+            if status == _SATISFIED:
                 self._done = True
         return self._done
 
@@ -88,10 +93,15 @@ class Download:
         self.is_done()
 
 
+def _wait(display: int, sync: int, nanoseconds: int) -> int:
+    with cython.nogil:
+        return calls.eglClientWaitSyncKHR(display, sync, 0, nanoseconds)  # type: ignore[no-any-return]
+
+
 def destroy_dropped_fences() -> None:
     while _dropped:
         try:
             display, sync = _dropped.popleft()
         except IndexError:  # Another backend's thread took the last.
             return
-        egl.eglDestroySyncKHR(display, sync)
+        calls.eglDestroySyncKHR(display, sync)

@@ -1,4 +1,4 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Launches a compute shader."""
 
 import functools
@@ -6,10 +6,11 @@ import itertools
 import struct
 from typing import Any
 
+import cython
+
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl
 from allocator_core.backends.gles.api import gl
-from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.fences import Fence
 from allocator_core.backends.gles.programs import Program
 from allocator_core.backends.gles.signature import signatures
@@ -17,9 +18,14 @@ from allocator_core.backends.gles.storage import Range, whole_words
 from allocator_core.backends.parameters import sort_arguments
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.errors import format_bytes
-from allocator_core.memory.region import MemoryRegion
 from allocator_core.tensors.tensor import Tensor
 
+if not cython.compiled:  # the .pxd imports these
+    from allocator_core.backends.gles.context import Context
+    from allocator_core.backends.gles.entry_points import calls
+    from allocator_core.memory.region import MemoryRegion
+
+_STORAGE = gl.GL_SHADER_STORAGE_BUFFER
 _MOST_ITEMS_ON_AN_AXIS = 1 << 32
 _MEMORY = (MemoryRegion, Tensor)
 
@@ -45,29 +51,34 @@ class Shader:
         if not fits and self._program_in_parts is None:
             self._program_in_parts = Program(context, glsl.in_parts(self._program.code, self.group))
         program = self._program if fits or not self._program_in_parts else self._program_in_parts
-        gl.glUseProgram(program.name)
+        calls.glUseProgram(program.name)
         for index, target in enumerate(targets):
             if type(target) is int:
-                self._bind(target, values[index])
+                _bind(target, values[index])
             elif target in program.uniforms:
                 program.uniforms[target].send(values[index])
         # A dispatch after a refused binding would run on the last launch's memory.
         context.check("take a kernel's arguments")
         if fits:
-            gl.glDispatchCompute(groups[0], groups[1], groups[2])
+            _dispatch_groups(groups[0], groups[1], groups[2])
         else:
             _dispatch_in_parts(program, groups, most)
         context.check("launch a kernel")
         return context.fence()
 
-    def _bind(self, binding: int, view: Range | None) -> None:
-        if view is None:
-            gl.glBindBufferBase(gl.GL_SHADER_STORAGE_BUFFER, binding, 0)
-        else:
-            name, offset, size = view
-            gl.glBindBufferRange(
-                gl.GL_SHADER_STORAGE_BUFFER, binding, name, offset, whole_words(size)
-            )
+
+def _bind(binding: int, view: Range | None) -> int:
+    if view is None:
+        gl.glBindBufferBase(_STORAGE, binding, 0)
+    else:
+        calls.glBindBufferRange(_STORAGE, binding, view[0], view[1], whole_words(view[2]))
+    return 0
+
+
+def _dispatch_groups(x: int, y: int, z: int) -> int:
+    with cython.nogil:
+        calls.glDispatchCompute(x, y, z)
+    return 0
 
 
 def _dispatch_in_parts(program: Program, groups: list[int], most: list[int]) -> None:
@@ -75,7 +86,8 @@ def _dispatch_in_parts(program: Program, groups: list[int], most: list[int]) -> 
         for name, value in ((glsl.FIRST_GROUP, first), (glsl.ALL_GROUPS, groups)):
             if name in program.uniforms:
                 program.uniforms[name].send(struct.pack("=3I", *value))
-        gl.glDispatchCompute(*[min(most[axis], groups[axis] - first[axis]) for axis in range(3)])
+        x, y, z = [min(most[axis], groups[axis] - first[axis]) for axis in range(3)]
+        _dispatch_groups(x, y, z)
 
 
 class Kernel:
@@ -88,7 +100,7 @@ class Kernel:
 
     def __init__(self, backend: Backend, context: Context, shader: Shader, name: str) -> None:
         self.name = name
-        self._backend = backend
+        self._submit = backend.submit
         self._context = context
         self._shader = shader
 
@@ -110,7 +122,7 @@ class Kernel:
                     "Launch on its subregions in turn."
                 )
         command = functools.partial(self._enqueue, groups, signature.targets, values[len(memory) :])
-        self._backend.submit(command, regions, writes)
+        self._submit(command, regions, writes)
 
     def _enqueue(
         self, groups: list[int], targets: list[Any], numbers: list[bytes], views: list[Range | None]
@@ -125,14 +137,15 @@ class Kernel:
         groups = []
         for axis in range(3):
             count = items[axis] if axis < len(items) else 1
-            if count % group[axis]:
+            width = group[axis]
+            if count % width:
                 raise ValueError(
                     f"global_size {items} counts work items, and must divide by the shader's "
                     f"group size {group} on every axis. Round it up, and skip the extra items."
                 )
             if count > _MOST_ITEMS_ON_AN_AXIS:
                 raise ValueError(f"GLSL counts at most 2**32 items on an axis, not {count}")
-            groups.append(count // group[axis])
+            groups.append(count // width)
         return groups
 
     def _wrong_count(self, regions: int, numbers: int) -> TypeError:

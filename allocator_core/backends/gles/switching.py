@@ -1,49 +1,75 @@
-# cython: language_level=3, annotation_typing=False
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Makes a context current on this thread, and afterwards gives the thread back what it had."""
 
 import ctypes
+import functools
 import os
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import cython
 
 from allocator_core.backends.gles.api import egl
 from allocator_core.errors import BackendUnavailableError
 
-Undo: TypeAlias = list[tuple[Any, tuple[Any, ...]]]
-"""Calls, with their arguments, to make in reverse order."""
+if not cython.compiled:  # the .pxd imports it
+    from allocator_core.backends.gles.entry_points import calls
+
+_ES, _DRAW, _READ = egl.EGL_OPENGL_ES_API, egl.EGL_DRAW, egl.EGL_READ
 
 
-def bind_es(undo: Undo) -> None:
-    """EGL creates, reports and releases contexts for the API that the thread has bound."""
-    api = egl.eglQueryAPI()
-    if api != egl.EGL_OPENGL_ES_API:
-        undo.append((egl.eglBindAPI, (api,)))
-        egl.eglBindAPI(egl.EGL_OPENGL_ES_API)
+@cython.freelist(4)
+@cython.cclass
+class Switch:
+    """What the thread had. All is zero that needn't be put back."""
+
+    if TYPE_CHECKING:
+        api: int
+        display: int
+        draw: int
+        read: int
+        context: int
+        restore_glx: Callable[[], object] | None
+
+    def bind_es(self) -> None:
+        """EGL creates, reports and releases contexts for the API that the thread has bound."""
+        api = calls.eglQueryAPI()
+        if api != _ES:
+            self.api = api
+            calls.eglBindAPI(_ES)
+
+    def enter(self, display: int, context: int) -> bool:
+        """Tell whether anything had to change, which is not so if `context` was current already."""
+        self.bind_es()
+        self.context = calls.eglGetCurrentContext()
+        if self.context == context:
+            return False
+        self.display = display
+        if self.context:
+            self.display = calls.eglGetCurrentDisplay()
+            self.draw = calls.eglGetCurrentSurface(_DRAW)
+            self.read = calls.eglGetCurrentSurface(_READ)
+        if not _make_current(display, 0, 0, context):
+            code = egl.eglGetError()
+            self.restore_glx = _release_glx()
+            if not (self.restore_glx and _make_current(display, 0, 0, context)):
+                raise BackendUnavailableError(
+                    f"the backend's GL context can't be made current (EGL error {code:#x})."
+                )
+        return True
+
+    def leave(self) -> None:
+        if self.display:
+            _make_current(self.display, self.draw, self.read, self.context)
+        if self.api:
+            calls.eglBindAPI(self.api)
+        if self.restore_glx is not None:
+            self.restore_glx()
 
 
-def switch(display: int, context: int, undo: Undo) -> bool:
-    """Tell whether anything had to change, which is not so if `context` was current already."""
-    bind_es(undo)
-    previous = egl.eglGetCurrentContext()
-    if previous == context:
-        return False
-    if previous:
-        surfaces = egl.eglGetCurrentSurface(egl.EGL_DRAW), egl.eglGetCurrentSurface(egl.EGL_READ)
-        undo.append((egl.eglMakeCurrent, (egl.eglGetCurrentDisplay(), *surfaces, previous)))
-    else:
-        undo.append((egl.eglMakeCurrent, (display, None, None, None)))
-    if not egl.eglMakeCurrent(display, None, None, context):
-        code = egl.eglGetError()
-        if not (_release_glx(undo) and egl.eglMakeCurrent(display, None, None, context)):
-            raise BackendUnavailableError(
-                f"the backend's GL context can't be made current (EGL error {code:#x})."
-            )
-    return True
-
-
-def restore(undo: Undo) -> None:
-    while undo:
-        function, arguments = undo.pop()
-        function(*arguments)
+def _make_current(display: int, draw: int, read: int, context: int) -> bool:
+    with cython.nogil:
+        return calls.eglMakeCurrent(display, draw, read, context)  # type: ignore[no-any-return]
 
 
 def current_context() -> int | None:
@@ -54,17 +80,15 @@ def current_context() -> int | None:
     return context
 
 
-def _release_glx(undo: Undo) -> bool:
+def _release_glx() -> Callable[[], object] | None:
     """A thread can't have a context of EGL's beside one of GLX's, as most X11 windows are."""
     glx = _glx()
     if glx is None:
-        return False
+        return None
     state = [_glx_current(glx, part) for part in ("Display", "Drawable", "ReadDrawable", "Context")]
-    if not state[-1]:
-        return False
-    # It can come back only after ours has been released.
-    undo.insert(len(undo) - 1, (glx.glXMakeContextCurrent, tuple(state)))
-    return bool(glx.glXMakeContextCurrent(state[0], None, None, None))
+    if not state[3] or not glx.glXMakeContextCurrent(state[0], None, None, None):
+        return None
+    return functools.partial(glx.glXMakeContextCurrent, *state)
 
 
 def _glx() -> ctypes.CDLL | None:

@@ -190,19 +190,22 @@ def test_the_context_lasts_as_long_as_the_last_array(gles):
     assert gles._context.handle is None
 
 
-def test_dropping_things_calls_no_driver(gles, egl, gl, monkeypatch):
+def test_dropping_things_calls_no_driver(gles, gl, monkeypatch):
+    from allocator_core.backends.gles import fences
+
     region, fill = gles.allocate(4096), gles.kernel(KERNELS["gles"]["fill"], "fill")
     fill(1024, region, 1)
     things = [region, region.gl_buffer, region.map(), fill, gles._context.run(gles._context.fence)]
     program = fill._shader._program.name
     del region, fill
     with monkeypatch.context() as patch:
-        for name in ("eglMakeCurrent", "eglDestroySyncKHR", "eglClientWaitSyncKHR"):
-            patch.setattr(egl, name, None)
+        patch.setattr(fences.Fence, "is_done", None)
         patch.setattr(gl, "glDeleteProgram", None)
+        patch.setattr(gl, "glDeleteBuffers", None)
         gles._shader.cache_clear()
         things.clear()
         gc.collect()
+    assert fences._dropped
     assert gles._context.run(gl.glIsProgram, program)
     work(gles)
     assert not gles._context.run(gl.glIsProgram, program)
