@@ -1,6 +1,7 @@
 """Fixtures that run a test on every backend, allocator and way of sharing memory."""
 
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -34,6 +35,12 @@ def why_no_gles():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unified_memory: needs an OpenCL device that shares memory")
+
+
+def pytest_collection_finish():
+    """A pool collects garbage before it gives up, which mustn't walk pytest's objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
