@@ -126,7 +126,8 @@ class MemoryRegion:
             self.pool.prepare()
             block = self._require_unprotected("map")
             if self.read_only and mode != "r":
-                raise MappingError(f"cannot map read-only memory {mode!r}. Map it 'r'.")
+                advice = getattr(self.lease, "advice", "Map it 'r'.")
+                raise MappingError(f"cannot map read-only memory {mode!r}. {advice}")
             if self.claim is not None and self.claim.is_open:
                 raise MappingError(f"this region is already mapped {self.claim.mode!r}. Unmap it.")
             size = self.size if info is None else info.nbytes
@@ -221,7 +222,8 @@ class MemoryRegion:
                     f"{memory.source.name} memory has no descriptor. "
                     "Open the backend with an allocator such as 'memfd'."
                 )
-            if self.size != block.size:
+            # Another process's descriptor may be padded, and the lease then knows what it is for.
+            if self.start or self.size != getattr(self.lease, "extent", block.size):
                 raise AllocatorError(
                     "a subregion has no descriptor of its own, and its parent's would show more."
                 )
