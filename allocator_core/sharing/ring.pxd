@@ -19,7 +19,8 @@ cdef class End:
     cdef object turn, link, __weakref__
     cdef int slots, link_descriptor, spins_to_skip, failed_spins
     cdef uint64_t held
-    cdef bint watched, sleeping, link_broken
+    cdef double patience
+    cdef bint watched, sleeping, was_rung, link_broken
     cdef readonly bint closed, inherited
 
     cdef bint ready(self, Goal goal, Py_ssize_t count) noexcept

@@ -51,6 +51,7 @@ _last_module = lifecycle.last_module
 MOST_SLOTS = 64
 PAGE_BYTES = 1024
 _SPIN_SECONDS = cython.declare(cython.double, 50e-6)
+_DAY_SECONDS = cython.declare(cython.double, 86400.0)
 _LEFT = cython.declare(cython.ulonglong, 0xFFFFFFFFFFFFFFFF)
 _FINISHED = cython.declare(cython.ulonglong, 1)
 _FAILED = cython.declare(cython.ulonglong, 2)
@@ -100,10 +101,12 @@ class End:
         self.own = own
         self.slots = slots
         self.turn = threading.Lock()  # there is one bell, so one thread sleeps on it at a time
+        self.patience = _DAY_SECONDS  # of a thread that waits for its turn
         self.link: Any = None  # a socket that turns readable when the other side is gone
         self.link_descriptor = -1
         self.held = self.spins_to_skip = self.failed_spins = 0
         self.watched = self.sleeping = self.link_broken = self.closed = self.inherited = False
+        self.was_rung = False
 
     def ready(self, goal: int, count: int) -> bool:
         return True
@@ -130,9 +133,12 @@ class End:
         elif self._spin(goal, count):
             PyErr_CheckSignals()
             return True
-        left = deadline - now()
-        if not self.turn.acquire(True, -1 if left > 1e9 else max(left, 0.0)):
-            return False
+        while not self.turn.acquire(True, max(min(deadline - now(), self.patience), 0.0)):
+            self.require_open()
+            if self.ready(goal, count):
+                return True
+            if now() >= deadline:
+                return False
         try:
             self.sleeping = True
             return self._sleep(goal, count, deadline)
@@ -173,20 +179,27 @@ class End:
         while True:
             PyErr_CheckSignals()
             self.require_open()
+            if self.was_rung:
+                eventfd_read(self.own.bell, cython.address(rings))
             self.announce_sleep(True)
             if self.ready(goal, count):
+                self.was_rung = False
                 return True
             left = deadline - now()
-            milliseconds = cython.cast(cython.int, min(left, 86400.0) * 1e3) + 1 if left > 0 else 0
+            milliseconds = 0
+            if left > 0:
+                milliseconds = cython.cast(cython.int, min(left, _DAY_SECONDS) * 1e3) + 1
             watch[0].revents = watch[1].revents = 0
             with cython.nogil:
                 poll(watch, 2, milliseconds)
-            if watch[0].revents:
-                eventfd_read(self.own.bell, cython.address(rings))
+            # The bell is silenced before the next sleep, when nobody is waiting for this side.
+            self.was_rung = watch[0].revents != 0
             if watch[1].revents:
                 self.link_broken = True
+            if not self.closed and self.ready(goal, count):
+                return True
             if left <= 0:
-                return self.ready(goal, count)
+                return False
 
     def announce_sleep(self, asleep: bool) -> None:
         store(cython.address(self.own.page.asleep), asleep, RELEASE)
@@ -222,6 +235,8 @@ class WritingEnd(End):
         self.board = cython.cast("Board *", self.own.page)
         self.readers: list[Post] = []
         self.skips = skips
+        # The sleeping thread may have another goal, and so sleep through this one's.
+        self.patience = 0.002
 
     def admit(self, reader: Post) -> None:
         """The reader gets the frames that are published from now on."""
