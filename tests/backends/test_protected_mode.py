@@ -1,7 +1,9 @@
 """Protected mode, on the memfd stand-in."""
 
 import copy
+import multiprocessing
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -44,6 +46,7 @@ def test_no_call_shows_protected_memory(backend):
     whole = backend.tensor((4, 32), np.uint32)
     with sealed_memfd([0] * 128) as descriptor:
         imported = ac.Tensor(whole.info, backend.import_memory(descriptor, Source.DmaBufProtected))
+    left, right = multiprocessing.Pipe()
     for tensor in whole, whole.subtensor((2, 32), (2, 0)), imported:
         region = tensor.region
         assert (region.protected, region.source) == (True, Source.DmaBufProtected)
@@ -52,16 +55,20 @@ def test_no_call_shows_protected_memory(backend):
             (region.map, "discard", False),
             (region.fileno,),
             (region.cl_buffer, backend.queue),
+            (pickle.dumps, region),
+            (pickle.dumps, tensor),
+            (ForkingPickler.dumps, tensor),
+            (copy.deepcopy, tensor),
+            (ac.send, left, region),
+            (ac.send, left, tensor),
             (tensor.map,),
             (tensor.numpy,),
             (tensor.copy_from, np.zeros(tensor.shape, np.uint32)),
         ]:
             with pytest.raises(ac.MappingError, match="protected"):
                 call(*arguments)
-        for duplicate in pickle.dumps, copy.deepcopy:
-            with pytest.raises((ac.AllocatorError, TypeError)):
-                duplicate(tensor)
         assert region.address is None
+    assert not right.poll()
 
 
 @pytest.mark.parametrize("offset", [0, 4])
