@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import iceoryx2 as iox2
@@ -182,6 +183,24 @@ def queue_trip(shape) -> Iterator[Trip]:
         frames.put(None)
 
 
+def stamp_is(frame, expected):
+    if isinstance(frame, np.ndarray):
+        return frame[0, 0, 0] == expected
+    with frame.map("r") as pixels:
+        return pixels[0, 0, 0] == expected
+
+
+def pool_row(shape) -> Row:
+    def trip(frame):
+        assert pool.submit(stamp_is, frame, 1).result()
+
+    with ac.open_backend("host", "memfd") as backend, ProcessPoolExecutor(1, SPAWN) as pool:
+        pixels, tensor = np.ones(shape, np.uint8), backend.tensor(shape, np.uint8)
+        tensor.copy_from(pixels)
+        work = "a 1080p tensor as the argument of a ProcessPoolExecutor's task"
+        return compare(work, lambda: trip(tensor), "an ndarray", lambda: trip(pixels))
+
+
 def after_idling(trip: Trip) -> float:
     """The median time of a trip to a reader that has gone to sleep, as between camera frames."""
     times = []
@@ -215,7 +234,7 @@ def run() -> Iterator[Row]:
             if label == "1080p":
                 rounds = [(after_idling(ours), after_idling(theirs)) for _ in range(ROUNDS)]
                 samples = map(list, zip(*rounds, strict=True))
-                yield from_samples(f"{work}, to a sleeping reader", "iceoryx2", *samples)
+                yield from_samples(f"{work}, to a sleeping reader", "iceoryx2", *samples, 2)
     shape = SHAPES["1080p"]
     with on_one_core(), channel_trip(shape) as ours, iceoryx_trip(shape) as theirs:
         work = "Channel: publish 1080p, map, acknowledge, both on one core"
@@ -230,3 +249,4 @@ def run() -> Iterator[Row]:
         with send_trip(shape, allocator, fresh) as ours, queue_trip(shape) as theirs:
             work = f"send and receive {label}, {kind}"
             yield compare(work, ours, "multiprocessing.Queue", theirs, target=target)
+    yield pool_row(SHAPES["1080p"])

@@ -15,7 +15,7 @@ from allocator_core.memory.region import MemoryRegion
 from allocator_core.sharing import rendezvous, seals
 from allocator_core.sharing.description import describe, understand
 from allocator_core.sharing.frames import Frame, Slots
-from allocator_core.sharing.regions import keep_out_of_cache
+from allocator_core.sharing.parcel import import_arrival
 from allocator_core.sharing.ring import MOST_SLOTS, ReadingEnd, WritingEnd
 from allocator_core.sharing.transfer import require_backend
 from allocator_core.sharing.waiting import EndOfStreamError, TimedOutError, deadline_after
@@ -100,10 +100,7 @@ class Channel:
                 regions = []
                 on_failure.callback(backend._pool.catch_up)
                 for descriptor in descriptors:
-                    region = backend.import_memory(
-                        descriptor, MemorySource.DmaBuf, size=info.nbytes
-                    )
-                    keep_out_of_cache(region)
+                    region = import_arrival(backend, descriptor, info.nbytes)
                     on_failure.callback(region.free)
                     regions.append(region)
                 end = ReadingEnd(
@@ -276,8 +273,7 @@ def _make_slots(
             del contents
         else:
             with seals.new_memfd(size) as descriptor:
-                region = backend.import_memory(descriptor, MemorySource.DmaBuf)
-            keep_out_of_cache(region)
+                region = import_arrival(backend, descriptor, size)
             on_failure.callback(region.free)
         descriptors.append(region.fileno())
         if not seals.forbid_shrinking(descriptors[-1]):

@@ -50,6 +50,11 @@ class Hold:
         slots: Slots
         slot: int
 
+    @property
+    def extent(self) -> int:
+        """After these bytes, the slot's file holds only padding."""
+        return self.slots.info.nbytes
+
     def wait(self) -> None:
         """`free` needn't wait for kernels, as the slot stays held until they end."""
 

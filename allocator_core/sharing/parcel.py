@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,15 +15,12 @@ from allocator_core.memory.coherence import count_copy
 from allocator_core.memory.region import MemoryRegion
 from allocator_core.sharing import seals
 from allocator_core.sharing.frames import is_in_channel
-from allocator_core.sharing.regions import finish_writes, whole_import
+from allocator_core.sharing.regions import finish_writes, keep_out_of_cache, mark_as_arrival
 from allocator_core.tensors.geometry import NO_PADDING
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.tensor import Tensor
 
 Item = Tensor | MemoryRegion
-
-# Each of these is all that its file holds, though the file may be padded. So it can be sent on.
-_arrivals: weakref.WeakSet[MemoryRegion] = weakref.WeakSet()
 
 
 class Parcel:
@@ -54,7 +50,7 @@ class Parcel:
             return None
         finish_writes(region)
         try:
-            descriptor = (whole_import(region) if region in _arrivals else region).fileno()
+            descriptor = region.fileno()
         except AllocatorError as error:
             if type(error) is not AllocatorError:
                 raise
@@ -87,10 +83,14 @@ def _elements(stored: NDArray[np.uint8], info: TensorInfo) -> NDArray[Any]:
     return np.ndarray(info.shape, info.dtype, stored, info.offset, info.strides)
 
 
-def import_arrival(backend: Backend, descriptor: int, size: int) -> MemoryRegion:
+def import_arrival(
+    backend: Backend, descriptor: int, size: int, will_recur: bool = False
+) -> MemoryRegion:
     """The import checks the descriptor's kind, seals and real size."""
     region = backend.import_memory(descriptor, MemorySource.DmaBuf, size=size)
-    _arrivals.add(region)
+    if not will_recur:
+        keep_out_of_cache(region)
+    mark_as_arrival(region)
     return region
 
 

@@ -1,13 +1,13 @@
 """What `pickle`, `copy` and `multiprocessing` make of a tensor or a region.
 
-A queue's pipe can't carry a descriptor, and one parked elsewhere would be lost with its sender or
-leak if the message were never read. So only a process that is being started inherits descriptors.
+A new process inherits descriptors, and a pool's worker collects them from the pool's owner. A
+queue's item must outlive its sender and may never be read, so it goes by value. Where descriptor
+memory has to be copied for another process, the copy is read-only, so that no write is lost.
 """
 
 import operator
 import os
 import pickle
-import sys
 import weakref
 from typing import Any, SupportsIndex
 
@@ -15,8 +15,12 @@ import numpy as np
 
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opening import open_backend
+from allocator_core.contract import MemorySource
+from allocator_core.errors import AllocatorError, SharingError
 from allocator_core.memory.region import MemoryRegion
+from allocator_core.sharing import lockers, routes
 from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
+from allocator_core.sharing.regions import mark_as_snapshot
 from allocator_core.tensors.info import TensorInfo
 
 _MOST_CACHED_BYTES = 32 << 20  # Nobody can call `trim` on the backend below.
@@ -27,14 +31,20 @@ _handed_down: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDi
 
 def reduce(item: Item, protocol: SupportsIndex) -> tuple[Any, ...]:
     parcel = Parcel(item)
-    context = sys.modules.get("multiprocessing.context")
-    starting = context and context.get_spawning_popen()
-    if starting and (descriptor := parcel.descriptor()) is not None:
-        return adopt, (_hand_down(starting, descriptor), parcel.size, parcel.info)
+    starting, pickler = routes.starting_process(), routes.pickler_frame()
+    task = routes.pending_task(pickler) if pickler else None
+    if (starting or task is not None) and (descriptor := parcel.descriptor()) is not None:
+        if starting:
+            return adopt, (_hand_down(starting, descriptor), parcel.size, parcel.info)
+        # An array keeps the memory and its descriptor, past `free` and `close`.
+        ticket = lockers.deposit(descriptor, parcel.region._array(None), task)
+        return collect, (ticket, parcel.size, parcel.info)
+    seems_shared = parcel.region.source == MemorySource.DmaBuf or parcel.region.read_only
+    is_snapshot = seems_shared and pickler and not routes.is_result(pickler)
     with parcel.contents("to pickle it") as contents:
         stored = contents.tobytes()
-    in_band = operator.index(protocol) < 5
-    return restore, (stored if in_band else pickle.PickleBuffer(stored), parcel.info)
+    payload = stored if operator.index(protocol) < 5 else pickle.PickleBuffer(stored)
+    return restore_snapshot if is_snapshot else restore, (payload, parcel.info)
 
 
 def duplicate(item: Item) -> Item:
@@ -47,6 +57,36 @@ def duplicate(item: Item) -> Item:
 def restore(stored: Any, info: TensorInfo | None) -> Item:
     """Stored pickles name this function."""
     return as_item(_filled(_home_backend(), np.frombuffer(stored, np.uint8)), info)
+
+
+def restore_snapshot(stored: Any, info: TensorInfo | None) -> Item:
+    region = _filled(_home_backend(), np.frombuffer(stored, np.uint8))
+    mark_as_snapshot(region)
+    return as_item(region, info)
+
+
+def collect(ticket: lockers.Ticket, size: int, info: TensorInfo | None) -> "Item | _Undelivered":
+    try:
+        with lockers.collect(ticket) as descriptor:
+            return as_item(import_arrival(_home_backend(), descriptor, size), info)
+    except (AllocatorError, OSError) as error:
+        return _Undelivered(f"this task's argument didn't reach the worker: {error}")
+
+
+class _Undelivered:
+    """Fails the task that uses it. An error in unpickling would end the worker, and hang a Pool."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __getattr__(self, name: str) -> Any:
+        raise SharingError(self._reason)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        raise SharingError(self._reason)
+
+    def __repr__(self) -> str:
+        return f"<{self._reason}>"
 
 
 def adopt(inherited: "_Inherited", size: int, info: TensorInfo | None) -> Item:

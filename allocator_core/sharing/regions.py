@@ -7,7 +7,7 @@ import cython
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.imports import Lease
-    from allocator_core.memory.region import MemoryRegion, make_region
+    from allocator_core.memory.region import MemoryRegion
 
 
 def may_be_busy(region: MemoryRegion) -> bool:
@@ -25,16 +25,38 @@ def finish_writes(region: MemoryRegion) -> None:
             pass
 
 
-def whole_import(region: MemoryRegion) -> MemoryRegion:
-    """A region on all of an imported file."""
-    block = region.require_live()
-    block.holders += 1
-    whole = make_region(region.pool, region._backend, block, 0, block.size)
-    whole.read_only, whole.lease = region.read_only, region.lease
-    return whole
+class _Arrival:
+    """The lease of an import whose file holds `extent` bytes, and after them only padding."""
+
+    def __init__(self, lease: Lease, extent: int) -> None:
+        self.wait = lease.wait
+        self.extent = extent
+
+
+class _Snapshot:
+    """The lease of a copy whose owner might take it for the original."""
+
+    advice = (
+        "multiprocessing had to copy it, so its sender would never see a write. Share it with "
+        "ac.send, or whole as the argument of a process or a pool's task. "
+        "Or map it 'r', or write to copy.copy() of it."
+    )
+
+    def wait(self) -> None:
+        pass
+
+
+def mark_as_arrival(region: MemoryRegion) -> None:
+    """Let an import give out its descriptor, though the file is longer."""
+    if region.lease is not None:
+        region.lease = _Arrival(region.lease, region.size)
+
+
+def mark_as_snapshot(region: MemoryRegion) -> None:
+    region.read_only, region.lease = True, _Snapshot()
 
 
 def keep_out_of_cache(region: MemoryRegion) -> None:
     """Have an import's descriptor closed once it is unused."""
-    if region.lease is not None:
+    if isinstance(region.lease, Lease):
         cython.cast(Lease, region.lease).entry.reusable = False

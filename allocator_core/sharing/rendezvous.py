@@ -13,22 +13,23 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, SharingError
 from allocator_core.memory import foreign
 from allocator_core.sharing import seals
-from allocator_core.sharing.ring import PAGE_BYTES, End, Post, WritingEnd
+from allocator_core.sharing.ring import PAGE_BYTES, Post, WritingEnd
 from allocator_core.sharing.waiting import TimedOutError, deadline_after
 from allocator_core.sharing.wire import Message, Wire
 
 _MOST_NAME_BYTES = 80
 _CREDENTIALS = struct.Struct("iII")
 _GREETING_SECONDS = 1.0
-_RETRY_SECONDS = 0.02
+RETRY_SECONDS = 0.02
 
-inheritable: "weakref.WeakSet[End | Doorman]" = weakref.WeakSet()
-"""What a forked child must disown."""
+inheritable: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""What a forked child must `disown`."""
 
 
 def _disown_all() -> None:
@@ -48,7 +49,7 @@ def address_of(name: str) -> bytes:
     return b"\0allocator-core/%d/%s" % (os.geteuid(), encoded)
 
 
-def _is_same_user(link: socket.socket) -> bool:
+def is_same_user(link: socket.socket) -> bool:
     peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())
 
@@ -92,8 +93,8 @@ def connect(name: str, deadline: float) -> socket.socket:
                     f"no channel named {name!r} is open for this user. Start its writer, "
                     "or wait longer with timeout=."
                 )
-            time.sleep(_RETRY_SECONDS)
-        if not _is_same_user(link):
+            time.sleep(RETRY_SECONDS)
+        if not is_same_user(link):
             raise SharingError(f"the name {name!r} is held by another user's process.")
         on_failure.pop_all()
     return link
@@ -170,12 +171,12 @@ class Doorman:
             link, _ = self._listener.accept()
         except OSError:
             # With a full descriptor table the caller stays in the queue, and poll won't block.
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
             return
         self._seats[link.fileno()] = link, None
         self._poller.register(link, select.POLLIN)
         try:
-            if not _is_same_user(link):
+            if not is_same_user(link):
                 raise SharingError("another user")
             seat = new_post()
             self._seats[link.fileno()] = link, seat

@@ -11,7 +11,6 @@ from allocator_core.memory.region import MemoryRegion
 from allocator_core.sharing import seals
 from allocator_core.sharing.description import describe, understand
 from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
-from allocator_core.sharing.regions import keep_out_of_cache
 from allocator_core.sharing.waiting import deadline_after
 from allocator_core.sharing.wire import Connection, Kind, Message, Wire
 
@@ -69,9 +68,7 @@ def receive(connection: Connection, backend: Backend, *, timeout: float | None =
             )
         if not message.size:
             return as_item(backend.allocate(0), info)
-        region = import_arrival(backend, message.descriptors[0], message.size)
-    if not message.is_repeat:
-        keep_out_of_cache(region)
+        region = import_arrival(backend, message.descriptors[0], message.size, message.is_repeat)
     return as_item(region, info)
 
 

@@ -81,6 +81,16 @@ def doubled(tensor):
     return tensor
 
 
+def allow_no_more_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+
+
+def fresh_memfd_tensor():
+    import allocator_core as ac
+
+    return ac.open_backend("host", "memfd").tensor(5, np.int32)
+
+
 def add_one_to_each(*tensors):
     for tensor in tensors:
         with tensor.map() as values:

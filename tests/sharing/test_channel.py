@@ -236,6 +236,29 @@ def test_a_frame_that_is_sent_on_is_copied(ends, pair, host):
     assert (read(ac.receive(pair[1], host)) == 1).all()
 
 
+def test_a_small_frame_has_its_slots_descriptor(name, host, open_backend):
+    with (
+        ac.Channel.create(name, host, 5, "u4") as writer,
+        ac.Channel.open(name, open_backend("host")) as reader,
+    ):
+        put(writer, 7)
+        assert np.frombuffer(os.pread(reader.receive().region.fileno(), 20, 0), "u4")[-1] == 7
+
+
+def test_a_thread_that_waits_for_readers_does_not_stall_the_stream(ends, name, host):
+    writer, reader = ends(slots=2)
+    put(writer, 1, 2)
+    waiter = threading.Thread(target=writer.wait_for_readers, args=(2, 30))
+    waiter.start()
+    time.sleep(0.02)
+    soon(reader.receive)
+    try:
+        put(writer, 3)
+    finally:
+        with ac.Channel.open(name, host):
+            waiter.join()
+
+
 def test_fileno_is_readable_just_when_there_is_no_need_to_wait(ends):
     writer, reader = ends(slots=2)
     assert (is_readable(writer), is_readable(reader)) == (True, False)

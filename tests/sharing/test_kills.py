@@ -1,14 +1,19 @@
 """Readers and writers are killed at random points of a stream of checksummed frames."""
 
 import collections
+import contextlib
 import gc
 import multiprocessing
+import os
 import random
+import signal
 import time
+from pathlib import Path
 
 import pytest
 
 import allocator_core as ac
+from sharing.peers import peer
 from sharing.streams import PATIENCE, checked_frames, read_forever, write_forever
 from support import open_descriptors
 
@@ -62,3 +67,44 @@ def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full)
     gc.collect()
     host.trim()
     assert open_descriptors() <= baseline
+
+
+def shared_mebibytes():
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(fields["Shmem"].split()[0]) >> 10
+
+
+def test_killing_every_process_frees_all_memory_and_the_name(name, host):
+    """In a channel's slots, in a frame that is held, in an unread message and in a waiting task."""
+    source = f"""
+        import socket
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
+
+        pool = ProcessPoolExecutor(1, get_context("fork"))
+        pool.submit(time.sleep, 60)
+        if not os.fork():
+            frame = ac.Channel.open({name!r}, backend, timeout=30).receive()
+            print("holding")
+            time.sleep(60)
+        left, right = socket.socketpair()
+        ac.send(left, backend.allocate(128 << 20))
+        pool.submit(id, backend.allocate(128 << 20))
+        writer = ac.Channel.create({name!r}, backend, 64 << 20, "u1", slots=2)
+        writer.wait_for_readers()
+        writer.publish(writer.borrow())
+        time.sleep(60)
+    """
+    with peer(source, start_new_session=True) as family:
+        try:
+            assert family.stdout.readline() == "holding\n"
+            before = shared_mebibytes()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(family.pid, signal.SIGKILL)
+    # The figure is the whole machine's. The margin is half of any one of the three parts.
+    deadline = time.monotonic() + 10
+    while before - shared_mebibytes() < 3 * 128 - 64:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    ac.Channel.create(name, host, 4, "u1").close()

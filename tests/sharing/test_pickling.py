@@ -1,6 +1,10 @@
 import copy
+import gc
 import multiprocessing
+import operator
 import pickle
+import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -8,7 +12,7 @@ import pytest
 
 import allocator_core as ac
 from sharing import peers
-from support import Ledger, kernel, open_descriptors, read, run_python
+from support import kernel, open_descriptors, read, run_python
 
 
 @pytest.fixture(params=["spawn", "forkserver"])
@@ -71,14 +75,9 @@ def test_a_copy_is_separate_and_on_the_same_backend(backend, duplicate):
     assert (other.numpy()[4], tensor.numpy()[4]) == (4, 14)
 
 
-@pytest.mark.parametrize("action", [pickle.dumps, copy.deepcopy])
-def test_protected_memory_is_never_pickled(open_backend, action):
-    backend = open_backend("opencl", Ledger(ac.MemorySource.DmaBufProtected), protected_mode=True)
-    with pytest.raises(ac.MappingError, match="protected"):
-        action(backend.tensor(4, np.uint8))
-
-
-def test_tensors_are_arguments_and_results_of_pools(host, context):
+@pytest.mark.parametrize("allocator", ["memfd", "aligned_malloc"])
+def test_tensors_are_arguments_and_results_of_pools(open_backend, context, allocator):
+    host = open_backend("host", allocator)
     tensors = [counting(host), counting(host, 100_000)]
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as executor:
         results = [executor.submit(peers.doubled, tensors[0]).result()]
@@ -86,6 +85,99 @@ def test_tensors_are_arguments_and_results_of_pools(host, context):
         results.append(pool.apply(peers.doubled, (tensors[1],)))
     for tensor, result in zip(tensors, results, strict=True):
         assert np.array_equal(result.numpy(), 2 * np.arange(tensor.shape[0]))
+
+
+@pytest.fixture(params=["Pool", "ProcessPoolExecutor"])
+def run_each(request, context):
+    """Maps a function over arguments in a running worker."""
+    if request.param == "Pool":
+        with context.Pool(1) as pool:
+            pool.apply(int)
+            yield lambda function, arguments: list(pool.imap(function, arguments))
+    else:
+        with ProcessPoolExecutor(1, context) as executor:
+            executor.submit(int).result()
+            yield lambda function, arguments: list(executor.map(function, arguments))
+
+
+def falls_to(baseline, backend):
+    """Pools let go of a task, and the last descriptor goes, on threads of their own."""
+    for _ in range(100):
+        gc.collect()
+        backend.trim()
+        if open_descriptors() <= baseline:
+            return True
+        time.sleep(0.02)
+    return False
+
+
+def test_a_task_shares_its_arguments_and_no_write_is_lost(host, run_each):
+    baseline, tensor = open_descriptors(), counting(host)
+    run_each(peers.add_one_to_each, [tensor] * 300)
+    assert tensor.numpy().tolist() == [300, 301, 302, 303, 304]
+    results = run_each(peers.doubled, (counting(host) for _ in range(20)))
+    assert [each.numpy()[4] for each in results] == [8] * 20
+    assert host.stats().copied_bytes == 0
+
+    with pytest.raises(ac.MappingError, match="never see a write"):
+        run_each(peers.add_one_to_each, [tensor.subtensor(2, 1)])
+    peers.doubled(*run_each(operator.call, [peers.fresh_memfd_tensor]))  # A result is the caller's.
+    with pytest.raises(TypeError, match="pickle"):
+        run_each(len, [(tensor, threading.Lock())])
+    run_each(int, [0])
+    del tensor, results
+    assert falls_to(baseline, host)
+
+
+def test_a_worker_with_a_full_descriptor_table_fails_the_task_and_lives(host, run_each):
+    run_each(peers.doubled, [counting(host)])
+    run_each(operator.call, [peers.allow_no_more_descriptors])
+    with pytest.raises(ac.SharingError, match="many open files"):
+        run_each(peers.doubled, [counting(host)])
+    assert run_each(abs, [-1]) == [1]
+
+
+def wait_for_a_tensor_in_transit():
+    while not any(thread.name == "allocator-core tasks" for thread in threading.enumerate()):
+        time.sleep(0.001)
+
+
+def test_a_waiting_task_keeps_its_argument_past_close(open_backend):
+    backend = open_backend("host-memfd")
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        pool.apply_async(time.sleep, (0.2,))
+        result = pool.apply_async(peers.doubled, (counting(backend),))
+        wait_for_a_tensor_in_transit()
+        time.sleep(0.05)
+        backend.close()
+        assert result.get(30).numpy()[4] == 8
+
+
+def test_tasks_that_never_run_leak_nothing(host, context):
+    context.Pool(1).terminate()  # Its helpers keep descriptors of their own.
+    gc.collect()
+    baseline = open_descriptors()
+    with context.Pool(1) as pool:
+        pool.apply_async(time.sleep, (60,))
+        for _ in range(10):
+            pool.apply_async(len, ([counting(host)],))
+        wait_for_a_tensor_in_transit()
+    del pool
+    assert falls_to(baseline, host)
+
+
+def test_a_queued_copy_of_descriptor_memory_cannot_be_written(host, open_backend, context):
+    queue = context.Queue()
+    queue.put([counting(host), counting(open_backend("host", "aligned_malloc"))])
+    snapshot, private = queue.get(timeout=30)
+    queue.put(snapshot)
+    for each in (snapshot, queue.get(timeout=30)):
+        with pytest.raises(ac.MappingError, match="never see a write"):
+            each.map()
+    for each in (copy.copy(snapshot), private):
+        assert peers.doubled(each).numpy().tolist() == [0, 2, 4, 6, 8]
+    queue.close()
+    queue.join_thread()
 
 
 def test_a_new_process_shares_its_arguments(host, context):

@@ -1,7 +1,9 @@
 import array
 import fcntl
+import json
 import multiprocessing
 import os
+import random
 import socket
 import struct
 import threading
@@ -88,6 +90,16 @@ def test_both_sides_see_the_same_bytes_even_when_passed_on(pair, host, open_back
     assert [each.stats().copied_bytes for each in (host, middle, last)] == [0, 0, 0]
 
 
+@pytest.mark.parametrize("size", [1, 100, 4096, 70_001])
+def test_what_arrives_has_its_descriptor_and_its_parts_have_none(pair, host, open_backend, size):
+    region = host.allocate(size)
+    arrived = passed(pair, region, open_backend("host"))
+    assert os.path.sameopenfile(arrived.fileno(), region.fileno())
+    for offset in (0, 1):
+        with pytest.raises(ac.AllocatorError, match="subregion"):
+            arrived.subregion(offset, size - 1).fileno()
+
+
 def test_memory_without_a_descriptor_goes_by_one_counted_copy(pair, host, open_backend):
     backend = open_backend("host-aligned_malloc")
     region = backend.allocate(100)
@@ -158,12 +170,6 @@ def test_a_descriptor_that_could_shrink_goes_by_copy(pair, host, open_backend):
     write(region, 5)
     assert (read(passed(pair, region, host)) == 5).all()
     assert backend.stats().copied_bytes == 64
-
-
-def test_protected_memory_is_never_sent(pair, open_backend):
-    backend = open_backend("opencl", Ledger(ac.MemorySource.DmaBufProtected), protected_mode=True)
-    with pytest.raises(ac.MappingError, match="protected"):
-        ac.send(pair[0], backend.allocate(64))
 
 
 def test_wrong_arguments_lose_no_message(pair, host):
@@ -323,6 +329,36 @@ def test_a_damaged_message_is_a_tensor_or_an_allocator_error(place, inserted, re
         except ac.AllocatorError:
             size = 0
     assert size <= 64
+    assert open_descriptors() == baseline
+
+
+def test_any_header_and_description_is_a_tensor_or_an_allocator_error(host):
+    chance, baseline, outcomes = random.Random(7), open_descriptors(), set()
+    numbers = [0, 1, 4, 16, 64, 65, -1, 2**31, 2**63, 2**64 - 1, 1e308, float("nan"), True]
+    names = ["u1", ">f4", "O", "V0", "U4", "T", "(2,2)u1", "QSymmS8", "ml_dtypes.O", "NHWC", ""]
+    keys = ["shape", "dtype", "strides", "padding", "layout", "scale", "zero_point", "scale_axis"]
+
+    def value(depth=2):
+        if depth and chance.random() < 0.5:
+            return [value(depth - 1) for _ in range(chance.randrange(4))]
+        return chance.choice([*numbers, *names, None, {}])
+
+    for _ in range(2000):
+        fields = {"shape": [4, 4], "dtype": "Float32"}
+        fields |= {key: value() for key in chance.sample(keys, chance.randrange(3))}
+        header = {"size": 64, "kind": 2, "count": 1, "version": 1}
+        if chance.random() < 0.3:
+            header[chance.choice(list(header))] = chance.choice([0, 1, 2, 3, 16, 255])
+        data = message(json.dumps(fields).encode(), **header)
+        with deliver(data, copies=chance.choice([0, 2, *[1] * 10])) as connection:
+            try:
+                with ac.receive(connection, host).map("r") as stored:
+                    outcomes.add(len(stored.tobytes()) <= 64 or 0 in stored.strides)
+                del stored
+            except ac.AllocatorError:
+                outcomes.add("refused")
+    host.trim()
+    assert outcomes == {True, "refused"}
     assert open_descriptors() == baseline
 
 

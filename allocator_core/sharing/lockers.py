@@ -1,0 +1,121 @@
+"""Keeps the descriptors of a pool's tasks until its workers collect them.
+
+A pool's pipe can't carry one. Its owner can keep it, as a task is void once the owner is gone.
+"""
+
+import contextlib
+import errno
+import math
+import os
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from allocator_core.errors import SharingError
+from allocator_core.sharing import rendezvous
+from allocator_core.sharing.wire import Kind, Message, Wire
+
+Ticket = tuple[bytes, bytes]
+"""The address to call, and the address to call from."""
+
+_current: "weakref.WeakValueDictionary[int, _Lockers]" = weakref.WeakValueDictionary()
+
+
+def deposit(descriptor: int, holder: object, task: object) -> Ticket:
+    """Keep `descriptor` open, by way of `holder`, until it is collected or `task` is dropped."""
+    with rendezvous.as_sharing_error("pass a tensor to a pool's task"):
+        lockers = _current.get(os.getpid())
+        if lockers is None:
+            lockers = _current[os.getpid()] = _Lockers()
+        return lockers.deposit(descriptor, holder, task)
+
+
+@contextlib.contextmanager
+def collect(ticket: Ticket) -> Iterator[int]:
+    """The descriptor, which closes with the block. A ticket works once."""
+    with (
+        rendezvous.as_sharing_error("get a task's tensor from the pool's owner"),
+        socket.socket(socket.AF_UNIX) as link,
+    ):
+        link.settimeout(None)
+        link.bind(ticket[1])
+        link.connect(ticket[0])
+        if not rendezvous.is_same_user(link):
+            raise SharingError("a task's tensor can't come from another user's process.")
+        with Wire(link) as wire:
+            yield wire.read(math.inf).descriptors[0]
+
+
+class _Lockers:
+    """Its socket and thread last only as long as something is in it."""
+
+    def __init__(self) -> None:
+        self._address = _new_address()
+        self._contents: dict[bytes, Any] = {}
+        with contextlib.ExitStack() as on_failure:
+            self._listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            self._listener.settimeout(None)
+            self._listener.bind(self._address)
+            self._listener.listen()
+            threading.Thread(
+                None, _serve, "allocator-core tasks", (self._listener, self._contents), daemon=True
+            ).start()
+            on_failure.pop_all()
+        # Not `__del__`, during which another thread could still find this in `_current`.
+        _when_dropped(self, _shut, self._listener)
+        rendezvous.inheritable.add(self)
+
+    def deposit(self, descriptor: int, holder: object, task: object) -> Ticket:
+        key = _new_address()
+        self._contents[key] = descriptor, _when_dropped(task, self._discard, key, holder)
+        return self._address, key
+
+    def _discard(self, key: bytes, holder: object) -> None:
+        """Until this call, its finaliser keeps `self` and `holder` alive."""
+        self._contents.pop(key, None)
+
+    def disown(self) -> None:
+        self._listener.close()
+
+
+def _when_dropped(subject: object, *call: Any) -> Any:
+    finaliser = weakref.finalize(subject, *call)
+    finaliser.atexit = False  # Exit handlers may still be finishing tasks.
+    return finaliser
+
+
+def _shut(listener: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # A forked child has closed it.
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def _new_address() -> bytes:
+    return b"\0allocator-core-task/" + secrets.token_hex().encode()
+
+
+def _serve(listener: socket.socket, contents: dict[bytes, Any]) -> None:
+    with listener:
+        while True:
+            try:
+                link, key = listener.accept()
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # It has been shut down.
+                    return
+                time.sleep(rendezvous.RETRY_SECONDS)  # The descriptor table is full.
+                continue
+            with link, contextlib.suppress(OSError, SharingError, KeyError):
+                if rendezvous.is_same_user(link):
+                    _hand_over(link, *contents[key])
+
+
+def _hand_over(link: socket.socket, descriptor: int, finaliser: Any) -> None:
+    # With the finaliser's arguments in hand, the descriptor stays open even if the task is dropped.
+    held = finaliser.peek()
+    if held:
+        with Wire(link) as wire:
+            wire.write(Message(Kind.REGION, 0, b"", [descriptor]), math.inf)
+        finaliser()

@@ -1,0 +1,54 @@
+"""Where a pickle that `multiprocessing` is making will go.
+
+Its pickler tells a reducer nothing, so this looks at the caller. A layout that it doesn't know
+counts as a queue, whose copies are read-only: sharing may be lost that way, but never a write.
+"""
+
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+_RESULT_SENDERS = {
+    ("multiprocessing.pool", "worker"),
+    ("concurrent.futures.process", "_sendback_result"),
+}
+
+
+def pickler_frame() -> FrameType | None:
+    """The call of `multiprocessing`'s pickler that asked for this reduction, if any."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _name(frame)[0].startswith("allocator_core."):
+        frame = frame.f_back
+    return frame if frame and _name(frame)[0] == "multiprocessing.reduction" else None
+
+
+def starting_process() -> Any:
+    """The `Popen` of the process whose arguments are being pickled, if any."""
+    context = sys.modules.get("multiprocessing.context")
+    return context and context.get_spawning_popen()
+
+
+def is_result(pickler: FrameType) -> bool:
+    sender = pickler.f_back and pickler.f_back.f_back
+    return sender is not None and _name(sender) in _RESULT_SENDERS
+
+
+def pending_task(pickler: FrameType) -> object | None:
+    """The pool's record of the task being pickled, which it keeps until that is over or void."""
+    # Not from the feeding loop's frame: a look at its locals would keep them alive.
+    thread: Any = threading.current_thread()
+    try:
+        given = dict(zip(thread._target.__code__.co_varnames, thread._args, strict=False))
+        task, feeder = pickler.f_locals["obj"], thread._target.__qualname__
+        if feeder == "Queue._feed":
+            return given["onerror"].__self__.pending_work_items[task.work_id]  # type: ignore[no-any-return]
+        if feeder == "Pool._handle_tasks":
+            return given["cache"][task[0]]  # type: ignore[no-any-return]
+    except (AttributeError, LookupError, TypeError):
+        pass
+    return None
+
+
+def _name(frame: FrameType) -> tuple[str, str]:
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
