@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 import cython
+from cython.cimports.cpython.exc import PyErr_CheckSignals
 
 from allocator_core.backends.gles.api import egl, gl
 from allocator_core.errors import KernelError
@@ -57,7 +58,7 @@ class Fence:
 
     def wait(self) -> None:
         while not self.is_done(_SLICE_NANOSECONDS):
-            pass
+            PyErr_CheckSignals()
 
 
 class Download:

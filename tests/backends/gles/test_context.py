@@ -211,6 +211,27 @@ def test_dropping_things_calls_no_driver(gles, gl, monkeypatch):
     assert not gles._context.run(gl.glIsProgram, program)
 
 
+def test_a_signal_ends_a_wait_for_the_device():
+    run_python(
+        """
+        import pytest, signal
+        from allocator_core.backends.gles.api import egl
+        backend = ac.open_backend("gles")
+        context = backend._context
+        fence = context.run(context.fence)
+        never = egl.eglCreateSyncKHR(context.display, egl.EGL_SYNC_REUSABLE_KHR, None)
+        if never:
+            fence._sync, fence._done = never, False
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                fence.wait()
+            fence._done = True
+        """,
+        timeout=20,
+    )
+
+
 def test_a_source_is_built_once(gles):
     first, second = (gles.kernel(KERNELS["gles"]["fill"], "fill") for _ in range(2))
     assert first._shader is second._shader
