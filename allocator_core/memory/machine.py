@@ -3,21 +3,41 @@
 import contextlib
 import functools
 from pathlib import Path
+from typing import NamedTuple
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# The limit, the usage, and the prefix of the figures in memory.stat that include subgroups.
+_VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+_VERSION_2 = "memory.max", "memory.current", ""
+
+
+class _Cgroup(NamedTuple):
+    limit: int
+    usage_file: Path
+    prefix: str
+
+    def room(self) -> int:
+        """What it can still give. The kernel drops cached files before it kills anything."""
+        lines = self.usage_file.with_name("memory.stat").read_text().splitlines()
+        cache_names = f"{self.prefix}active_file", f"{self.prefix}inactive_file"
+        cached = sum(int(value) for name, value in map(str.split, lines) if name in cache_names)
+        return self.limit - int(self.usage_file.read_text()) + cached
 
 
 @functools.cache
 def total_memory() -> int:
     """Memory and swap, or this process's cgroup limit if that is lower."""
-    limits = [_meminfo("MemTotal", "SwapTotal")]
-    for limit_file in _cgroup_limit_files():
-        # A file is absent where the controller is off, and says "max" where it sets no limit.
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(limit_file.read_text()))
-    return min(limits)
+    return min([_meminfo("MemTotal", "SwapTotal"), *(group.limit for group in _limited_cgroups())])
 
 
 def available_memory() -> int:
-    return _meminfo("MemAvailable", "SwapFree")
+    amounts = [_meminfo("MemAvailable", "SwapFree")]
+    for group in _limited_cgroups():
+        # A sandbox may show the limit alone.
+        with contextlib.suppress(FileNotFoundError):
+            amounts.append(group.room())
+    return min(amounts)
 
 
 def _meminfo(*names: str) -> int:
@@ -25,14 +45,19 @@ def _meminfo(*names: str) -> int:
     return sum(int(value.split()[0]) << 10 for name, _, value in lines if name in names)
 
 
-def _cgroup_limit_files() -> list[Path]:
-    files = []
-    with contextlib.suppress(FileNotFoundError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                folder = Path(group.lstrip("/"))
-                root = Path("/sys/fs/cgroup", controllers)
-                files += [root / level / name for level in (folder, *folder.parents)]
-    return files
+@functools.cache
+def _limited_cgroups() -> list[_Cgroup]:
+    """This process's cgroup and those above it, where they allow less than the machine has."""
+    groups = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            limit, usage, prefix = _VERSION_1 if controllers else _VERSION_2
+            own = Path(path.lstrip("/"))
+            for folder in (_CGROUPS / controllers / level for level in (own, *own.parents)):
+                # The file is absent where the controller is off, and says "max" for no limit.
+                with contextlib.suppress(OSError, ValueError):
+                    groups.append(
+                        _Cgroup(int((folder / limit).read_text()), folder / usage, prefix)
+                    )
+    return [group for group in groups if group.limit < _meminfo("MemTotal", "SwapTotal")]
