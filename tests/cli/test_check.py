@@ -26,7 +26,7 @@ def test_a_crash_is_one_line_of_the_report(tmp_path):
     ("arguments", "reason"),
     [
         (["nonesuch"], "unknown allocator 'nonesuch'"),
-        (["memfd", "--option", "size=3"], "Its options: none"),
+        (["memfd", "--option", "size=3"], "Its options: protected"),
         (["memfd", "--option", "size"], "KEY=VALUE"),
         (["dmabuf", "--option", "heap=absent"], "no heap 'absent'"),
     ],

@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
@@ -36,7 +38,8 @@ def test_a_queued_loop_holds_no_more_than_pyopencls_pool(opencl):
     pool = MemoryPool(ImmediateAllocator(opencl.queue))
     for allocator in (ac.pyopencl_allocator(opencl), pool):
         x = a = cl_array.to_device(opencl.queue, np.ones(1 << 16, "f4"), allocator=allocator)
-        with held(opencl.queue):
+        # NVIDIA's driver crashes if pyopencl's pool grows on a queue that is held.
+        with contextlib.nullcontext() if allocator is pool else held(opencl.queue):
             for _ in range(30):
                 x = x * 1 + a
         assert (x.get() == 31).all()

@@ -14,7 +14,7 @@ from allocator_core.errors import KernelError
 from allocator_core.memory.timeline import Timeline
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
-_TRANSFERS_KEPT = 16
+_TRANSFERS_KEPT = 4
 # Up to this size, handing over between queues costs more than overlapping could save.
 _MOST_INLINE_BYTES = 256 << 10
 
@@ -54,8 +54,8 @@ class Queues(Timeline):
 
     def download(self, place: MirroredRange, after: cl.Event | None) -> cl.Event:
         buffer, offset, host = place
-        follows_newest = after is not None and after is self.events.get(self.issued)
-        if follows_newest and self.main_is_private and len(host) <= _MOST_INLINE_BYTES:
+        nothing_later = not self.events if after is None else after is self.events.get(self.issued)
+        if nothing_later and self.main_is_private and len(host) <= _MOST_INLINE_BYTES:
             queue, wait_for = self.main, None
         else:
             queue, wait_for = self.side_queue(after)
