@@ -5,6 +5,7 @@ cdef class Queues(Timeline):
     cdef readonly list foreign
     cdef public bint main_is_private
     cdef object _transfers
+    cdef set _failed
 
     cpdef tuple side_queue(self, object after)
     cpdef download(self, tuple place, object after)

@@ -41,6 +41,7 @@ class Queues(Timeline):
         """Nobody else has the main queue, so it holds no command that the timeline doesn't know."""
         self.profiler = Profiler() if profiling else None
         self._transfers: collections.deque[cl.Event] = collections.deque()
+        self._failed: set[cl.Event] = set()
         self.ready = new_queue(self.context, self.device, profiling)
         """For commands that wait for nothing, so that a busy queue never delays them."""
         self.waiting = new_queue(self.context, self.device, profiling)
@@ -124,6 +125,8 @@ class Queues(Timeline):
     def is_done(self, event: cl.Event) -> bool:
         status = _status(event)
         if status < 0:
+            # PoCL 3.1 still notifies it when the other commands that it waited for end.
+            self._failed.add(cl.Event.from_int_ptr(event.int_ptr))
             name = cl.status_code.to_string(status, "status %d")  # type: ignore[operator]
             raise KernelError(f"a command failed on the device ({name}).")
         return status == 0
