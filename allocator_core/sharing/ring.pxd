@@ -11,7 +11,7 @@ cdef class Post:
     cdef object memory
     cdef Presence *page
     cdef readonly int descriptor, bell
-    cdef void wake(self) noexcept
+    cdef bint wake(self) noexcept
     cdef bint ran_on(self, uint64_t core) noexcept
 
 cdef class End:
@@ -19,7 +19,7 @@ cdef class End:
     cdef object turn, link, __weakref__
     cdef int slots, link_descriptor, spins_to_skip, failed_spins
     cdef uint64_t held
-    cdef double patience
+    cdef double patience, spin_seconds
     cdef bint watched, sleeping, was_rung, link_broken
     cdef readonly bint closed, inherited
 

@@ -51,6 +51,7 @@ _last_module = lifecycle.last_module
 MOST_SLOTS = 64
 PAGE_BYTES = 1024
 _SPIN_SECONDS = cython.declare(cython.double, 50e-6)
+_WAKING_SECONDS = cython.declare(cython.double, 100e-6)  # what an idle core may take to start
 _DAY_SECONDS = cython.declare(cython.double, 86400.0)
 _LEFT = cython.declare(cython.ulonglong, 0xFFFFFFFFFFFFFFFF)
 _FINISHED = cython.declare(cython.ulonglong, 1)
@@ -78,10 +79,12 @@ class Post:
         self.descriptor = memory.handle
         self.bell = bell
 
-    def wake(self) -> None:
-        """Call after a fence."""
-        if load(cython.address(self.page.asleep), ACQUIRE):
-            eventfd_write(self.bell, 1)
+    def wake(self) -> bool:
+        """Call after a fence. Tell whether the party was asleep."""
+        if not load(cython.address(self.page.asleep), ACQUIRE):
+            return False
+        eventfd_write(self.bell, 1)
+        return True
 
     def ran_on(self, core: int) -> bool:
         return load(cython.address(self.page.core), ACQUIRE) == core  # type: ignore[no-any-return]
@@ -107,6 +110,7 @@ class End:
         self.held = self.spins_to_skip = self.failed_spins = 0
         self.watched = self.sleeping = self.link_broken = self.closed = self.inherited = False
         self.was_rung = False
+        self.spin_seconds = _SPIN_SECONDS
 
     def ready(self, goal: int, count: int) -> bool:
         return True
@@ -157,7 +161,7 @@ class End:
         if self.spins_to_skip:
             self.spins_to_skip -= 1
             return False
-        stop = now() + _SPIN_SECONDS
+        stop = now() + self.spin_seconds
         # Spinning would only delay a peer that needs this core. Any other yield helps a stranger.
         crowded = self.has_peer_on(core)
         while now() < stop:
@@ -335,8 +339,10 @@ class WritingEnd(End):
 
     def _wake_readers(self) -> None:
         fence(SEQUENTIAL)
+        self.spin_seconds = _SPIN_SECONDS
         for reader in self.readers:
-            reader.wake()
+            if reader.wake():
+                self.spin_seconds = _SPIN_SECONDS + _WAKING_SECONDS
 
     def drain(self, timeout: float | None) -> bool:
         self.require_open()
