@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import socket
 
@@ -24,6 +25,14 @@ def test_a_dma_buf_is_sent_in_place_and_never_as_read_only(source):
             ac.send(left, region, read_only=True)
         ac.send(left, region)
         write(ac.receive(right, sink), 3)
+    assert read(region).tolist() == [3] * 25
+    assert source.stats().copied_bytes == 0
+
+
+def test_a_dma_buf_reaches_a_pools_worker_in_place(source):
+    region = source.allocate(100)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(write, (region, 3))
     assert read(region).tolist() == [3] * 25
     assert source.stats().copied_bytes == 0
 

@@ -190,6 +190,14 @@ def test_a_new_process_shares_its_arguments(host, context):
     assert host.stats().copied_bytes == 0
 
 
+def test_a_new_process_cannot_write_to_its_copy_of_a_part(host, capfd):
+    part = counting(host).subtensor(2, 1)
+    process = multiprocessing.get_context("spawn").Process(target=peers.doubled, args=(part,))
+    process.start()
+    process.join()
+    assert "never see a write" in capfd.readouterr().err
+
+
 def test_a_queued_tensor_outlives_its_sender(context):
     queue = context.SimpleQueue()
     process = context.Process(target=peers.put_and_leave, args=(queue,))

@@ -1,0 +1,36 @@
+import os
+import threading
+
+import pytest
+
+import allocator_core as ac
+from allocator_core.sharing import lockers
+from sharing.peers import peer
+
+
+def test_a_ticket_works_once(host):
+    region, task = host.allocate(8), threading.Event()
+    ticket = lockers.deposit(region.fileno(), region, task)
+    with lockers.collect(ticket) as descriptor:
+        assert os.path.sameopenfile(descriptor, region.fileno())
+    with pytest.raises(ac.SharingError), lockers.collect(ticket):
+        pass
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_ticket_is_no_use_to_another_user(host):
+    region, task = host.allocate(8), threading.Event()
+    ticket = lockers.deposit(region.fileno(), region, task)
+    source = f"""
+        import socket
+        os.seteuid(65534)
+        with socket.socket(socket.AF_UNIX) as link:
+            link.bind({ticket[1]!r})
+            link.connect({ticket[0]!r})
+            received = socket.recv_fds(link, 100, 10)[:2]
+        print(received)
+    """
+    with peer(source) as stranger:
+        assert stranger.stdout.readline() == "(b'', [])\n"
+    with lockers.collect(ticket) as descriptor:
+        assert os.path.sameopenfile(descriptor, region.fileno())
