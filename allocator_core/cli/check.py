@@ -17,12 +17,13 @@ def check(
     timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds for one rule.")] = 60,
 ) -> None:
     """Run the conformance suite on an allocator."""
-    from allocator_core.testing.rules import all_rules
+    from allocator_core.testing.rules import rules_for
     from allocator_core.testing.runner import START, Runner
     from allocator_core.testing.subject import Subject
 
-    rules, broken = all_rules(), []
-    with Runner(Subject(name, dict(map(_keyword, option or []))), timeout) as runner:
+    subject = Subject(name, dict(map(_keyword, option or [])))
+    rules, broken = rules_for(subject), []
+    with Runner(subject, timeout) as runner:
         verdict = runner.judge(START)
         if verdict.outcome != "passed":
             fail(f"{name} can't be checked: {verdict.reason}")
@@ -44,5 +45,5 @@ def _keyword(option: str) -> tuple[str, object]:
     try:
         # As text, "false" would be true.
         return key, ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
-    except (ValueError, SyntaxError):
+    except (ValueError, TypeError, SyntaxError):
         return key, text

@@ -207,9 +207,11 @@ def kernel(backend_name: str, subject: Subject) -> None:
                     raise Violation(f"a kernel gave a wrong result on {region.size} bytes")
 
 
-def all_rules() -> dict[str, Callable[[Subject], None]]:
+def rules_for(subject: Subject) -> dict[str, Callable[[Subject], None]]:
     plain = alignment, sizes, overlap, exhaustion, memory_leaks, descriptor_leaks, threads
     backends = {each.name for each in registry.list_plugins() if each.kind == "backend"}
+    if subject.needs_opencl:
+        backends = {"opencl"}
     return {
         **{rule.__name__: rule for rule in plain},
         **{f"kernel_on_{name}": functools.partial(kernel, name) for name in sorted(backends)},

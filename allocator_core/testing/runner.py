@@ -14,7 +14,7 @@ from typing import Literal, Self
 
 from allocator_core.discovery import describe
 from allocator_core.errors import AllocatorError, BackendUnavailableError
-from allocator_core.testing.rules import all_rules
+from allocator_core.testing.rules import rules_for
 from allocator_core.testing.subject import Subject, Violation
 
 DEFAULT_TIMEOUT = 60
@@ -109,7 +109,7 @@ def _apply(rule: str, pickled_subject: bytes) -> Verdict:
         if rule == START:
             subject.open().close()
         else:
-            all_rules()[rule](subject)
+            rules_for(subject)[rule](subject)
     except BackendUnavailableError as error:
         return Verdict("skipped", str(error))
     except (Violation, AllocatorError) as error:

@@ -1,5 +1,6 @@
 """The allocator under test, and how the rules reach its memory."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allocator_core import registry
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opening import open_backend
 from allocator_core.contract import ICustomAllocator
-from allocator_core.errors import BackendUnavailableError
+from allocator_core.errors import BackendUnavailableError, PluginError
 from allocator_core.memory.region import MemoryRegion
 
 
@@ -24,6 +26,18 @@ class Subject:
     allocator: str | Callable[..., ICustomAllocator]
     options: Mapping[str, object]
 
+    @property
+    def needs_opencl(self) -> bool:
+        """Whether it allocates from a backend's context, so that no other backend can take it."""
+        factory = self.allocator
+        # Building the allocator will say what is wrong with its name.
+        with contextlib.suppress(PluginError, ValueError):
+            if isinstance(factory, str):
+                factory = registry.find_factory("allocator", factory)
+            context = inspect.signature(factory).parameters.get("context")
+            return context is not None and context.default is context.empty
+        return False
+
     def open(self, backend: str | None = None) -> Backend:
         """A new allocator on a backend with no pool, so that each region is one plugin call."""
         if backend is None:
@@ -34,7 +48,9 @@ class Subject:
         if isinstance(self.allocator, str):
             return open_backend(backend, self.allocator, allocator_options=self.options, pool=False)
         factory = self.allocator
-        if "context" not in inspect.signature(factory).parameters:
+        if "context" not in inspect.signature(factory).parameters or not (
+            backend == "opencl" or self.needs_opencl
+        ):
             return open_backend(backend, factory(**self.options), pool=False)
         if backend != "opencl":
             raise BackendUnavailableError("an allocator that takes a context needs OpenCL.")

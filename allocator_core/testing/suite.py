@@ -7,7 +7,7 @@ from typing import ClassVar
 import pytest
 
 from allocator_core.contract import ICustomAllocator
-from allocator_core.testing.rules import all_rules
+from allocator_core.testing.rules import rules_for
 from allocator_core.testing.runner import DEFAULT_TIMEOUT, Runner
 from allocator_core.testing.subject import Subject
 
@@ -21,14 +21,18 @@ class AllocatorConformance:
     timeout: ClassVar[float] = DEFAULT_TIMEOUT
     """The seconds that one rule may take."""
 
+    @classmethod
+    def _subject(cls) -> Subject:
+        return Subject(cls.allocator, dict(cls.allocator_options))
+
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "conformance_rule" in metafunc.fixturenames:
-            metafunc.parametrize("conformance_rule", all_rules())
+            metafunc.parametrize("conformance_rule", rules_for(self._subject()))
 
     @pytest.fixture(scope="class")
     @classmethod
     def conformance_runner(cls) -> Iterator[Runner]:
-        with Runner(Subject(cls.allocator, dict(cls.allocator_options)), cls.timeout) as runner:
+        with Runner(cls._subject(), cls.timeout) as runner:
             yield runner
 
     def test_rule(self, conformance_runner: Runner, conformance_rule: str) -> None:

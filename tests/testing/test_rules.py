@@ -2,6 +2,7 @@ import pytest
 
 import faulty
 from allocator_core.testing import AllocatorConformance
+from allocator_core.testing.rules import rules_for
 from allocator_core.testing.runner import Runner, Verdict
 from allocator_core.testing.subject import Subject
 
@@ -49,6 +50,11 @@ def test_a_crash_is_reported_and_the_next_rule_still_runs():
         crash = runner.judge("sizes")
         assert runner.judge("overlap") == Verdict("passed")
     assert crash == Verdict("crashed", "the process died of signal 11 (Segmentation fault)")
+
+
+def test_an_allocator_of_opencl_buffers_gets_no_rule_for_other_backends():
+    everywhere, opencl_only = (set(rules_for(Subject(name, {}))) for name in ("memfd", "cl_mem"))
+    assert everywhere - opencl_only == {"kernel_on_host", "kernel_on_gles"}
 
 
 def test_a_hang_is_reported():
