@@ -49,7 +49,7 @@ def fresh_process_rows() -> Iterator[Row]:
 
 
 def against_numpy(work: str, backend: ac.Backend, code: str, count: int) -> Row:
-    calls = 1000 if "empty" in code else max(1, 200_000 // count)
+    calls = 1000 if code == "np.empty(n)" else max(1, 200_000 // count)
 
     def prepared() -> Callable[[], Any]:
         timer = timeit.Timer(code, globals={"np": np, "n": count, "x": np.ones(count)})
@@ -69,6 +69,9 @@ def size_rows() -> Iterator[Row]:
     with ac.open_backend("host") as backend:
         for work, code in (
             ("1,000 sizes up to 8 KiB in turn", "for k in range(1000): x[:k] * 2"),
+            ("`np.empty` of those sizes in turn", "for k in range(1000): np.empty(k)"),
+            ("`np.empty` of those, shuffled", "for k in range(1000): np.empty(k * 617 % 1000)"),
+            ("`np.empty` of 1,000 sizes up to 800 KB", "for k in range(1000): np.empty(k * 100)"),
             ("10,000 live arrays of 800 B", "[x[:100] * 2 for _ in range(10_000)]"),
         ):
             yield against_numpy(work, backend, code, 200_000)

@@ -18,6 +18,6 @@ cdef class BlockTable:
     @cython.locals(old="Entry *", grown="Entry *", index=size_t, old_size=size_t)
     cdef bint _resize(self, int bits) noexcept
     cdef bint add(self, size_t address, Block block) noexcept
-    cdef size_t size_at(self, size_t address) noexcept
+    cdef PyObject *find(self, size_t address) noexcept
     @cython.locals(hole=size_t, index=size_t)
     cdef Block pop(self, size_t address)

@@ -73,13 +73,10 @@ class BlockTable:
         self.count += 1
         return True
 
-    def size_at(self, address: int) -> int:
-        """The size of the block at `address`, or 0 if there is none."""
+    def find(self, address: int) -> Any:
+        """A borrowed pointer to the block at `address`, or NULL."""
         index = self._slot(address)
-        if not self.entries[index].address:
-            return 0
-        size: int = cython.cast(Block, self.entries[index].block).size
-        return size
+        return self.entries[index].block if self.entries[index].address else cython.NULL
 
     def pop(self, address: int) -> Block:
         """Remove the block at `address`, which must be there."""

@@ -21,6 +21,8 @@ cdef extern from "Python.h":
     ctypedef int PyGILState_STATE
     PyGILState_STATE PyGILState_Ensure() noexcept
     void PyGILState_Release(PyGILState_STATE state) noexcept
+    void *PyGILState_GetThisThreadState() noexcept
+    void *running_thread_state "_PyThreadState_UncheckedGet" () noexcept
     int Py_AddPendingCall(int (*call)(void *) except -1, void *argument) noexcept
     void *capsule_context "PyCapsule_GetContext" (PyObject *capsule) noexcept
     object PyCapsule_New(void *pointer, const char *name, void (*destroy)(PyObject *) noexcept)

@@ -59,7 +59,7 @@ def _capsule_for(backend: Backend) -> object:
         )
     with pool.timeline.lock:
         pool.prepare()
-        if pool.front is None:
-            pool.front = Handler(backend)
-            private_fork.handlers.add(pool.front)
-        return pool.front.capsule()
+        if Handler not in pool.front:
+            pool.front[Handler] = Handler(backend)
+            private_fork.handlers.add(pool.front[Handler])
+        return pool.front[Handler].capsule()

@@ -15,8 +15,10 @@ from cython.cimports.allocator_core.interop.numpy_api import (
     PyDataMem_Handler,
     PyDataMem_SetHandler,
     PyGILState_Ensure,
+    PyGILState_GetThisThreadState,
     PyGILState_Release,
     capsule_context,
+    running_thread_state,
 )
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
@@ -35,7 +37,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.mapping import make_pin
 
     Pointer = Any
-    _SHELF_BITS = _SHELVES = _SHELF_DEPTH = 0
+    leading_zeros: Any = None
+    _SHELVES = _SHELF_DEPTH = 0
 
 # NumPy's own cache of these sizes has no lock, so it never asks for them without the GIL.
 _CACHED_BY_NUMPY = 1024
@@ -60,12 +63,13 @@ class Handler:
     of a device's backend, and from inside the pool's own calls. Those addresses aren't in `blocks`.
 
     The pool's hit path alone would slow a tiny `np.empty` by a fifth. So a few freed arrays of each
-    exact size wait on a shelf: still pinned and in `blocks`, but not counted as live.
+    doubling of size wait on a shelf: still pinned and in `blocks`, but not counted as live.
     """
 
     if TYPE_CHECKING:
         callbacks: Any
         shelves: Any
+        newest: Any  # the last spare handed out, which is usually the next to be freed
 
     def __init__(self, backend: Backend) -> None:
         self.pool = backend._pool
@@ -74,6 +78,7 @@ class Handler:
         self.blocks = BlockTable()
         self.has_device = backend.name != "host"
         self.may_drop_pages = False
+        # Full shelves then hold a small part of what the pool may cache.
         room = cython.cast(cython.size_t, self.pool.most_idle_bytes // (_SHELVES * _SHELF_DEPTH))
         self.largest_spare = min(_LARGEST_SPARE, room) if self.pool.pooled else 0
         strcpy(self.callbacks.name, b"allocator_core")
@@ -91,41 +96,61 @@ class Handler:
         return capsule
 
     def flush(self) -> None:
-        """Give the shelved blocks to the pool, which asks before it grows, trims or closes."""
+        """Give the shelved blocks to the pool, which asks before it grows or trims."""
         for index in range(_SHELVES):
-            self._empty(cython.address(self.shelves[index]))
+            while self.shelves[index].count:
+                self._give_back_top(cython.address(self.shelves[index]))
+
+    def close(self) -> None:
+        self.flush()
 
     def _may_use_shelves(self) -> bool:
         # A trace must see every array come and go.
         return not self.pool.needs_drain and self.pool.observer is None
 
     def _shelf_for(self, size: int) -> Pointer:
-        mixed = size * cython.cast(cython.size_t, 0x9E3779B97F4A7C15)
-        return cython.address(self.shelves[mixed >> (64 - _SHELF_BITS)])
+        return cython.address(self.shelves[leading_zeros((size - 1) | 63)])
 
-    def _empty(self, shelf: Pointer) -> None:
-        while shelf.count:
-            shelf.count -= 1
-            self._count(shelf.size, 1)
-            self._give_back(shelf.spares[shelf.count])
+    def _give_back_top(self, shelf: Pointer) -> None:
+        shelf.count -= 1
+        self._count(_size_of(shelf.spares[shelf.count].block), 1)
+        self._give_back(shelf.spares[shelf.count].data)
+
+    def _resize(self, block: Block, size: int) -> bool:
+        """Fit a spare to another size. The pool cuts off its tail if it comes to need that."""
+        if size > block.capacity:
+            return False
+        self.pool.pinned_bytes += size - block.size
+        block.size = size
+        if not block.oversized:
+            block.oversized = True
+            self.pool.oversized.append(block)
+        return True
 
     def _count(self, size: int, blocks: int) -> None:
         self.pool.live_bytes += size * blocks
         self.pool.live_blocks += blocks
 
     def allocate(self, size: int, zeroed: bool) -> Pointer:
+        size = size or 1
         shelf = self._shelf_for(size)
-        if shelf.size != size or not shelf.count or not self._may_use_shelves():
+        if not shelf.count or not self._may_use_shelves():
+            return self._allocate_from_pool(size, zeroed)
+        spare = shelf.spares[shelf.count - 1]
+        if _size_of(spare.block) != size and not self._resize(
+            cython.cast(Block, spare.block), size
+        ):
+            # This makes room for a block that serves both sizes.
+            self._give_back_top(shelf)
             return self._allocate_from_pool(size, zeroed)
         self._count(size, 1)
         if self.pool.live_bytes > self.pool.peak_bytes:
             self.pool.peak_bytes = self.pool.live_bytes
         shelf.count -= 1
-        data = shelf.spares[shelf.count]
-        return memset(data, 0, size) if zeroed else data
+        self.newest = spare
+        return memset(spare.data, 0, size) if zeroed else spare.data
 
     def _allocate_from_pool(self, size: int, zeroed: bool) -> Pointer:
-        size = size or 1
         if self.pool.needs_drain or size > cython.cast(cython.size_t, self.pool.largest):
             return self._allocate_slowly(size, zeroed, None)
         block = self.pool.take(size, 0)
@@ -216,12 +241,18 @@ class Handler:
             with cython.nogil:
                 memset(cython.cast(cython.p_void, address), 0, size)
 
+    def _block_at(self, data: Pointer) -> Pointer:
+        if data == self.newest.data:
+            return self.newest.block
+        return self.blocks.find(cython.cast(cython.size_t, data))
+
     def reallocate(self, data: Pointer, size: int) -> Pointer:
         if not data:
             return self.allocate(size, False)
-        held = self.blocks.size_at(cython.cast(cython.size_t, data))
-        if not held:
+        block = self._block_at(data)
+        if not block:
             return _numpy.realloc(_numpy.ctx, data, size)
+        held = _size_of(block)
         if held - held // 4 <= size <= held:
             return data
         # NumPy's text readers grow by a fixed step, which would take quadratic time without slack.
@@ -236,24 +267,24 @@ class Handler:
         return moved
 
     def release(self, data: Pointer, size: int) -> None:
-        held = self.blocks.size_at(cython.cast(cython.size_t, data))
-        if not held:
+        block = self._block_at(data)
+        if not block:
             _numpy.free(_numpy.ctx, data, size)
             return
+        held = _size_of(block)
         if held <= self.largest_spare and self._may_use_shelves():
             shelf = self._shelf_for(held)
-            if shelf.size != held:
-                # Only a size that recurs is shelved. Others do better on the pool's warm blocks.
-                self._empty(shelf)
-                shelf.size = held
-            elif shelf.count < _SHELF_DEPTH:
-                shelf.spares[shelf.count] = data
+            if shelf.count < _SHELF_DEPTH:
+                shelf.spares[shelf.count].data = data
+                shelf.spares[shelf.count].block = block
                 shelf.count += 1
                 self._count(held, -1)
                 return
         self._give_back(data)
 
     def _give_back(self, data: Pointer) -> None:
+        self.newest.data = cython.NULL
+        self.newest.block = cython.NULL
         block = self.blocks.pop(cython.cast(cython.size_t, data))
         # After `close` the last `Pin` to go releases the memory, and keeps any exception in flight.
         pin = make_pin(self.pool, block, 0, 0) if self.pool.closed else None
@@ -270,6 +301,18 @@ def _from_numpy(size: int, zeroed: bool) -> Pointer:
     return _numpy.calloc(_numpy.ctx, size, 1) if zeroed else _numpy.malloc(_numpy.ctx, size)
 
 
+def _size_of(block: Pointer) -> int:
+    size: int = cython.cast(Block, block).size
+    return size
+
+
+def _has_gil(size: int) -> bool:
+    if size < _CACHED_BY_NUMPY:
+        return True
+    running = running_thread_state()
+    return bool(running != cython.NULL and running == PyGILState_GetThisThreadState())
+
+
 def _raise_later(error: Pointer) -> int:
     """Deliver the Ctrl-C or the exit that a signal handler raised inside a callback."""
     interrupt = cython.cast(object, error)
@@ -278,7 +321,7 @@ def _raise_later(error: Pointer) -> int:
 
 
 def _malloc(handler: Pointer, size: int) -> Pointer:
-    if size < _CACHED_BY_NUMPY:
+    if _has_gil(size):
         return cython.cast(Handler, handler).allocate(size, False)
     state = PyGILState_Ensure()
     data = cython.cast(Handler, handler).allocate(size, False)
@@ -290,7 +333,7 @@ def _calloc(handler: Pointer, count: int, size: int) -> Pointer:
     total = count * size
     if (count | size) >> 32 and size and total // size != count:
         return cython.NULL
-    if total < _CACHED_BY_NUMPY:
+    if _has_gil(total):
         return cython.cast(Handler, handler).allocate(total, True)
     state = PyGILState_Ensure()
     data = cython.cast(Handler, handler).allocate(total, True)
@@ -306,7 +349,7 @@ def _realloc(handler: Pointer, data: Pointer, size: int) -> Pointer:
 
 
 def _free(handler: Pointer, data: Pointer, size: int) -> None:
-    if size < _CACHED_BY_NUMPY:
+    if _has_gil(size):
         cython.cast(Handler, handler).release(data, size)
         return
     state = PyGILState_Ensure()

@@ -12,7 +12,10 @@ if not cython.compiled:  # the .pxd imports these
     import pyopencl as cl
 
     from allocator_core.backends.base import Backend
+    from allocator_core.interop.loans import Lender
     from allocator_core.memory.region import MemoryRegion
+
+    PyEval_GetFrame: Any = None
 
 _CACHE_WAY = 4096
 _LEAST_STAGGERED = 16 << 10
@@ -22,9 +25,9 @@ _MOST_REMEMBERED = 4096
 def pyopencl_allocator(
     backend: Backend, queue: cl.CommandQueue | None = None
 ) -> Callable[[int], cl.Buffer]:
-    """A callable for pyopencl's `allocator=`, for arrays on `queue`: `backend.queue` if left out.
+    """A callable for pyopencl's `allocator=`. The backend learns the queue of each new array.
 
-    Tell the backend of any further queue that uses the arrays, with `backend.add_queue`.
+    Name any other queue that uses the arrays, as `queue` or with `backend.add_queue`.
     """
     from pyopencl import device_type
 
@@ -40,17 +43,37 @@ class ArrayAllocator:
     """Returns buffers that hold their memory until they are dropped."""
 
     def __init__(self, backend: Any, staggers: bool) -> None:
+        from pyopencl.array import Array
+
         self.allocate: Callable[[int], MemoryRegion] = backend.allocate
-        self.export: Callable[[MemoryRegion, Any], cl.Buffer] = backend.export_cl_buffer
-        self.queue = backend.queue
+        self.add_queue = backend.add_queue
+        self.known_queue = backend.queue
+        self.array_constructor = Array.__init__.__code__
         self.pool = backend._pool
+        self.lender: Lender = self.pool.front.setdefault(Lender, Lender(self.pool))
         self.staggers = staggers and self.pool.pooled
         self.turns: dict[int, int] = {}
 
     def __call__(self, size: int) -> cl.Buffer:
-        if self.staggers and _LEAST_STAGGERED <= size <= self.pool.largest - _CACHE_WAY:
-            return self.export(self._staggered(size), self.queue)
-        return self.export(self.allocate(size), self.queue)
+        self._learn_queue()
+        fits = type(size) is int and 0 < size <= self.pool.largest - _CACHE_WAY
+        buffer: cl.Buffer | None = self.lender.lend_again(size) if fits else None
+        if buffer is None:
+            self.pool.prepare()
+            self.lender.take_back()
+            staggered = self.staggers and fits and size >= _LEAST_STAGGERED
+            buffer = self.lender.lend(self._staggered(size) if staggered else self.allocate(size))
+        return buffer
+
+    def _learn_queue(self) -> int:
+        """pyopencl passes only a size, and memory is reused in the order of the known queues."""
+        caller = PyEval_GetFrame()
+        if caller and cython.cast(object, caller).f_code is self.array_constructor:
+            queue = cython.cast(object, caller).f_locals.get("queue")
+            if queue is not self.known_queue and queue is not None:
+                self.add_queue(queue)
+                self.known_queue = queue
+        return 0
 
     def _staggered(self, size: int) -> MemoryRegion:
         """Start each block's array at another place in the slack of its size class.

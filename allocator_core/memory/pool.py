@@ -81,7 +81,7 @@ class Pool(BlockCache):
         self.pending: list[tuple[list[Event], list[Block]]] = []  # busy on other queues
         self.leaving: list[Slab] = []  # detached, but perhaps still busy
         self.imports: Any = None
-        self.front: Any = None  # keeps a few freed blocks for itself, until told to `flush`
+        self.front: dict[type, Any] = {}  # those who keep freed blocks until told to `flush`
         self.final_ticket = 0
         self.unseen_work = self.orphaned = False
         lifecycle.open_pools.add(self)
@@ -195,8 +195,8 @@ class Pool(BlockCache):
         return block
 
     def _flush_front(self) -> None:
-        if self.front is not None:
-            self.front.flush()
+        for keeper in list(self.front.values()):
+            keeper.flush()
 
     def _make_room(self, needed: int, size: int) -> int:
         """Choose the next slab's size, giving back idle slabs that it would make redundant."""
@@ -414,6 +414,7 @@ class Pool(BlockCache):
         """Bring the books up to date without waiting."""
         with self.timeline.lock:
             if not self.closed and not self.orphaned:
+                self._flush_front()
                 self._collect(False)
 
     def trim(self) -> None:
@@ -431,8 +432,8 @@ class Pool(BlockCache):
                 return
             for claim in list(self.claims):
                 call_unraisably(claim.end)
-            self._flush_front()
-            self.front = None
+            while self.front:
+                self.front.popitem()[1].close()
             if self.guards is not None:
                 self.guards.end()
                 self.guards = None

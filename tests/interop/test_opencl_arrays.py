@@ -1,4 +1,5 @@
 import contextlib
+import time
 
 import numpy as np
 import pyopencl as cl
@@ -8,7 +9,7 @@ from pyopencl.scan import InclusiveScanKernel
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 import allocator_core as ac
-from support import Ledger, held
+from support import Ledger, held, run_python
 
 
 @pytest.mark.parametrize("count", [1, 20_001])
@@ -46,10 +47,11 @@ def test_a_queued_loop_holds_no_more_than_pyopencls_pool(opencl):
     assert opencl.stats().peak_reserved_bytes <= pool.managed_bytes
 
 
-def test_memory_busy_on_a_named_queue_is_not_reused(open_backend):
+@pytest.mark.parametrize("named", [True, False])
+def test_memory_busy_on_the_arrays_own_queue_is_not_reused(open_backend, named):
     backend = open_backend("opencl")
     queue = cl.CommandQueue(backend.context)
-    allocator = ac.pyopencl_allocator(backend, queue)
+    allocator = ac.pyopencl_allocator(backend, queue if named else None)
     with held(queue):
         cl_array.empty(queue, 1000, np.uint8, allocator=allocator).fill(7)
         region = backend.allocate(1000)
@@ -58,6 +60,91 @@ def test_memory_busy_on_a_named_queue_is_not_reused(open_backend):
     queue.finish()
     with region.map("r") as array:
         assert (array == 1).all()
+
+
+def test_a_queue_that_joins_later_follows_the_earlier_owner(open_backend):
+    backend = open_backend("opencl")
+    allocator, other = ac.pyopencl_allocator(backend), cl.CommandQueue(backend.context)
+    with held(backend.queue):
+        cl_array.empty(backend.queue, 1000, np.uint8, allocator=allocator).fill(7)
+        heir = cl_array.empty(backend.queue, 1000, np.uint8, allocator=allocator)
+        backend.add_queue(other)
+        heir.with_queue(other).fill(1)
+        other.flush()
+        time.sleep(0.05)
+    backend.finish()
+    assert (heir.get() == 1).all()
+
+
+def test_queues_that_are_gone_are_forgotten(open_backend):
+    backend = open_backend("opencl")
+    allocator = ac.pyopencl_allocator(backend)
+    for _ in range(50):
+        cl_array.empty(cl.CommandQueue(backend.context), 9, np.uint8, allocator=allocator)
+        backend.trim()
+    assert len(backend._queues.foreign) < 10
+
+
+def test_a_map_outlives_its_array(opencl):
+    allocator = ac.pyopencl_allocator(opencl)
+    mapped = cl_array.to_device(opencl.queue, np.arange(999), allocator).map_to_host()
+    for _ in range(3):
+        cl_array.zeros(opencl.queue, 999, np.int64, allocator=allocator).finish()
+        opencl.trim()
+    assert opencl.stats().live_regions == 1
+    assert np.array_equal(mapped, np.arange(999))
+    del mapped
+    opencl.finish()
+    assert opencl.stats().live_regions == 0
+
+
+UNTIL_FREED = """
+        deadline = time.monotonic() + 10
+        while ledger.live and time.monotonic() < deadline:
+            time.sleep(0.001)
+        assert not ledger.live
+"""
+
+
+@pytest.mark.parametrize("ending", ["del x; backend.close()", "backend.close(); del x"])
+def test_a_map_outlives_the_backend(ending):
+    run_python(f"""
+        import time, pyopencl.array as cl_array
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger)
+        x = cl_array.to_device(backend.queue, np.arange(999), ac.pyopencl_allocator(backend))
+        mapped = x.map_to_host()
+        {ending}
+        assert ledger.live and np.array_equal(mapped, np.arange(999))
+        del mapped{UNTIL_FREED}
+    """)
+
+
+@pytest.mark.parametrize(
+    "ending", ["del x; backend.trim()", "del x; backend.close()", "backend.close(); del x"]
+)
+def test_a_command_on_an_unknown_queue_keeps_the_plugins_memory(ending):
+    run_python(f"""
+        import time, pyopencl as cl, pyopencl.array as cl_array
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger)
+        unknown = cl.CommandQueue(backend.context)
+        x = cl_array.empty(backend.queue, MIB, "u1", allocator=ac.pyopencl_allocator(backend))
+        with held(unknown):
+            x.with_queue(unknown).fill(7)
+            {ending}
+            assert ledger.live
+        unknown.finish(){UNTIL_FREED}
+    """)
+
+
+def test_exit_with_arrays_and_maps_still_held_is_quiet():
+    run_python("""
+        import pyopencl.array as cl_array
+        backend = ac.open_backend("opencl", Ledger())
+        x = cl_array.to_device(backend.queue, np.arange(MIB), ac.pyopencl_allocator(backend))
+        maps = x.map_to_host(), (x + 1).map_to_host()
+    """)
 
 
 def test_arrays_outlive_the_backend():

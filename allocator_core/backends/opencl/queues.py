@@ -115,8 +115,16 @@ class Queues(Timeline):
             earlier = self.published_event()
             if earlier is not None:
                 self._kept(cl.enqueue_barrier(queue, wait_for=[earlier]))
+            self._forget_dropped_queues()
             self.foreign.append(own_reference(queue))
             self.has_foreign_queues = True
+
+    def _forget_dropped_queues(self) -> None:
+        """Otherwise a program that keeps making queues would pay for each at every free."""
+        dropped = [queue for queue in self.foreign if queue.reference_count == 1]
+        for queue in dropped:
+            queue.finish()
+        self.foreign = [queue for queue in self.foreign if queue not in dropped]
 
     def enqueue_marker(self, wait_for: list[cl.Event]) -> cl.Event:
         # On an in-order queue, even a marker with a wait list follows all earlier commands.

@@ -1,0 +1,78 @@
+"""Keeps a plugin's memory from going back while the driver has users that we weren't told of."""
+
+import _thread
+import contextlib
+import ctypes
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from allocator_core.memory.unraisable import call_unraisably
+
+_PATIENCE_SECONDS = 0.01
+
+
+class RootGuard:
+    """Delays the release of a storage's memory until nothing else holds its root buffer.
+
+    That covers commands on unknown queues, which would otherwise run on memory that is gone.
+    """
+
+    def __init__(self, storage: Any) -> None:
+        self._root = type(storage._root).from_int_ptr(storage._root.int_ptr)
+        self._harmless_references = 1
+        self._release_memory = storage.memory.release
+        storage.memory.release = self._release_when_unused
+
+    @classmethod
+    def of(cls, storage: Any) -> "RootGuard":
+        if not hasattr(storage, "root_guard"):
+            storage.root_guard = cls(storage)
+        guard: RootGuard = storage.root_guard
+        return guard
+
+    @contextlib.contextmanager
+    def ignoring_one_view(self) -> Iterator[None]:
+        """For a buffer's finaliser, which runs just before the buffer lets go of its view."""
+        self._harmless_references += 1
+        try:
+            yield
+        finally:
+            self._harmless_references -= 1
+
+    def _is_unused(self) -> bool:
+        return bool(self._root.reference_count <= self._harmless_references)
+
+    def _release_when_unused(self) -> None:
+        # A driver may let go a moment after it has reported a command as finished.
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._is_unused():
+            if time.monotonic() > deadline:
+                call_when(self._is_unused, self._release)
+                return
+            time.sleep(0.0001)
+        self._release()
+
+    def _release(self) -> None:
+        release_memory = self._release_memory
+        del self._root, self._release_memory
+        release_memory()
+
+
+def call_when(condition: Callable[[], bool], action: Callable[[], object]) -> None:
+    """Poll on a thread. If the process ends first, whatever `action` refers to is never dropped."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(action))
+    if not sys.is_finalizing():
+        # `threading` takes locks that the interrupted code may hold. At exit no thread starts.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(_poll, (condition, action))
+
+
+def _poll(condition: Callable[[], bool], action: Callable[[], object]) -> None:
+    pause = 0.001
+    while not condition():
+        time.sleep(pause)
+        pause = min(2 * pause, 1)
+    call_unraisably(action)
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(action))
