@@ -75,6 +75,10 @@ class Receipt:
             return
         if not self.lender.closed:
             self.lender.returned.append(self.loan)
+            # `tracemalloc` is read with no call to the backend, and would show a leak.
+            untracker, block = self.lender.pool.untracker, self.loan.pin.block
+            if untracker is not None and block.holders == 1 and block in untracker.blocks:
+                untracker._untrack(block)
         elif _last_module.intact and not self.lender.pool.orphaned:
             self.loan.end_after_close(True)
 

@@ -10,6 +10,7 @@ from allocator_core.memory.mapping cimport make_pin
 from allocator_core.memory.pool cimport Pool
 
 cdef size_t _CACHED_BY_NUMPY, _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC, _LARGEST_SPARE
+cdef size_t _LARGEST_RESIZED
 cdef PyDataMemAllocator *_numpy
 
 cdef enum:
@@ -21,7 +22,7 @@ cdef struct Spare:
     PyObject *block
 
 cdef struct Shelf:
-    size_t count
+    size_t size, count
     Spare spares[_SHELF_DEPTH]
 
 @cython.final
@@ -32,6 +33,7 @@ cdef class Handler:
     cdef readonly BlockTable blocks
     cdef bint has_device, may_drop_pages
     cdef size_t largest_spare
+    cdef Py_ssize_t live_at_last_resize
     cdef Shelf[_SHELVES] shelves
     cdef Spare newest
     cdef object __weakref__

@@ -46,6 +46,7 @@ _CACHED_BY_NUMPY = 1024
 _MAPPED_BY_MALLOC = 128 << 10
 _ALWAYS_MAPPED_BY_MALLOC = 32 << 20
 _LARGEST_SPARE = 1 << 20
+_LARGEST_RESIZED = 16 << 10
 
 PyArray_ImportNumPyAPI()
 _numpy = cython.address(
@@ -78,6 +79,7 @@ class Handler:
         self.blocks = BlockTable()
         self.has_device = backend.name != "host"
         self.may_drop_pages = False
+        self.live_at_last_resize = 0
         # Full shelves then hold a small part of what the pool may cache.
         room = cython.cast(cython.size_t, self.pool.most_idle_bytes // (_SHELVES * _SHELF_DEPTH))
         self.largest_spare = min(_LARGEST_SPARE, room) if self.pool.pooled else 0
@@ -118,13 +120,19 @@ class Handler:
 
     def _resize(self, block: Block, size: int) -> bool:
         """Fit a spare to another size. The pool cuts off its tail if it comes to need that."""
-        if size > block.capacity:
+        if size > block.capacity or cython.cast(cython.size_t, size) > _LARGEST_RESIZED:
             return False
+        if block.capacity - size >= self.pool.unit:
+            # Arrays that pile up would each waste the rest of their block.
+            piling_up = self.pool.live_blocks > self.live_at_last_resize
+            self.live_at_last_resize = self.pool.live_blocks
+            if piling_up:
+                return False
+            if not block.oversized:
+                block.oversized = True
+                self.pool.oversized.append(block)
         self.pool.pinned_bytes += size - block.size
         block.size = size
-        if not block.oversized:
-            block.oversized = True
-            self.pool.oversized.append(block)
         return True
 
     def _count(self, size: int, blocks: int) -> None:
@@ -140,7 +148,7 @@ class Handler:
         if _size_of(spare.block) != size and not self._resize(
             cython.cast(Block, spare.block), size
         ):
-            # This makes room for a block that serves both sizes.
+            # The array that is asked for now takes its place when freed.
             self._give_back_top(shelf)
             return self._allocate_from_pool(size, zeroed)
         self._count(size, 1)
@@ -274,7 +282,10 @@ class Handler:
         held = _size_of(block)
         if held <= self.largest_spare and self._may_use_shelves():
             shelf = self._shelf_for(held)
-            if shelf.count < _SHELF_DEPTH:
+            if held > _LARGEST_RESIZED and shelf.size != held:
+                # Unless it recurs, a large size is better merged with its neighbours.
+                shelf.size = held
+            elif shelf.count < _SHELF_DEPTH:
                 shelf.spares[shelf.count].data = data
                 shelf.spares[shelf.count].block = block
                 shelf.count += 1

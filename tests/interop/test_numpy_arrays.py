@@ -398,3 +398,15 @@ def test_debug_mode_finds_an_overrun_of_an_array_and_nothing_else():
         ctypes.memset(array.ctypes.data + 100, 0, 8)
         with pytest.raises(ac.MemoryCorruptionError, match="test_numpy_arrays"):
             backend.finish()
+
+
+@pytest.mark.parametrize("size", [1 << 10, 1 << 17])
+def test_lasting_arrays_do_not_settle_in_larger_temporaries(open_backend, size):
+    backend, lasting = open_backend("host"), []
+    with ac.use_for_numpy(backend):
+        for _ in range(500):
+            np.empty(size, np.uint8)
+            lasting.append(np.empty(size // 2 + 1, np.uint8))
+    stats = backend.stats()
+    assert stats.live_bytes == 500 * (size // 2 + 1)
+    assert stats.peak_reserved_bytes < 1.6 * stats.peak_bytes

@@ -1,5 +1,6 @@
 import contextlib
 import time
+import tracemalloc
 
 import numpy as np
 import pyopencl as cl
@@ -96,6 +97,27 @@ def test_a_map_outlives_its_array(opencl):
     del mapped
     opencl.finish()
     assert opencl.stats().live_regions == 0
+
+
+def test_tracemalloc_follows_arrays_on_the_same_memory(open_backend):
+    backend = open_backend("opencl")
+    allocator = ac.pyopencl_allocator(backend)
+
+    def traced():
+        only_regions = tracemalloc.DomainFilter(True, ac.TRACEMALLOC_DOMAIN)
+        return [
+            each.size for each in tracemalloc.take_snapshot().filter_traces([only_regions]).traces
+        ]
+
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            buffer = allocator(1000)
+            assert traced() == [1000]
+            del buffer
+            assert traced() == []
+    finally:
+        tracemalloc.stop()
 
 
 UNTIL_FREED = """

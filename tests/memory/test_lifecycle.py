@@ -39,6 +39,31 @@ def test_exit_with_everything_still_held_is_quiet(allocator):
     """)
 
 
+@pytest.mark.parametrize(
+    "holding",
+    [
+        "held = [backend.allocate(99).map().array]",
+        "with ac.use_for_numpy(backend): held = np.ones(99)",
+        "import pyopencl.array; held = pyopencl.array.empty("
+        "backend.queue, 99, 'u1', allocator=ac.pyopencl_allocator(backend))",
+    ],
+)
+def test_memory_that_a_global_holds_is_freed_at_exit(tmp_path, holding):
+    (tmp_path / "loud.py").write_text(
+        "import os, support\n"
+        "class Loud(support.Ledger):\n"
+        "    def free(self, handle): os.write(1, b'freed')"
+    )
+    printed = run_python(f"""
+        import sys
+        sys.path.append({str(tmp_path)!r})
+        from loud import Loud
+        backend = ac.open_backend("opencl", Loud())
+        {holding}
+    """)
+    assert printed == "freed"
+
+
 @pytest.mark.parametrize("source", ["Malloc", "DmaBuf"])
 def test_parent_and_child_never_take_the_same_block(source):
     run_python(f"""
