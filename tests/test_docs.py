@@ -1,6 +1,7 @@
 """Every Python sample in the README and the manual runs, and every link leads somewhere."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -30,3 +31,8 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_matches_the_docstrings():
+    render = runpy.run_path(ROOT / "docs" / "make_api.py")["render"]
+    assert render() == (ROOT / "docs" / "api.md").read_text(), "run `make docs`"
