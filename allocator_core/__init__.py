@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from allocator_core.discovery import hookimpl
     from allocator_core.interop.numpy_arrays import use_for_numpy
     from allocator_core.interop.opencl_arrays import pyopencl_allocator
+    from allocator_core.memory.memfd import create_memfd
     from allocator_core.memory.observer import TRACEMALLOC_DOMAIN
     from allocator_core.memory.region import MemoryRegion
     from allocator_core.memory.storage import Memory, Storage
@@ -45,26 +46,27 @@ _ON_DEMAND: dict[str, str] = {
     "ContextControl": ".backends.opencl.context",
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
-    "Plan": ".tensors.planning",
     "Memory": ".memory.storage",
     "MemoryRegion": ".memory.region",
+    "Plan": ".tensors.planning",
     "Storage": ".memory.storage",
+    "TRACEMALLOC_DOMAIN": ".memory.observer",
     "Tensor": ".tensors.tensor",
     "TensorInfo": ".tensors.info",
     "Timeline": ".memory.timeline",
     "Trace": ".diagnostics.trace",
     "Tracer": ".diagnostics.tracer",
-    "TRACEMALLOC_DOMAIN": ".memory.observer",
+    "create_memfd": ".memory.memfd",
     "hookimpl": ".discovery",
     "list_plugins": ".registry",
     "load_allocator": ".registry",
     "load_trace": ".diagnostics.trace_file",
+    "open_backend": ".backends.opening",
     "plan_offsets": ".tensors.planning",
     "pyopencl_allocator": ".interop.opencl_arrays",
-    "use_for_numpy": ".interop.numpy_arrays",
-    "open_backend": ".backends.opening",
     "receive": ".sharing.transfer",
     "send": ".sharing.transfer",
+    "use_for_numpy": ".interop.numpy_arrays",
 }
 
 if not TYPE_CHECKING:
@@ -108,6 +110,7 @@ __all__ = [
     "Timeline",
     "Trace",
     "Tracer",
+    "create_memfd",
     "hookimpl",
     "list_plugins",
     "load_allocator",

@@ -1,7 +1,6 @@
 """Importing a camera's frame buffers again, and making a tensor."""
 
 import ctypes
-import fcntl
 import mmap
 import os
 from collections.abc import Iterator
@@ -22,17 +21,10 @@ MALLOC, DMA_BUF = ac.MemorySource.Malloc, ac.MemorySource.DmaBuf
 TOUCH = "kernel void touch(global uchar *frame) { frame[get_global_id(0) * 4096] += 1; }"
 
 
-def frame_buffer(size: int) -> int:
-    descriptor = os.memfd_create("frame", os.MFD_ALLOW_SEALING)
-    os.posix_fallocate(descriptor, 0, size)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    return descriptor
-
-
 def descriptor_rows(backend: ac.Backend, name: str) -> Iterator[Row]:
     tensor = backend.tensor(FRAMES[name], np.uint8, import_flags=DMA_BUF)
     size, context, queue = tensor.info.nbytes, backend.context, backend.queue
-    ring = [frame_buffer(size) for _ in range(RING)]
+    ring = [ac.create_memfd(size) for _ in range(RING)]
     touch = backend.kernel(TOUCH, "touch")
     raw_touch = cl.Kernel(cl.Program(context, TOUCH).build(), "touch")
     pages = (size // 4096,)

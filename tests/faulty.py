@@ -7,6 +7,7 @@ import threading
 import time
 
 import allocator_core as ac
+from allocator_core.memory import memfd
 
 
 class Sound(ac.ICustomAllocator):
@@ -57,7 +58,7 @@ class KeepsMemory(Sound):
 class KeepsDescriptors(Sound):
     def allocate(self, size, alignment):
         if size == 100:
-            os.memfd_create("forgotten")
+            memfd.empty_memfd()
         return super().allocate(size, alignment)
 
 
@@ -76,7 +77,7 @@ class AliasesItsPages(Sound):
     def allocate(self, size, alignment):
         memory = super().allocate(size, alignment)
         if size == 40_004:
-            page = os.memfd_create("page")
+            page = memfd.empty_memfd()
             os.ftruncate(page, mmap.PAGESIZE)
             start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
             for offset in (0, mmap.PAGESIZE):
@@ -100,7 +101,7 @@ class Hangs(Sound):
 
 class Descriptors(Sound):
     def allocate(self, size, alignment):
-        descriptor = os.memfd_create("sound")
+        descriptor = memfd.empty_memfd()
         os.ftruncate(descriptor, size)
         return descriptor
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import allocator_core as ac
+from allocator_core.memory import memfd
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -100,7 +101,7 @@ class Ledger(ac.ICustomAllocator):
         if self.source == ac.MemorySource.Malloc:
             handle = mmap.mmap(-1, size)
         else:
-            handle = os.memfd_create("ledger")
+            handle = memfd.empty_memfd()
             os.ftruncate(handle, size)
         self.live[id(handle)] = handle, size
         return handle
@@ -175,10 +176,10 @@ def placed(count, past_page=0):
 @contextlib.contextmanager
 def sealed_memfd(words, seals=0):
     """A descriptor that holds `words` and can't shrink."""
-    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+    descriptor = memfd.empty_memfd()
     try:
         os.write(descriptor, np.asarray(words, np.uint32).tobytes())
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | seals)
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_SHRINK | seals)
         yield descriptor
     finally:
         os.close(descriptor)

@@ -7,7 +7,7 @@ import stat
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
-from allocator_core.memory import host
+from allocator_core.memory import host, memfd
 from allocator_core.memory.storage import Memory
 from allocator_core.memory.upstream import is_exhaustion
 
@@ -54,10 +54,10 @@ def _descriptor_fault(descriptor: int, size: int) -> str | None:
                 "it is a file whose pages could be taken away while in use. "
                 "Read it into a region, or use a sealed memfd of ordinary pages"
             )
-        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if not fcntl.fcntl(descriptor, memfd.F_GET_SEALS) & memfd.SEAL_SHRINK:
             return (
                 "it isn't sealed, so whoever else holds it could shrink it while in use. "
-                "Make a memfd with os.MFD_ALLOW_SEALING and add fcntl.F_SEAL_SHRINK"
+                "Make it with allocator_core.create_memfd, or seal it with F_SEAL_SHRINK"
             )
     # Only now is the size known to last.
     if os.fstat(descriptor).st_size < size:

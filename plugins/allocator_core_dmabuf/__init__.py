@@ -7,7 +7,13 @@ import struct
 from collections.abc import Callable
 from pathlib import Path
 
-from allocator_core import BackendUnavailableError, ICustomAllocator, MemorySource, hookimpl
+from allocator_core import (
+    BackendUnavailableError,
+    ICustomAllocator,
+    MemorySource,
+    create_memfd,
+    hookimpl,
+)
 
 HEAPS = Path("/dev/dma_heap")
 UDMABUF = Path("/dev/udmabuf")
@@ -92,10 +98,8 @@ def _from_udmabuf(device: int, size: int) -> int:
         raise MemoryError(
             f"udmabuf makes buffers of at most {limit} MiB: use a dma-heap or raise {UDMABUF_LIMIT}"
         )
-    pages = os.memfd_create("udmabuf", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    pages = create_memfd(size)
     try:
-        os.ftruncate(pages, size)
-        fcntl.fcntl(pages, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         # Only with a mutable argument does `ioctl` return the result, here the descriptor.
         request = bytearray(UDMABUF_REQUEST.pack(pages, UDMABUF_FLAGS_CLOEXEC, 0, size))
         return int(fcntl.ioctl(device, UDMABUF_CREATE, request))

@@ -1,11 +1,9 @@
 """The `memfd` allocator: shared memory behind a descriptor that other processes can map."""
 
-import fcntl
-import mmap
 import os
 from collections.abc import Callable
 
-from allocator_core import ICustomAllocator, MemorySource, hookimpl
+from allocator_core import ICustomAllocator, MemorySource, create_memfd, hookimpl
 
 
 class MemfdAllocator(ICustomAllocator):
@@ -19,21 +17,9 @@ class MemfdAllocator(ICustomAllocator):
         if not isinstance(protected, bool):
             raise TypeError(f"protected must be True or False, not {protected!r}")
         self._source = MemorySource.DmaBufProtected if protected else MemorySource.DmaBuf
-        self._machine_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def allocate(self, size: int, alignment: int) -> int:
-        # The kernel wouldn't refuse: it would reserve pages until the OOM killer woke.
-        if size > self._machine_bytes:
-            raise MemoryError(f"{size} bytes is more than this machine's memory")
-        descriptor = os.memfd_create("allocator-core", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            os.posix_fallocate(descriptor, 0, size)
-            # No F_SEAL_SEAL: the owner may still seal it against writes before sharing it.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor
+        return create_memfd(size)
 
     def free(self, handle: int) -> None:
         os.close(handle)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
+from allocator_core.memory import memfd
 from support import (
     kernel,
     open_descriptors,
@@ -23,7 +24,6 @@ from support import (
 )
 
 Malloc, DmaBuf = ac.MemorySource.Malloc, ac.MemorySource.DmaBuf
-F_SEAL_FUTURE_WRITE = 16
 RAMP = np.arange(2048, dtype=np.uint32)
 
 
@@ -121,7 +121,7 @@ def read_only(request, backend):
         words[:] = RAMP
         words.setflags(write=False)
         return backend.import_memory(words if request.param == "array" else words.tobytes())
-    seals = {"sealed": fcntl.F_SEAL_WRITE, "future-sealed": F_SEAL_FUTURE_WRITE}
+    seals = {"sealed": memfd.SEAL_WRITE, "future-sealed": memfd.SEAL_FUTURE_WRITE}
     with sealed_memfd(RAMP, seals.get(request.param, 0)) as descriptor:
         if request.param == "pages":
             return backend.import_memory(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
@@ -160,7 +160,7 @@ def test_casting_const_away_harms_nothing():
             "kernel void cheat(global const uint *a) { ((global uint *)a)[get_global_id(0)] = 1; }",
             "cheat",
         )
-        with sealed_memfd([7] * 1024, fcntl.F_SEAL_WRITE) as descriptor:
+        with sealed_memfd([7] * 1024, memfd.SEAL_WRITE) as descriptor:
             pages = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
             pages = memoryview(pages).toreadonly()
             by_descriptor = backend.import_memory(descriptor, ac.MemorySource.DmaBuf)
@@ -179,7 +179,7 @@ def test_read_only_memfd_is_not_copied_and_follows_its_writer(open_backend, back
     backend = open_backend(backend_name, require_zero_copy=True)
     with sealed_memfd(RAMP) as descriptor, mmap.mmap(descriptor, 0) as pages:
         writable = backend.import_memory(descriptor, DmaBuf)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, F_SEAL_FUTURE_WRITE)
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_FUTURE_WRITE)
         region, out = backend.import_memory(descriptor, DmaBuf), backend.allocate(8192)
         assert (region.read_only, writable.read_only) == (True, False)
         for value in 1, 2:
@@ -256,7 +256,7 @@ def test_awkward_memory_is_refused_by_name(open_backend, backend_name, memory, o
 
 def test_awkward_descriptors_are_refused_by_name(backend, tmp_path):
     (tmp_path / "file").write_bytes(bytes(4096))
-    unsealed = os.memfd_create("unsealed", os.MFD_ALLOW_SEALING)
+    unsealed = memfd.empty_memfd()
     os.ftruncate(unsealed, 4096)
     with sealed_memfd([]) as empty, sealed_memfd(RAMP) as good:
         backend.import_memory(good, DmaBuf).free()
@@ -303,7 +303,7 @@ def test_trial_keeps_nothing(backend):
         before = open_descriptors()
         assert backend.can_import(descriptor, DmaBuf)
         assert open_descriptors() == before
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)  # fails if still mapped
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_WRITE)  # fails if still mapped
     memory.clear()
 
 

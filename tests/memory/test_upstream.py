@@ -1,7 +1,6 @@
 import errno
 import gc
 import mmap
-import os
 import sys
 import threading
 import time
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
+from allocator_core.memory import memfd
 from support import MIB, Ledger, open_descriptors, read, write
 
 Malloc, DmaBuf, Gralloc = ac.MemorySource.Malloc, ac.MemorySource.DmaBuf, ac.MemorySource.Gralloc
@@ -53,7 +53,7 @@ def assert_refused_and_given_back(backend, plugin, reason):
         (DmaBuf, lambda size: mmap.mmap(-1, size), "needs a file descriptor"),
         (DmaBuf, lambda size: -1, "needs a file descriptor"),
         (DmaBuf, lambda size: 987_654, "can't be mapped"),
-        (DmaBuf, lambda size: os.memfd_create("empty"), "of 0 bytes"),
+        (DmaBuf, lambda size: memfd.empty_memfd(), "of 0 bytes"),
     ],
 )
 def test_a_bad_handle_is_named_and_given_back(open_backend, backend_name, source, make, reason):

@@ -4,6 +4,7 @@ import os
 import pytest
 
 import allocator_core as ac
+from allocator_core.memory import memfd
 from installing import run_python
 
 SIZE = 100_001
@@ -31,7 +32,7 @@ def test_size_is_sealed(descriptor, size):
 
 
 def test_write_seal_can_still_be_added(descriptor):
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+    fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_WRITE)
     with pytest.raises(PermissionError):
         os.write(descriptor, b"x")
 

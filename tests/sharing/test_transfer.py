@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import allocator_core as ac
+from allocator_core.memory import memfd
 from sharing.peers import can_be_written, full_descriptor_table, peer
 from support import Ledger, held, kernel, open_descriptors, read, soon, write
 
@@ -29,6 +30,7 @@ INFOS = [
     ac.TensorInfo((1, 2, 2, 3), np.uint8, layout=ac.DataLayout.NHWC, scale=0.1, zero_point=3),
     ac.TensorInfo((2, 3), ac.DataType.QSymmS8, scale=[0.1, 0.2, 0.3], scale_axis=1),
 ]
+SEAL_SEAL = 1
 
 
 def passed(pair, item, backend, **options):
@@ -157,7 +159,7 @@ def test_read_only_holds_against_reopening(pair, host, open_backend, allocator):
 
 def test_read_only_is_refused_where_it_cannot_be_enforced(pair, host):
     region = host.allocate(64)
-    fcntl.fcntl(region.fileno(), fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
+    fcntl.fcntl(region.fileno(), memfd.F_ADD_SEALS, SEAL_SEAL)
     with pytest.raises(ac.SharingError, match="can't make this memory read-only"):
         ac.send(pair[0], region, read_only=True)
     with pytest.raises(TimeoutError):
@@ -270,11 +272,11 @@ def message(description=b"", size=64, kind=1, count=1, version=1):
     return header + description
 
 
-def deliver(data, seals=fcntl.F_SEAL_SHRINK, copies=1):
+def deliver(data, seals=memfd.SEAL_SHRINK, copies=1):
     left, right = socket.socketpair()
-    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+    descriptor = memfd.empty_memfd()
     os.ftruncate(descriptor, 64)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, seals)
     rights = array.array("i", [descriptor] * copies)
     left.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
     os.close(descriptor)

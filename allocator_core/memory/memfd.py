@@ -1,0 +1,53 @@
+"""Memfds and their seals.
+
+Python has both only if it was built against a recent C library, and conda's builds are not.
+"""
+
+import ctypes
+import fcntl
+import os
+
+from allocator_core.memory import machine
+
+F_ADD_SEALS, F_GET_SEALS = 1033, 1034
+SEAL_SHRINK, SEAL_GROW, SEAL_WRITE = 2, 4, 8
+# Unlike a read-only descriptor, this holds against whoever reopens /proc/self/fd/N. Mappings that
+# exist already stay writable.
+SEAL_FUTURE_WRITE = 16
+
+_CLOEXEC_AND_ALLOW_SEALING = 1 | 2
+_WORTH_CHECKING_BYTES = 16 << 20
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def create_memfd(size: int, contents: memoryview | None = None) -> int:
+    """A descriptor of `size` bytes of shared memory, for the caller to close.
+
+    Its pages are reserved and its size is sealed, so it can be imported and no access gets SIGBUS.
+    It holds zeros, or starts with the bytes of `contents`.
+    """
+    # The kernel wouldn't refuse: it would reserve pages until the OOM killer woke.
+    if size > _WORTH_CHECKING_BYTES and size > machine.available_memory():
+        raise MemoryError(f"{size} bytes is more than this machine's memory has available")
+    descriptor = empty_memfd()
+    try:
+        written = 0
+        # Writing spares the page faults and the zeroing that a mapping would cost.
+        while contents is not None and written < min(size, len(contents)):
+            written += os.write(descriptor, contents[written:size])
+        if written < size:
+            os.posix_fallocate(descriptor, 0, size)
+        # Further seals stay possible: the owner may forbid writing before it shares the memory.
+        fcntl.fcntl(descriptor, F_ADD_SEALS, SEAL_SHRINK | SEAL_GROW)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def empty_memfd() -> int:
+    descriptor: int = _libc.memfd_create(b"allocator-core", _CLOEXEC_AND_ALLOW_SEALING)
+    if descriptor < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return descriptor
