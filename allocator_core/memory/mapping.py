@@ -245,7 +245,10 @@ def make_pin(pool: Pool, block: Block, start: int, size: int) -> Pin:
 
 
 def make_array(pin: Pin, info: Any) -> NDArray[Any]:
-    return array_on(pin, pin.block.slab.address + pin.block.offset + pin.start, pin.size, info)
+    array = array_on(pin, pin.block.slab.address + pin.block.offset + pin.start, pin.size, info)
+    if not pin.writable:
+        make_read_only(array)
+    return array
 
 
 @cython.no_gc
