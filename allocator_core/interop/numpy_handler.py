@@ -1,4 +1,6 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# distutils: extra_compile_args = -fno-tree-slp-vectorize
+# One wide load of two fields that were stored apart would stall the processor.
 """NumPy's four allocation callbacks (NEP 49), served from a pool."""
 
 from __future__ import annotations
@@ -144,7 +146,7 @@ class Handler:
         shelf = self._shelf_for(size)
         if not shelf.count or not self._may_use_shelves():
             return self._allocate_from_pool(size, zeroed)
-        spare = shelf.spares[shelf.count - 1]
+        spare = cython.address(shelf.spares[shelf.count - 1])
         if _size_of(spare.block) != size and not self._resize(
             cython.cast(Block, spare.block), size
         ):
@@ -155,7 +157,8 @@ class Handler:
         if self.pool.live_bytes > self.pool.peak_bytes:
             self.pool.peak_bytes = self.pool.live_bytes
         shelf.count -= 1
-        self.newest = spare
+        self.newest.data = spare.data
+        self.newest.block = spare.block
         return memset(spare.data, 0, size) if zeroed else spare.data
 
     def _allocate_from_pool(self, size: int, zeroed: bool) -> Pointer:
