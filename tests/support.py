@@ -18,6 +18,7 @@ from allocator_core.memory import memfd
 
 KIB = 1 << 10
 MIB = 1 << 20
+SEAL_SEAL = 1
 
 # Every backend has the same two kernels on 32-bit words.
 KERNELS = {
@@ -103,6 +104,7 @@ class Ledger(ac.ICustomAllocator):
         else:
             handle = memfd.empty_memfd()
             os.ftruncate(handle, size)
+            fcntl.fcntl(handle, memfd.F_ADD_SEALS, SEAL_SEAL)  # as a memfd is by default
         self.live[id(handle)] = handle, size
         return handle
 

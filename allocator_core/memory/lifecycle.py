@@ -36,13 +36,11 @@ vars(last_module)["intact"] = True
 
 def release_from_finaliser(pool: _Pool) -> None:
     """Give back a closed pool's memory, leaving any long wait for the device to a thread."""
-    if sys.is_finalizing():
-        pool.release_unpinned(False)
-        return
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not pool.release_unpinned(False) and pool not in _in_background:
         if time.monotonic() > deadline:
             release_in_background(pool)
+            return
         time.sleep(0.0001)
 
 

@@ -46,10 +46,15 @@ class _Turnstile:
                 "calls. A plugin can't allocate from a backend that it serves."
             )
         try:
-            with self._lock:
-                self._free_now()
-                return self.allocator.allocate(size, alignment)
+            # Since Python 3.14, Ctrl-C can come between a `with`'s entry and its block.
+            self._lock.acquire()
+            self._free_now()
+            return self.allocator.allocate(size, alignment)
         finally:
+            try:  # noqa: SIM105, as below
+                self._lock.release()
+            except RuntimeError:
+                pass
             self._free_queued()
 
     def free(self, handle: Handle) -> None:

@@ -83,6 +83,9 @@ def test_queues_that_are_gone_are_forgotten(open_backend):
     for _ in range(50):
         cl_array.empty(cl.CommandQueue(backend.context), 9, np.uint8, allocator=allocator)
         backend.trim()
+    # The driver lets go of a queue a moment after its last command has ended.
+    time.sleep(0.2)
+    backend.add_queue(cl.CommandQueue(backend.context))
     assert len(backend._queues.foreign) < 10
 
 

@@ -8,6 +8,7 @@ import resource
 import subprocess
 import sys
 import textwrap
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,11 @@ def doubled(tensor):
 
 
 def allow_no_more_descriptors():
+    # A pool's worker formats each failure, and Python opens modules for that at first use.
+    try:
+        raise OSError
+    except OSError:
+        traceback.format_exc()
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
 
 

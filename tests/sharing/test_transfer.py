@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import allocator_core as ac
 from allocator_core.memory import memfd
 from sharing.peers import can_be_written, full_descriptor_table, peer
-from support import Ledger, held, kernel, open_descriptors, read, soon, write
+from support import SEAL_SEAL, Ledger, held, kernel, open_descriptors, read, soon, write
 
 INFOS = [
     ac.TensorInfo((), np.float64),
@@ -30,7 +30,6 @@ INFOS = [
     ac.TensorInfo((1, 2, 2, 3), np.uint8, layout=ac.DataLayout.NHWC, scale=0.1, zero_point=3),
     ac.TensorInfo((2, 3), ac.DataType.QSymmS8, scale=[0.1, 0.2, 0.3], scale_axis=1),
 ]
-SEAL_SEAL = 1
 
 
 def passed(pair, item, backend, **options):

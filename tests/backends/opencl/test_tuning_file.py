@@ -42,7 +42,7 @@ def test_an_empty_file_has_no_entries(file):
     [
         (document(ENTRY)[:-9], "line"),
         ("[]", "an object with version, entries"),
-        ("[" * 100_000, "recursion"),
+        ("[" * 100_000, "recursion|overflow"),
         (document(version=2), "version is 2"),
         ('{"version": 1, "entries": {}}', "must be a list"),
         ('{"version": 1, "Entries": []}', "'entries' is missing and 'Entries' is unknown"),
