@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 
-from allocator_core.diagnostics.files import PathLike, encodable, replacing
 from allocator_core.diagnostics.trace import Trace
+from allocator_core.files import PathLike, encodable, replacing
 from allocator_core.tensors.lifetime_csv import write_lifetimes
 from allocator_core.tensors.planning import MAX_BLOCKS
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from allocator_core.diagnostics import plots
-from allocator_core.diagnostics.files import PathLike, encodable, replacing
 from allocator_core.diagnostics.trace import Trace, Usage
 from allocator_core.errors import format_bytes
+from allocator_core.files import PathLike, encodable, replacing
 from allocator_core.memory.call_site import Site
 
 _MOST_ROWS = 20

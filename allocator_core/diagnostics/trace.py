@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator_core.diagnostics.files import PathLike
+from allocator_core.files import PathLike
 from allocator_core.memory.call_site import Site
 
 Rows: TypeAlias = NDArray[Any]

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from allocator_core.diagnostics.files import PathLike, replacing
 from allocator_core.diagnostics.trace import COLUMNS, MOST_SITES, Rows, Trace, row_type
+from allocator_core.files import PathLike, replacing
 from allocator_core.memory.call_site import Site
 
 _VERSION = 1

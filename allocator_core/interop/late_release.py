@@ -1,14 +1,13 @@
 """Keeps a plugin's memory from going back while the driver has users that we weren't told of."""
 
-import _thread
 import contextlib
-import ctypes
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from allocator_core.memory.unraisable import call_unraisably
+from allocator_core.memory.polling import call_when
+
+__all__ = ["RootGuard", "call_when"]
 
 _PATIENCE_SECONDS = 0.01
 
@@ -58,21 +57,3 @@ class RootGuard:
         release_memory = self._release_memory
         del self._root, self._release_memory
         release_memory()
-
-
-def call_when(condition: Callable[[], bool], action: Callable[[], object]) -> None:
-    """Poll on a thread. If the process ends first, whatever `action` refers to is never dropped."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(action))
-    if not sys.is_finalizing():
-        # `threading` takes locks that the interrupted code may hold. At exit no thread starts.
-        with contextlib.suppress(RuntimeError):
-            _thread.start_new_thread(_poll, (condition, action))
-
-
-def _poll(condition: Callable[[], bool], action: Callable[[], object]) -> None:
-    pause = 0.001
-    while not condition():
-        time.sleep(pause)
-        pause = min(2 * pause, 1)
-    call_unraisably(action)
-    ctypes.pythonapi.Py_DecRef(ctypes.py_object(action))

@@ -4,11 +4,9 @@ In any other order, NVIDIA's driver crashes on sub-buffers that overlap, as thos
 successive owners do.
 """
 
-import _thread
-import ctypes
-import time
-
 import pyopencl as cl
+
+from allocator_core.memory.polling import call_when
 
 
 def matters(device: cl.Device) -> bool:
@@ -23,22 +21,10 @@ def release(buffers: list[cl.Buffer], device: cl.Device) -> None:
     elif not _release_unheld(buffers):
         # An export lets go of its memory a moment before its own reference to the view. If the
         # process ends first, the rest must never be released.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffers))
-        try:
-            _thread.start_new_thread(_release_when_unheld, (buffers,))
-        except RuntimeError:  # The interpreter is exiting.
-            return
+        call_when(lambda: _release_unheld(buffers), buffers.clear)
 
 
 def _release_unheld(buffers: list[cl.Buffer]) -> bool:
     while len(buffers) == 1 or (buffers and buffers[-1].reference_count == 1):
         buffers.pop()
     return not buffers
-
-
-def _release_when_unheld(buffers: list[cl.Buffer]) -> None:
-    pause = 0.001
-    while not _release_unheld(buffers):
-        time.sleep(pause)
-        pause = min(2 * pause, 1)
-    ctypes.pythonapi.Py_DecRef(ctypes.py_object(buffers))

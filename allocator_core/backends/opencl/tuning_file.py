@@ -2,14 +2,13 @@
 
 import fcntl
 import json
-import os
-import shutil
 import stat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.errors import AllocatorError, format_bytes
+from allocator_core.files import replacing
 
 LEVELS = ("none", "rapid", "normal", "exhaustive")
 _VERSION = 1
@@ -61,7 +60,6 @@ def read(path: Path) -> dict[Launch, Choice]:
 
 def add(path: Path, launch: Launch, choice: Choice) -> None:
     """Add one entry to whatever the file holds by now."""
-    draft = path.with_name(f".{path.name}.new")
     # The file itself is replaced, so a lock on it would not hold.
     with path.with_name(f".{path.name}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -74,15 +72,9 @@ def add(path: Path, launch: Launch, choice: Choice) -> None:
                 raise AllocatorError(
                     f"the tuning file {str(path)!r} is full, at {format_bytes(_MOST_BYTES)}."
                 )
-            with draft.open("wb") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, draft)
-            draft.replace(path)
+            with replacing(path, even_read_only=True) as draft:
+                draft.write_bytes(text)
         finally:
-            draft.unlink(missing_ok=True)
             # Closing wouldn't unlock it while a forked child has the descriptor.
             fcntl.flock(lock, fcntl.LOCK_UN)
 

@@ -146,6 +146,7 @@ def test_a_write_keeps_the_files_permissions(file):
 
 def test_two_processes_lose_none_of_each_others_entries(file):
     program = f"""
+        import os
         from allocator_core.backends.opencl.tuning_file import *
         path = Path({str(file)!r})
         path.with_name(f"ready{{os.getpid()}}").touch()
