@@ -39,9 +39,11 @@ class Stats(NamedTuple):
     live_bytes: int
     """In regions, as requested, with freed ones that an array or an export still holds."""
     peak_bytes: int
+    """The most that `live_bytes` has been."""
     reserved_bytes: int
     """Held from the plugin, in use or cached."""
     peak_reserved_bytes: int
+    """The most that `reserved_bytes` has been."""
     live_regions: int
     """A region and its subregions count as one."""
     upstream_allocations: int
@@ -58,9 +60,11 @@ class Backend(RegionSource):
     """
 
     name: ClassVar[str]
+    """Which backend this is, such as `"opencl"`."""
     sources: ClassVar[MemorySource]
     """The kinds of handle that `wrap` takes."""
     default_allocator: ClassVar[str] = "aligned_malloc"
+    """The allocator that is loaded when the caller names none."""
     alignment = 64
     """What every region is aligned to: a power of two, at most a page."""
     view_alignment = 1
@@ -90,9 +94,12 @@ class Backend(RegionSource):
         cache_limit = None if cache_limit is None else byte_count(cache_limit, "cache_limit")
         allocator = self.default_allocator if allocator is None else allocator
         self.allocator_name = allocator if isinstance(allocator, str) else type(allocator).__name__
+        """The name that the allocator was loaded by, or else that of its class."""
         self.allocator = _resolve(allocator, allocator_options, allocator_context)
+        """The `ICustomAllocator` in use."""
         plugin = upstream.Upstream(self.allocator, self.allocator_name)
         self.protected_mode = bool(protected_mode)
+        """Whether everything that it allocates is protected."""
         if self.protected_mode != (plugin.source == MemorySource.DmaBufProtected):
             raise BackendUnavailableError(
                 "protected_mode=True and a DmaBufProtected allocator go together, but "
@@ -188,6 +195,7 @@ class Backend(RegionSource):
         raise NotImplementedError(f"the {self.name} backend runs no kernels")
 
     def stats(self) -> Stats:
+        """The figures as they are now. It also works after `close`."""
         pool = self._pool
         pool.catch_up()
         return Stats(

@@ -38,6 +38,8 @@ class Usage(NamedTuple):
 
 
 class LiveRegion(NamedTuple):
+    """A region that was not freed."""
+
     site: Site
     size: int
     time: float
@@ -45,6 +47,8 @@ class LiveRegion(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """One copy that counts in `copied_bytes`, at `time` seconds since tracing began."""
+
     site: Site
     size: int
     time: float
@@ -52,6 +56,8 @@ class Copy(NamedTuple):
 
 
 class CopyTotal(NamedTuple):
+    """The copies of one call site and cause."""
+
     site: Site
     copies: int
     bytes: int
@@ -63,10 +69,15 @@ class Trace:
     """What `Tracer.snapshot` and `load_trace` return. Lists by size have the largest first."""
 
     backend: str
+    """The backend's name."""
     allocator: str
+    """The allocator's name."""
     history: int
+    """The most regions, and the most copies, that were kept one by one."""
     duration_ns: int
+    """How long tracing lasted, in nanoseconds."""
     peak_ns: int
+    """When the peak came, in nanoseconds since tracing began."""
     sites: list[Site]
     causes: list[str]
     tables: dict[str, Rows]

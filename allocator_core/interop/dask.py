@@ -19,6 +19,7 @@ class AllocatorPlugin(WorkerPlugin):
 
     name = "allocator-core"
     backend: Backend | None = None
+    """On a worker, the open backend."""
 
     def __init__(self, allocator: str | None = None, backend: str = "host", **options: Any) -> None:
         self._open = functools.partial(open_backend, backend, allocator, **options)

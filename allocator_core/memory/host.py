@@ -60,7 +60,7 @@ class HostMemory:
         self._commands_turn = 0
 
     def array(self, offset: int, size: int) -> NDArray[np.uint8]:
-        """A view for the framework's and backends' own use. It keeps nothing alive."""
+        """A range as an array of bytes, for a backend's own use. It keeps nothing alive."""
         layout = {"data": (self.address + offset, False), "shape": (size,), "typestr": "|u1"}
         return np.asarray(SimpleNamespace(__array_interface__=layout))
 

@@ -42,6 +42,7 @@ class MemoryRegion:
 
     if TYPE_CHECKING:
         size: int
+        """In bytes, as requested."""
         block: Any  # None once freed
         pool: Pool
         start: int

@@ -17,6 +17,7 @@ class Memory:
 
     source: MemorySource
     handle: Handle
+    """What the plugin returned, or the caller imported."""
     size: int
     host: HostMemory
     """The memory itself, or staging memory of ours where the handle belongs to a device."""
@@ -26,6 +27,7 @@ class Memory:
 
     @property
     def protected(self) -> bool:
+        """Whether the host may never see it."""
         return self.source == MemorySource.DmaBufProtected
 
     def release(self) -> None:
@@ -43,11 +45,13 @@ class Storage:
     """
 
     zero_copy = True
+    """Whether the device works on `memory.host` itself."""
     native = False
     """The driver imported the memory itself, and `acquire` and `hand_back` bracket its use."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
+        """The `Memory` that it wraps."""
         self.outlives_memory = not self.zero_copy
         """Whether this may sit unused while its host memory is freed and other takes its place."""
         self._views: dict[tuple[int, int], Any] = {}
@@ -57,9 +61,11 @@ class Storage:
         return self.memory.host.array(offset, size)
 
     def map(self, offset: int, size: int, mode: str, after: Event | None) -> Event | None:
+        """Make a range ready for the host, in a mode of `MemoryRegion.map`."""
         return None
 
     def unmap(self, offset: int, size: int, mode: str) -> Event | None:
+        """Give a mapped range back to the device."""
         return None
 
     def download(self, offset: int, size: int, after: Event | None) -> Event | None:

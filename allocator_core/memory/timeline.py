@@ -29,6 +29,7 @@ class Timeline:
     """
 
     survives_fork = True
+    """If false, the backend raises in a forked child."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

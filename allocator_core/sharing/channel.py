@@ -32,6 +32,7 @@ class Channel:
 
     def __init__(self, name: str, backend: Backend, info: TensorInfo, slots: Slots) -> None:
         self.name = name
+        """The name that readers open."""
         self.info = info
         """What every frame is."""
         self._backend: Backend | None = backend

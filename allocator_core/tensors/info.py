@@ -23,7 +23,7 @@ class TensorInfo:
     `dtype` is a `DataType` or any plain NumPy type. `layout` names the axes and moves nothing.
     `strides` are in bytes. `padding` is `((top, bottom), (left, right))`, in elements, around the
     two innermost axes. A `scale` makes the tensor quantised; give one for each index of
-    `scale_axis` to quantise per axis.
+    `scale_axis` to quantise per axis. Each argument is also an attribute.
     """
 
     shape: Extents

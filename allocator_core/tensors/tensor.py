@@ -38,6 +38,7 @@ class Tensor:
         if info.nbytes > region.size:
             raise ValueError(f"{info} needs {info.nbytes} bytes, and the region has {region.size}")
         self.info = info
+        """Its `TensorInfo`."""
         self._region: MemoryRegion | None = region
         self._backend = region._backend
         self._flags = _EVERY_SOURCE
@@ -54,6 +55,7 @@ class Tensor:
 
     @property
     def region(self) -> MemoryRegion:
+        """The memory under it. Raises `MappingError` while it has yet to import any."""
         region = self._region
         if region is None:
             raise MappingError("this tensor has no memory yet. Give it some with import_memory().")
@@ -61,10 +63,12 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The elements along each axis."""
         return self.info.shape
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
+        """The NumPy type of the stored elements."""
         return self.info.dtype
 
     def map(self, mode: str = "rw", blocking: bool = True) -> Mapping:
@@ -72,6 +76,7 @@ class Tensor:
         return (self._region or self.region)._map(mode, blocking, self.info)
 
     def unmap(self) -> None:
+        """End host access. Does nothing if the tensor isn't mapped."""
         if self._region is not None:
             self._region.unmap()
 

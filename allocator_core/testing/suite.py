@@ -18,6 +18,7 @@ class AllocatorConformance:
     allocator: ClassVar[str | Callable[..., ICustomAllocator]]
     """An installed name, or a class or factory that another process can import."""
     allocator_options: ClassVar[Mapping[str, object]] = MappingProxyType({})
+    """Keywords for the allocator's factory."""
     timeout: ClassVar[float] = DEFAULT_TIMEOUT
     """The seconds that one rule may take."""
 

@@ -50,7 +50,7 @@ class GLBuffer:
 
     @property
     def name(self) -> int:
-        """Raises while a context is current in which it would name another buffer."""
+        """The buffer's name. Raises while a context is current in which it names another."""
         self._context.refuse_unrelated_context()
         return self._name
 
@@ -74,6 +74,7 @@ class GLESBackend(Backend):
     ) -> None:
         self._context = context = Context(bool(share_context))
         self.renderer = context.renderer
+        """The driver's name for the device."""
         self.view_alignment = max(context.offset_alignment, WORD)
         self.alignment = max(self.view_alignment, Backend.alignment)
         self._buffers = GLBuffers(context)

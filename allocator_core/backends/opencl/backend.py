@@ -79,7 +79,9 @@ class OpenCLBackend(Backend):
         self._queues, self._programs = self._runtime.queues, self._runtime.programs
         self._queues.main_is_private = queue is None
         self.context = self._control.context
+        """The `pyopencl.Context` of every buffer and queue."""
         self.device = self._control.device
+        """The `pyopencl.Device` that was chosen."""
         self.view_alignment = self.device.mem_base_addr_align // 8
         self.alignment = max(self.view_alignment, Backend.alignment)
         self.largest_allocation = self.device.max_mem_alloc_size

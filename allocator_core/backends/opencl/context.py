@@ -48,6 +48,7 @@ class ContextControl:
         if queue is not None:
             _check_queue(queue, device, profiling)
         self.device = choose_device(device if queue is None else queue.device)
+        """The `pyopencl.Device` that was chosen."""
         self._given_queue = queue
         self._profiling = profiling
         self._tuner = Tuner(self.device, tuning, tuning_file)
@@ -56,6 +57,7 @@ class ContextControl:
 
     @property
     def loaded(self) -> bool:
+        """Whether there is a context and a queue now."""
         return self._runtime is not None
 
     @property
@@ -67,6 +69,7 @@ class ContextControl:
 
     @property
     def context(self) -> cl.Context:
+        """The `pyopencl.Context`. Raises `BackendUnavailableError` while unloaded."""
         return self.runtime.queues.context
 
     @property

@@ -19,6 +19,7 @@ class Timing(NamedTuple):
     start: float
     """In seconds on the device's clock, so only differences mean anything."""
     seconds: float
+    """How long it ran."""
 
 
 class Profiler:
