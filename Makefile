@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo test test-dmabuf lint docs bench clean
+.PHONY: install driver demo test test-dmabuf test-asan test-oclgrind lint docs bench clean
 
 COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
 
@@ -32,6 +32,23 @@ test: driver
 # ARGS go to pytest, in a QEMU guest: make test-dmabuf ARGS="-k udmabuf -x"
 test-dmabuf: driver
 	$(BIN)/python tests/dmabuf/guest.py $(ARGS)
+
+# A build of its own, without Cython's freelists, which would hide a use after free.
+# PYTHONSAFEPATH keeps subprocesses from importing the normal build. Left out are the tests that
+# measure or cap memory, of which the sanitizer takes a great deal.
+test-asan: driver
+	CFLAGS="-O1 -fsanitize=address -DCYTHON_USE_FREELISTS=0" \
+		$(BIN)/python setup.py --quiet build --build-base build/asan --build-lib build/asan/lib
+	PYTHONPATH="$(CURDIR)/build/asan/lib" PYTHONSAFEPATH=1 PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest --capture=sys -m "not slow" \
+		-k "not (stay_flat or greedy_misses)" $(ARGS)
+
+# tests/oclgrind.py turns reports into failures, and says which tests can't run there.
+test-oclgrind: install
+	oclgrind --data-races $(BIN)/pytest -p oclgrind -k opencl \
+		tests/backends tests/memory/test_region.py tests/tensors $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

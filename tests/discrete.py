@@ -54,8 +54,9 @@ def _late(enqueue, delay):
         return enqueue(queue, buffer, host, offset, [*(wait_for or ()), gate], is_blocking)
 
     def choose(queue, *arguments):
-        # A real one is late by itself.
-        is_cpu = queue.device.type & cl.device_type.CPU
+        # A real one is late by itself. Oclgrind, which claims every type, can't hold work back.
+        kind = queue.device.type
+        is_cpu = kind & cl.device_type.CPU and not kind & cl.device_type.GPU
         return (enqueue_late if is_cpu else enqueue)(queue, *arguments)
 
     return choose

@@ -1,0 +1,60 @@
+"""The pytest plugin of `make test-oclgrind`: a report of the simulator fails its test."""
+
+import os
+import re
+
+import pytest
+
+HOLDS_WORK = "holds work back, and Oclgrind runs it in the thread that flushes"
+NEEDS_POCL = "hides, installs or forks PoCL, whose place Oclgrind takes"
+# By a part of the test's id. Tests that call `support.held` are skipped when they do.
+SKIPPED = {
+    "test_failed_commands.py": HOLDS_WORK,
+    "test_the_stand_in_shows_a_faulty_transfer[not waited for": HOLDS_WORK,
+    "test_the_streaming_example": "has too many work-items to simulate",
+    "test_driver.py": NEEDS_POCL,
+    "test_no_driver_names_the_command": NEEDS_POCL,
+    "where_there_is_no_opencl": NEEDS_POCL,
+    "test_child_forked_after_plain_pyopencl": NEEDS_POCL,
+}
+# These make the driver refuse a call on purpose. Any other report still fails them.
+REFUSED_ON_PURPOSE = {
+    "test_a_bad_launch_changes_nothing": "clEnqueueNDRangeKernel",
+    "test_failed_launch_releases_what_it_acquired": "clEnqueueNDRangeKernel",
+    "test_a_failed_build_gives_the_log": "clBuildProgram",
+    "test_a_global_variable_sees_one_run": "clBuildProgram",
+    "test_a_refusal_to_pin_only_slows_transfers": "clCreateBuffer",
+}
+REFUSAL = r"Oclgrind - OpenCL runtime error detected\n\tFunction: {}\n(\t.*\n)+"
+# pyopencl asks every device for NVIDIA's properties, and the compiler counts its messages aloud.
+HARMLESS = [REFUSAL.format("clGetDeviceInfo"), r"\d+ (error|warning).* generated\."]
+
+
+def pytest_configure():
+    # Not through `os.environ`: the programs of `run_python` may print nothing, harmless or not.
+    os.putenv("OCLGRIND_CHECK_API", "1")
+
+
+def pytest_itemcollected(item):
+    for part, reason in SKIPPED.items():
+        if part in item.nodeid:
+            item.add_marker(pytest.mark.skip(reason))
+
+
+@pytest.fixture(autouse=True)
+def _skip_held_work(request, monkeypatch):
+    if hasattr(request.module, "held"):
+        monkeypatch.setattr(request.module, "held", lambda _: pytest.skip(HOLDS_WORK))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Oclgrind carries on after an error, and only writes it to standard error."""
+    report = yield
+    written = dict(report.sections).get(f"Captured stderr {call.when}", "")
+    refused = REFUSED_ON_PURPOSE.get(item.originalname)
+    expected = [*HARMLESS, REFUSAL.format(refused)] if refused else HARMLESS
+    written = re.sub("|".join(expected), "", written).strip()
+    if written and not report.failed:
+        report.outcome, report.longrepr = "failed", f"Oclgrind reported:\n{written}"
+    return report
