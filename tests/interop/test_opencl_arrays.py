@@ -148,6 +148,7 @@ def test_a_map_outlives_the_backend(ending):
 @pytest.mark.parametrize(
     "ending", ["del x; backend.trim()", "del x; backend.close()", "backend.close(); del x"]
 )
+@pytest.mark.unified_memory
 def test_a_command_on_an_unknown_queue_keeps_the_plugins_memory(ending):
     run_python(f"""
         import time, pyopencl as cl, pyopencl.array as cl_array
@@ -165,7 +166,8 @@ def test_a_command_on_an_unknown_queue_keeps_the_plugins_memory(ending):
 
 def test_exit_with_arrays_and_maps_still_held_is_quiet():
     run_python("""
-        import pyopencl.array as cl_array
+        import warnings, pyopencl as cl, pyopencl.array as cl_array
+        warnings.simplefilter("ignore", cl.CompilerWarning)
         backend = ac.open_backend("opencl", Ledger())
         x = cl_array.to_device(backend.queue, np.arange(MIB), ac.pyopencl_allocator(backend))
         maps = x.map_to_host(), (x + 1).map_to_host()

@@ -353,6 +353,7 @@ def test_backends_own_cl_buffer_is_its_region(opencl):
 
 @pytest.mark.parametrize("use", ["map", "launch"])
 @pytest.mark.parametrize("own_queue", [False, True])
+@pytest.mark.unified_memory
 def test_overlapping_import_waits_for_the_owners_commands(open_backend, use, own_queue):
     import pyopencl as cl
 

@@ -137,6 +137,7 @@ def test_ctrl_c_at_any_point_leaves_the_backend_whole(setup, pool):
             read(region)
             region.free()
             backend.trim()
+        work()  # pyopencl's first use takes locks that it doesn't guard from Ctrl-C.
         for step in itertools.count():
             if not interrupted(step, ctrl_c, work):
                 break
@@ -169,4 +170,37 @@ def test_a_transfer_interrupted_after_it_was_enqueued_keeps_its_memory(transfer)
             assert backend.stats().reserved_bytes == MIB
         backend.finish()
         assert backend.stats().reserved_bytes == 0
+    """)
+
+
+def test_ctrl_c_at_any_point_keeps_views_going_newest_first():
+    run("""
+        from allocator_core.backends.opencl import release_order, storage
+        sys.unraisablehook = lambda failure: None
+        release_order.matters = lambda device: True
+        backend = ac.open_backend("opencl", "cl_mem", pool=False)
+        fill, made, real = kernel(backend, "fill"), [], storage.BufferStorage.make_view
+        class Tag:
+            def __init__(self, order, number):
+                self.order, self.number = order, number
+            def __del__(self):
+                self.order.append(self.number)
+        def tagged(self, offset, size):
+            view = real(self, offset, size)
+            view.tag = Tag(made[-1], size)
+            return view
+        storage.BufferStorage.make_view = tagged
+        for step in itertools.count():
+            made.append([])
+            region = backend.allocate(4096)
+            for size in (1024, 2048, 4096):
+                fill(1, region.subregion(0, size), 1)
+                read(region.subregion(0, size))
+            backend.finish()
+            if not interrupted(step, ctrl_c, region.free):
+                break
+            del region
+            backend.trim()
+        assert step > 10
+        assert [order for order in made if order != sorted(order, reverse=True)] == []
     """)

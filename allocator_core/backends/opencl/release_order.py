@@ -4,6 +4,9 @@ In any other order, NVIDIA's driver crashes on sub-buffers that overlap, as thos
 successive owners do.
 """
 
+import sys
+from typing import Any
+
 import pyopencl as cl
 
 from allocator_core.memory.polling import call_when
@@ -25,6 +28,11 @@ def release(buffers: list[cl.Buffer], device: cl.Device) -> None:
 
 
 def _release_unheld(buffers: list[cl.Buffer]) -> bool:
-    while len(buffers) == 1 or (buffers and buffers[-1].reference_count == 1):
+    while len(buffers) == 1 or (buffers and is_unheld(buffers, -1)):
         buffers.pop()
     return not buffers
+
+
+def is_unheld(container: Any, key: object) -> bool:
+    """Whether dropping `container[key]` releases the view: no export, map or traceback has it."""
+    return sys.getrefcount(container[key]) == 2 and container[key].reference_count == 1

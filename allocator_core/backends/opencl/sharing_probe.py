@@ -1,13 +1,14 @@
 """Finds out whether a device works on host memory in place. `USE_HOST_PTR` doesn't promise it."""
 
 import enum
+import mmap
 
 import numpy as np
 import pyopencl as cl
 
 from allocator_core.backends.opencl.programs import Programs
 from allocator_core.backends.opencl.queues import Queues
-from allocator_core.memory.host import PAGE, map_anonymous
+from allocator_core.memory.host import PAGE
 
 _SOURCE = """
 kernel void probe(global ulong *words) {
@@ -46,9 +47,10 @@ class SharingProbe:
     def _try(self, alignment: int, whole_lines: bool) -> Sharing:
         queue = self._queues.ready
         kernel = cl.Kernel(self._programs.build(_SOURCE), "probe")
-        scratch = map_anonymous(2 * PAGE)
+        # The buffer keeps this mapped for as long as the driver knows it, whatever is raised.
+        scratch = np.frombuffer(mmap.mmap(-1, 2 * PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
         try:
-            memory = scratch.array(alignment % PAGE, PAGE if whole_lines else PAGE - 8)
+            memory = scratch[alignment % PAGE :][: PAGE if whole_lines else PAGE - 8]
             words = memory.view(np.uint64)
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
             buffer = cl.Buffer(self._queues.context, flags, hostbuf=memory)
@@ -60,10 +62,8 @@ class SharingProbe:
                 cl.enqueue_nd_range_kernel(queue, kernel, (1,), None).wait()
                 shared = shared and words[1] == value + 1
             same_address = words[2] == memory.ctypes.data
-            buffer.release()
         finally:
             queue.finish()
-            scratch.close()
         if not shared:
             return Sharing.NONE
         return Sharing.COHERENT if same_address and self._cpu_with_svm() else Sharing.MAPPED

@@ -3,6 +3,7 @@
 Commands use sub-buffers only. Using a root buffer would conflict with every sub-buffer of it.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,12 @@ class BufferStorage(Storage):
     Its views go newest first: see `release_order`.
     """
 
+    # On the class, which outlasts the module's names at exit.
+    _is_exiting = staticmethod(sys.is_finalizing)
+    _never_drop = staticmethod(
+        ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+    )
+
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, origin: int = 0) -> None:
         super().__init__(memory)
         self._queues = queues
@@ -54,8 +61,7 @@ class BufferStorage(Storage):
 
     def _drop_unused_views(self) -> None:
         for key in reversed(list(self._views)):
-            # Held by a launch that is being put together, or else by an export or a map.
-            if sys.getrefcount(self._views[key]) > 2 or self._views[key].reference_count > 1:
+            if not release_order.is_unheld(self._views, key):
                 return
             del self._views[key]
 
@@ -69,6 +75,14 @@ class BufferStorage(Storage):
         self._views.clear()
         del self._root
         release_order.release(buffers, self._queues.device)
+
+    def __del__(self) -> None:
+        # At exit, or after a Ctrl-C in `release`: the dictionary would drop its views oldest first.
+        if vars(self).get("_views") and hasattr(self, "_root"):
+            if self._is_exiting():
+                self._never_drop(self._views)
+            else:
+                BufferStorage.release(self)
 
 
 class MappedStorage(BufferStorage):
