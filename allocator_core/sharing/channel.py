@@ -66,23 +66,8 @@ class Channel:
             raise ValueError(f"when_full must be 'block' or 'skip', not {when_full!r}")
         if backend.protected_mode:
             raise SharingError("protected memory is never shared, so it can't make a channel.")
-        description = describe(info)
-        with rendezvous.as_sharing_error("create a channel"), contextlib.ExitStack() as on_failure:
-            doorman = rendezvous.Doorman(name)
-            on_failure.callback(doorman.close, True)
-            regions, descriptors = _make_slots(backend, info.nbytes, slots, on_failure)
-            board = rendezvous.new_post()
-            sealed = [board.descriptor] if trust_readers else [board.descriptor, *descriptors]
-            if not all(map(seals.forbid_writing, sealed)):
-                raise SharingError(
-                    f"the kernel can't keep readers from writing to {backend.allocator_name!r} "
-                    "memory. Use the 'memfd' allocator, or pass trust_readers=True."
-                )
-            end = WritingEnd(board, slots, when_full == "skip")
-            descriptors = [board.descriptor, board.bell, *descriptors]
-            doorman.start(end, Message(Kind.CHANNEL, info.nbytes, description, descriptors))
-            on_failure.pop_all()
-        return Writer(name, backend, info, Slots(end, info, regions), doorman)
+        with rendezvous.as_sharing_error("create a channel"):
+            return _start_writer(name, backend, info, slots, when_full == "skip", trust_readers)
 
     @staticmethod
     def open(name: str, backend: Backend, *, timeout: float | None = 5.0) -> "Reader":
@@ -256,6 +241,28 @@ class _Closed:
 
 
 _CLOSED = _Closed()
+
+
+def _start_writer(
+    name: str, backend: Backend, info: TensorInfo, slots: int, skips: bool, trust_readers: bool
+) -> Writer:
+    description = describe(info)
+    with contextlib.ExitStack() as on_failure:
+        doorman = rendezvous.Doorman(name)
+        on_failure.callback(doorman.close, True)
+        regions, descriptors = _make_slots(backend, info.nbytes, slots, on_failure)
+        board = rendezvous.new_post()
+        sealed = [board.descriptor] if trust_readers else [board.descriptor, *descriptors]
+        if not all(map(seals.forbid_writing, sealed)):
+            raise SharingError(
+                f"the kernel can't keep readers from writing to {backend.allocator_name!r} "
+                "memory. Use the 'memfd' allocator, or pass trust_readers=True."
+            )
+        end = WritingEnd(board, slots, skips)
+        descriptors = [board.descriptor, board.bell, *descriptors]
+        doorman.start(end, Message(Kind.CHANNEL, info.nbytes, description, descriptors))
+        on_failure.pop_all()
+    return Writer(name, backend, info, Slots(end, info, regions), doorman)
 
 
 def _make_slots(

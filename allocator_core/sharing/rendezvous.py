@@ -11,6 +11,7 @@ import socket
 import struct
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -74,7 +75,9 @@ def new_post() -> Post:
 def as_sharing_error(action: str) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, AllocatorError) as error:
+        # The frames hold descriptors, and an error may be kept, or sit in a cycle.
+        traceback.clear_frames(error.__traceback__)
         if isinstance(error, AllocatorError):
             raise
         raise SharingError(f"cannot {action}: {error}.") from error
