@@ -40,7 +40,7 @@ test-asan: driver
 	CFLAGS="-O1 -fsanitize=address -DCYTHON_USE_FREELISTS=0" \
 		$(BIN)/python setup.py --quiet build --build-base build/asan --build-lib build/asan/lib
 	PYTHONPATH="$(CURDIR)/build/asan/lib" PYTHONSAFEPATH=1 PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_segv=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m "not slow" \
 		-k "not (stay_flat or greedy_misses)" $(ARGS)
