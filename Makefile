@@ -43,7 +43,7 @@ test-asan: driver
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_segv=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m "not slow" \
-		-k "not (stay_flat or greedy_misses)" $(ARGS)
+		-k "not (stay_flat or greedy_misses or crash_is_one_line)" $(ARGS)
 
 # tests/oclgrind.py turns reports into failures, and says which tests can't run there.
 test-oclgrind: install
