@@ -18,13 +18,14 @@ FRAMES = {"VGA": (480, 640, 3), "1080p": (1080, 1920, 3), "4K": (2160, 3840, 3)}
 TARGETS = {"VGA": 1.5, "1080p": 2.5, "4K": 4}
 
 
-def round_trip(backend: ac.Backend, label: str) -> Row:
+def round_trip(backend: ac.Backend, label: str) -> Iterator[Row]:
     shape = FRAMES[label]
     items = (int(np.prod(shape)) // 16,)
     invert = backend.kernel(INVERT, "invert")
 
+    frame, result = backend.tensor(shape, np.uint8), backend.tensor(shape, np.uint8)
+
     def ours() -> None:
-        frame, result = backend.tensor(shape, np.uint8), backend.tensor(shape, np.uint8)
         with frame.map("discard") as pixels:
             pixels.fill(7)
         invert(items, frame, result)
@@ -43,7 +44,17 @@ def round_trip(backend: ac.Backend, label: str) -> Row:
         assert result.get()[-1, -1, -1] == 248
 
     work = f"write, kernel, read: {label} RGB, {backend.allocator_name}"
-    return compare(work, ours, "`to_device`, kernel, `get`", theirs, target=TARGETS[label])
+    yield compare(work, ours, "`to_device`, kernel, `get`", theirs, target=TARGETS[label])
+    if label == "4K":
+        buffers = [tensor.region.cl_buffer(queue) for tensor in (frame, result)]
+        with frame.map() as mapped:
+            unguarded = mapped[:]
+
+        def bound() -> None:
+            unguarded.fill(7)
+            peers_invert(queue, items, None, *buffers).wait()
+
+        yield compare("the bound: the same write and kernel alone", bound, "the same", theirs)
 
 
 def run() -> Iterator[Row]:
@@ -51,4 +62,4 @@ def run() -> Iterator[Row]:
         with ac.open_backend("opencl", allocator) as backend:
             if backend.allocate(1).zero_copy:
                 for label in FRAMES:
-                    yield round_trip(backend, label)
+                    yield from round_trip(backend, label)
