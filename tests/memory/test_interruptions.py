@@ -123,7 +123,7 @@ def test_closing_or_freeing_at_any_point_loses_nothing(source, action):
     """)
 
 
-@pytest.mark.parametrize("setup", ["host", "opencl"])
+@pytest.mark.parametrize("setup", ["host", "opencl", "gles"])
 @pytest.mark.parametrize("pool", [True, False])
 def test_ctrl_c_at_any_point_leaves_the_backend_whole(setup, pool):
     run(f"""

@@ -152,12 +152,15 @@ class MirroredStorage(BufferStorage):
         gl.glBindBuffer(_TARGET, self._name)
         try:
             mapped = _map(self._context, offset, size, gl.GL_MAP_READ_BIT)
-        except MemoryError as error:
-            raise KernelError(f"a copy from the device failed ({error}).") from None
-        try:
             ctypes.memmove(self.memory.host.address + offset, mapped, size)
-        finally:
             intact = gl.glUnmapBuffer(_TARGET)
+        except BaseException as error:
+            # Ctrl-C may come before or after the map. Left mapped, the buffer would take no writes.
+            gl.glUnmapBuffer(_TARGET)
+            gl.glGetError()
+            if isinstance(error, MemoryError):
+                raise KernelError(f"a copy from the device failed ({error}).") from None
+            raise
         self._context.check_for_reset()
         if not intact:
             raise KernelError("the driver lost a buffer's contents.")
