@@ -241,7 +241,7 @@ def run() -> Iterator[Row]:
         yield compare(work, ours, "iceoryx2", theirs)
     for label, kind, allocator, fresh, target in [
         ("1080p", "the same tensor each time", "memfd", False, 50),
-        ("1080p", "a new tensor each time, allocation included", "memfd", True, None),
+        ("1080p", "a new tensor each time, allocation included", "memfd", True, 50),
         ("1080p", "from malloc memory, by copy", "aligned_malloc", False, None),
         ("64x64", "the same tensor each time", "memfd", False, None),
     ]:
