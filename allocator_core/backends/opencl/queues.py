@@ -121,6 +121,7 @@ class Queues(Timeline):
 
     def _forget_dropped_queues(self) -> None:
         """Otherwise a program that keeps making queues would pay for each at every free."""
+        self.drop_finished_transfers()  # A kept marker holds its queue.
         dropped = [queue for queue in self.foreign if queue.reference_count == 1]
         for queue in dropped:
             queue.finish()
