@@ -12,10 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
-import pyopencl.tools
 
 import allocator_core as ac
-from harness import Row, compare
+from harness import Row, compare, pyopencl_pool
 
 SOURCE = """
 kernel void invert(global const uint *source, global uint *result) {
@@ -39,7 +38,7 @@ IDIOM = "to_device, get, pool"
 class Idiom:
     def __init__(self, device: cl.Device) -> None:
         self.queue = cl.CommandQueue(cl.Context([device]))
-        self.pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(self.queue))
+        self.pool = pyopencl_pool(self.queue)
         self.invert = cl.Kernel(cl.Program(self.queue.context, SOURCE).build(), "invert")
 
     def round_trip(self, words: np.ndarray) -> np.ndarray:

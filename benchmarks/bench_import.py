@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
-import pyopencl.tools
 
 import allocator_core as ac
-from harness import Row, compare
+from harness import Row, compare, pyopencl_pool
 
 FRAMES = {"VGA": (480, 640, 3), "1080p": (1080, 1920, 3), "4K": (2160, 3840, 3)}
 RING = 4
@@ -96,7 +95,7 @@ def subtensor_row(backend: ac.Backend) -> Row:
 
 def tensor_row(backend: ac.Backend, shape: tuple[int, ...]) -> Row:
     queue = backend.queue
-    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    pool = pyopencl_pool(queue)
     return compare(
         f"make and drop a float32 tensor of {shape}",
         lambda: backend.tensor(shape, np.float32),

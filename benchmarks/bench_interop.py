@@ -14,7 +14,7 @@ import numpy as np
 
 import allocator_core as ac
 from allocator_core.errors import format_bytes
-from harness import Row, compare, from_samples
+from harness import Row, compare, from_samples, pyopencl_pool
 
 WITHIN_5_PERCENT = 1 / 1.05
 FRESH_PROCESSES = 3
@@ -79,7 +79,6 @@ def size_rows() -> Iterator[Row]:
 
 def pyopencl_rows() -> Iterator[Row]:
     import pyopencl.array as cl_array
-    from pyopencl.tools import ImmediateAllocator, MemoryPool
 
     def prepared(queue: Any, allocator: Any, count: int) -> Callable[[], None]:
         a = cl_array.to_device(queue, np.ones(count, np.float32), allocator=allocator)
@@ -95,7 +94,7 @@ def pyopencl_rows() -> Iterator[Row]:
     for name in ("aligned_malloc", "cl_mem"):
         for count in (10_000, 100_000, 300_000, 1 << 20):
             with ac.open_backend("opencl", name) as backend:
-                pool = MemoryPool(ImmediateAllocator(backend.queue))
+                pool = pyopencl_pool(backend.queue)
                 ours = prepared(backend.queue, ac.pyopencl_allocator(backend), count)
                 theirs = prepared(backend.queue, pool, count)
                 work = f"`x = x * 0.5 + a` in pyopencl.array, {format_bytes(count * 4)}, {name}"

@@ -17,7 +17,7 @@ from cython.cimports.posix.stat import fstat, struct_stat
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError, OutOfMemoryError, format_bytes
-from allocator_core.memory import foreign
+from allocator_core.memory import foreign, memfd
 from allocator_core.memory.address_space import MappedFile, unreadable
 from allocator_core.memory.arguments import byte_count
 from allocator_core.memory.host import HostMemory
@@ -37,8 +37,8 @@ _MALLOC, _DMA_BUF = MemorySource.Malloc, MemorySource.DmaBuf
 _PROTECTED, _GRALLOC = MemorySource.DmaBufProtected, MemorySource.Gralloc
 _SOURCES = {source: source for source in (_MALLOC, _DMA_BUF, _PROTECTED, _GRALLOC)}
 _ARRAY, _INTEGERS = np.ndarray, (int, np.integer)
-_F_GET_SEALS = cython.declare(cython.int, 1034)
-_WRITE_SEALS = cython.declare(cython.int, 8 | 16)  # F_SEAL_WRITE and F_SEAL_FUTURE_WRITE
+_F_GET_SEALS = cython.declare(cython.int, memfd.F_GET_SEALS)
+_WRITE_SEALS = cython.declare(cython.int, memfd.SEAL_WRITE | memfd.SEAL_FUTURE_WRITE)
 _O_PATH = cython.declare(cython.int, os.O_PATH)
 
 

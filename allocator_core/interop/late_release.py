@@ -7,8 +7,6 @@ from typing import Any
 
 from allocator_core.memory.polling import call_when
 
-__all__ = ["RootGuard", "call_when"]
-
 _PATIENCE_SECONDS = 0.01
 
 

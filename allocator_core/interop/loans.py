@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import cython
 
-from allocator_core.interop.late_release import RootGuard, call_when
+from allocator_core.interop.late_release import RootGuard
 from allocator_core.memory import lifecycle
+from allocator_core.memory.polling import call_when
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.memory.observer import show_in_tracemalloc

@@ -7,6 +7,7 @@ from allocator_core.memory.ranges cimport RangeSet
 cdef int track(Block block) except -1
 @cython.locals(alias=Block)
 cdef int set_ticket(Block block, long long ticket) except -1
+cdef int follow_events(Pool pool, Block block, list events) except -1
 cdef int begin_device_access(Block block, bint writes) except -1
 cdef int end_device_access(Pool pool, Block block) except -1
 cdef int mark_newer(Block block, Py_ssize_t start, Py_ssize_t stop, bint on_host) except -1

@@ -42,6 +42,13 @@ def set_ticket(block: Block, ticket: int) -> int:
     return 0
 
 
+def follow_events(pool: Pool, block: Block, events: list[Event]) -> int:
+    """Give the block a ticket that also covers these transfers, which are off the timeline."""
+    pool.timeline.prerequisites += events
+    set_ticket(block, pool.timeline.mark())
+    return 0
+
+
 def begin_device_access(block: Block, writes: bool) -> int:
     """A command that reaches a dma-buf through our mapping is host access like any other."""
     if block.slab.storage.native:
@@ -94,8 +101,7 @@ def download(pool: Pool, block: Block, start: int, stop: int) -> list[Event]:
         _outlast_transfers(pool, block)
         raise
     if events and block.slab.bracketed:
-        pool.timeline.prerequisites += events
-        set_ticket(block, pool.timeline.mark())
+        follow_events(pool, block, events)
     return events
 
 
@@ -122,8 +128,7 @@ def _outlast_transfers(pool: Pool, block: Block) -> int:
     """After an exception, such as Ctrl-C, a transfer may be on its way whose event was lost."""
     transfers = pool.timeline.pending_transfers()
     if transfers:
-        pool.timeline.prerequisites += transfers
-        set_ticket(block, pool.timeline.mark())
+        follow_events(pool, block, transfers)
     return 0
 
 
@@ -149,8 +154,7 @@ def write_back(pool: Pool, block: Block, start: int, stop: int) -> int:
     """Download for the other users of a shared block, who never map it."""
     events = download(pool, block, start, stop)
     if events:
-        pool.timeline.prerequisites += events
-        set_ticket(block, pool.timeline.mark())
+        follow_events(pool, block, events)
         if block.returning is None:
             block.returning = RangeSet()
         block.returning.assign(start, stop, True)

@@ -3,8 +3,8 @@ cimport cython
 from allocator_core.memory.arrays cimport array_on, make_read_only
 from allocator_core.memory.blocks cimport Block
 from allocator_core.memory.coherence cimport (
-    catch_up_with_owner, download, end_device_access, follow_exposed_alias,
-    last_event, mark_newer, publish, set_ticket
+    catch_up_with_owner, download, end_device_access, follow_events, follow_exposed_alias,
+    last_event, mark_newer, publish
 )
 from allocator_core.memory.pool cimport Pool
 

@@ -24,11 +24,11 @@ if not cython.compiled:  # the .pxd imports these
         catch_up_with_owner,
         download,
         end_device_access,
+        follow_events,
         follow_exposed_alias,
         last_event,
         mark_newer,
         publish,
-        set_ticket,
     )
     from allocator_core.memory.pool import Pool
     from allocator_core.memory.timeline import Event
@@ -150,9 +150,8 @@ class Claim:
                 )
             )
         if not self.is_ready and self.transfers:
-            pool.timeline.prerequisites += self.transfers
             # If one of them fails, so does this marker, and the next reader hears of it.
-            set_ticket(block, pool.timeline.mark())
+            follow_events(pool, block, self.transfers)
             if block.written and not pool.timeline.is_spoilt(block.written):
                 block.written = block.ticket
         if self.is_ready and block.slab.bracketed:

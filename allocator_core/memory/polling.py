@@ -9,10 +9,13 @@ from collections.abc import Callable
 
 from allocator_core.memory.unraisable import call_unraisably
 
+never_drop = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+"""Add a reference that not even the interpreter's exit takes away."""
+
 
 def call_when(condition: Callable[[], bool], action: Callable[[], object]) -> None:
     """Poll on a thread. If the process ends first, whatever `action` refers to is never dropped."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(action))
+    never_drop(action)
     if not sys.is_finalizing():
         # `threading` takes locks that the interrupted code may hold. At exit no thread starts.
         with contextlib.suppress(RuntimeError):

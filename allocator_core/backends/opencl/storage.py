@@ -3,7 +3,6 @@
 Commands use sub-buffers only. Using a root buffer would conflict with every sub-buffer of it.
 """
 
-import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ import pyopencl as cl
 
 from allocator_core.backends.opencl import release_order
 from allocator_core.backends.opencl.queues import Queues
+from allocator_core.memory.polling import never_drop
 from allocator_core.memory.storage import Memory, Storage
 
 _enqueue_map: Callable[..., tuple[Any, cl.Event]] = cl.enqueue_map_buffer  # type: ignore[assignment]
@@ -36,9 +36,7 @@ class BufferStorage(Storage):
 
     # On the class, which outlasts the module's names at exit.
     _is_exiting = staticmethod(sys.is_finalizing)
-    _never_drop = staticmethod(
-        ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
-    )
+    _never_drop = staticmethod(never_drop)
 
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, origin: int = 0) -> None:
         super().__init__(memory)
