@@ -48,7 +48,7 @@ test-asan: driver
 # tests/oclgrind.py turns reports into failures, and says which tests can't run there.
 test-oclgrind: install
 	oclgrind --data-races $(BIN)/pytest -p oclgrind -k opencl \
-		tests/backends tests/memory/test_region.py tests/tensors $(ARGS)
+		tests/backends tests/imports/test_importing.py tests/regions/test_region.py tests/tensors $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

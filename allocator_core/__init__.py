@@ -27,15 +27,15 @@ if TYPE_CHECKING:
     from allocator_core.discovery import hookimpl
     from allocator_core.interop.numpy_arrays import use_for_numpy
     from allocator_core.interop.opencl_arrays import pyopencl_allocator
-    from allocator_core.memory.machine import require_memory
-    from allocator_core.memory.memfd import create_memfd
-    from allocator_core.memory.observer import TRACEMALLOC_DOMAIN
-    from allocator_core.memory.region import MemoryRegion
-    from allocator_core.memory.storage import Memory, Storage
-    from allocator_core.memory.timeline import Timeline
+    from allocator_core.ordering.timeline import Timeline
+    from allocator_core.pool.observer import TRACEMALLOC_DOMAIN
+    from allocator_core.regions.region import MemoryRegion
+    from allocator_core.regions.storage import Memory, Storage
     from allocator_core.registry import list_plugins, load_allocator
     from allocator_core.sharing.channel import Channel
     from allocator_core.sharing.transfer import receive, send
+    from allocator_core.system.machine import require_memory
+    from allocator_core.system.memfd import create_memfd
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
     from allocator_core.tensors.planning import Plan, plan_offsets
     from allocator_core.tensors.tensor import Tensor
@@ -47,17 +47,17 @@ _ON_DEMAND: dict[str, str] = {
     "ContextControl": ".backends.opencl.context",
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
-    "Memory": ".memory.storage",
-    "MemoryRegion": ".memory.region",
+    "Memory": ".regions.storage",
+    "MemoryRegion": ".regions.region",
     "Plan": ".tensors.planning",
-    "Storage": ".memory.storage",
-    "TRACEMALLOC_DOMAIN": ".memory.observer",
+    "Storage": ".regions.storage",
+    "TRACEMALLOC_DOMAIN": ".pool.observer",
     "Tensor": ".tensors.tensor",
     "TensorInfo": ".tensors.info",
-    "Timeline": ".memory.timeline",
+    "Timeline": ".ordering.timeline",
     "Trace": ".diagnostics.trace",
     "Tracer": ".diagnostics.tracer",
-    "create_memfd": ".memory.memfd",
+    "create_memfd": ".system.memfd",
     "hookimpl": ".discovery",
     "list_plugins": ".registry",
     "load_allocator": ".registry",
@@ -66,7 +66,7 @@ _ON_DEMAND: dict[str, str] = {
     "plan_offsets": ".tensors.planning",
     "pyopencl_allocator": ".interop.opencl_arrays",
     "receive": ".sharing.transfer",
-    "require_memory": ".memory.machine",
+    "require_memory": ".system.machine",
     "send": ".sharing.transfer",
     "use_for_numpy": ".interop.numpy_arrays",
 }

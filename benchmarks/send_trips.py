@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import allocator_core as ac
-from allocator_core.memory import host, memfd
+from allocator_core.system import host, memfd
 from trips import SPAWN, Trip, running, stamps
 
 MOMENT = struct.Struct("d")

@@ -7,7 +7,7 @@ import threading
 import time
 
 import allocator_core as ac
-from allocator_core.memory import memfd
+from allocator_core.system import memfd
 
 
 class Sound(ac.ICustomAllocator):

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import allocator_core as ac
-from allocator_core.memory import memfd
+from allocator_core.system import memfd
 from installing import run
 
 KIB = 1 << 10

@@ -8,21 +8,22 @@ from numpy.typing import DTypeLike
 
 from allocator_core import registry
 from allocator_core.backends import realign, submission
-from allocator_core.backends.importing import Importer
 from allocator_core.contract import ICustomAllocator, MemorySource
+from allocator_core.diagnostics.guards import Guards
 from allocator_core.errors import (
     AllocatorError,
     BackendUnavailableError,
     MemoryImportError,
 )
-from allocator_core.memory import lifecycle, machine, upstream
-from allocator_core.memory.arguments import byte_count
-from allocator_core.memory.guards import Guards
-from allocator_core.memory.imports import Imports
-from allocator_core.memory.pool import Pool
-from allocator_core.memory.region import MemoryRegion
-from allocator_core.memory.storage import Memory, Storage
-from allocator_core.memory.timeline import Event, Timeline
+from allocator_core.imports.book import Imports
+from allocator_core.imports.importing import Importer
+from allocator_core.ordering.timeline import Event, Timeline
+from allocator_core.pool import lifecycle, upstream
+from allocator_core.pool.pool import Pool
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.storage import Memory, Storage
+from allocator_core.system import machine
+from allocator_core.system.arguments import byte_count
 from allocator_core.tensors import DEFAULT_TIME_LIMIT
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from

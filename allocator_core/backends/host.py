@@ -7,8 +7,8 @@ from allocator_core.backends.base import Backend
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.contract import MemorySource
 from allocator_core.errors import KernelError
-from allocator_core.memory.region import MemoryRegion
-from allocator_core.memory.storage import Memory, Storage
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.storage import Memory, Storage
 from allocator_core.tensors.tensor import Tensor
 
 

@@ -1,6 +1,6 @@
 cimport cython
 
-from allocator_core.memory.region cimport MemoryRegion
+from allocator_core.regions.region cimport MemoryRegion
 
 cdef class Parameter:
     cdef readonly object label, layout

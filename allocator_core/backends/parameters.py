@@ -11,7 +11,7 @@ import numpy as np
 from allocator_core.tensors.tensor import Tensor
 
 if not cython.compiled:  # the .pxd imports this
-    from allocator_core.memory.region import MemoryRegion
+    from allocator_core.regions.region import MemoryRegion
 
 _Tensor, _BOOL = Tensor, np.bool_
 

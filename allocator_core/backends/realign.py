@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from allocator_core.memory import launch
-from allocator_core.memory.coherence import count_copy
-from allocator_core.memory.region import MemoryRegion
-from allocator_core.memory.timeline import Event
+from allocator_core.ordering.timeline import Event
+from allocator_core.regions import launch
+from allocator_core.regions.coherence import count_copy
+from allocator_core.regions.region import MemoryRegion
 
 if TYPE_CHECKING:
     from allocator_core.backends.base import Backend

@@ -12,9 +12,9 @@ from allocator_core.backends import realign
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
-    from allocator_core.memory.launch import check_regions, run_command
-    from allocator_core.memory.region import MemoryRegion, pool_of
-    from allocator_core.memory.timeline import Event
+    from allocator_core.ordering.timeline import Event
+    from allocator_core.regions.launch import check_regions, run_command
+    from allocator_core.regions.region import MemoryRegion, pool_of
 
 
 def submit(

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from allocator_core.diagnostics.trace import Trace
-from allocator_core.files import PathLike, encodable
+from allocator_core.system.files import PathLike, encodable
 from allocator_core.tensors.lifetime_csv import write_lifetimes
 from allocator_core.tensors.planning import MAX_BLOCKS
 

@@ -3,10 +3,10 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from allocator_core.diagnostics.tables cimport Curve, Life, Lives, Table
-from allocator_core.memory.blocks cimport Block, Slab
-from allocator_core.memory.call_site cimport calling_line
-from allocator_core.memory.observer cimport Observer
-from allocator_core.memory.pool cimport Pool
+from allocator_core.pool.blocks cimport Block, Slab
+from allocator_core.diagnostics.call_site cimport calling_line
+from allocator_core.pool.observer cimport Observer
+from allocator_core.pool.pool cimport Pool
 
 cdef enum Event:
     ALLOCATED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED

@@ -6,19 +6,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import cython
-from cython.cimports.allocator_core.memory.clock import nanoseconds
-from cython.cimports.allocator_core.memory.python_api import PyGC_Disable, PyGC_Enable
+from cython.cimports.allocator_core.system.clock import nanoseconds
+from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 
 from allocator_core.diagnostics.trace import MOST_SITES
 
 if not cython.compiled:  # the .pxd has these
+    from allocator_core.diagnostics.call_site import calling_line
     from allocator_core.diagnostics.tables import Curve, Life, Lives, Table
-    from allocator_core.memory.blocks import Block, Slab
-    from allocator_core.memory.call_site import calling_line
-    from allocator_core.memory.observer import Observer
-    from allocator_core.memory.pool import Pool
+    from allocator_core.pool.blocks import Block, Slab
+    from allocator_core.pool.observer import Observer
+    from allocator_core.pool.pool import Pool
 
     ALLOCATED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED = range(5)
     int64_t: Any = None

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from allocator_core.diagnostics import plots
+from allocator_core.diagnostics.call_site import Site
 from allocator_core.diagnostics.trace import Trace, Usage
 from allocator_core.errors import format_bytes
-from allocator_core.files import PathLike, encodable, replacing
-from allocator_core.memory.call_site import Site
+from allocator_core.system.files import PathLike, encodable, replacing
 
 _MOST_ROWS = 20
 _LONGEST_TEXT = 300

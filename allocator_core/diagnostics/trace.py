@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator_core.files import PathLike
-from allocator_core.memory.call_site import Site
+from allocator_core.diagnostics.call_site import Site
+from allocator_core.system.files import PathLike
 
 Rows: TypeAlias = NDArray[Any]
 

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from allocator_core.diagnostics.call_site import Site
 from allocator_core.diagnostics.trace import COLUMNS, MOST_SITES, Rows, Trace, row_type
-from allocator_core.files import PathLike, replacing
-from allocator_core.memory.call_site import Site
+from allocator_core.system.files import PathLike, replacing
 
 _VERSION = 1
 _FIRST_LINE = re.compile(rb"allocator-core trace (\d{1,9})\n")

@@ -1,10 +1,10 @@
 cimport cython
 
 from allocator_core.interop.block_table cimport BlockTable, Entry
-from allocator_core.memory.blocks cimport Block
-from allocator_core.memory.mapping cimport make_pin
-from allocator_core.memory.pool cimport Pool
-from allocator_core.memory.size_classes cimport ClassSet
+from allocator_core.pool.blocks cimport Block
+from allocator_core.regions.mapping cimport make_pin
+from allocator_core.pool.pool cimport Pool
+from allocator_core.pool.size_classes cimport ClassSet
 
 cdef Py_ssize_t _LARGEST_SPARE, _FEW_SPARES, _MOST_LOANS, _PATIENCE
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import cython
 from cython.cimports.libc.stdlib import calloc, free
 
-from allocator_core.memory.size_classes import CLASS_COUNT
+from allocator_core.pool.size_classes import CLASS_COUNT
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.interop.block_table import BlockTable
-    from allocator_core.memory.blocks import Block
-    from allocator_core.memory.mapping import make_pin
-    from allocator_core.memory.pool import Pool
-    from allocator_core.memory.size_classes import ClassSet
+    from allocator_core.pool.blocks import Block
+    from allocator_core.pool.pool import Pool
+    from allocator_core.pool.size_classes import ClassSet
+    from allocator_core.regions.mapping import make_pin
 
     Pointer = Any
     Shelf: Any = None

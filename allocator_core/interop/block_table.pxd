@@ -1,7 +1,7 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from allocator_core.memory.blocks cimport Block
+from allocator_core.pool.blocks cimport Block
 
 cdef struct Entry:
     void *data

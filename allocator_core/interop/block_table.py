@@ -15,7 +15,7 @@ from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.libc.stdlib import calloc, free
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.memory.blocks import Block, Slab
+    from allocator_core.pool.blocks import Block, Slab
 
     Pointer = Any
     Entry: Any = None

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from allocator_core.memory.polling import call_when, holds_within
+from allocator_core.system.background import call_when
+from allocator_core.system.waiting import wait_until
 
 _PATIENCE_SECONDS = 0.01
 
@@ -41,7 +42,7 @@ class RootGuard:
         return bool(self._root.reference_count <= self._harmless_references)
 
     def _release_when_unused(self) -> None:
-        if holds_within(_PATIENCE_SECONDS, self._is_unused):
+        if wait_until(self._is_unused, _PATIENCE_SECONDS):
             self._release()
         else:
             call_when(self._is_unused, self._release)

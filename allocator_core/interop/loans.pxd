@@ -1,10 +1,10 @@
 cimport cython
 
-from allocator_core.memory.blocks cimport Block
-from allocator_core.memory.mapping cimport Pin
-from allocator_core.memory.observer cimport show_in_tracemalloc
-from allocator_core.memory.pool cimport Pool
-from allocator_core.memory.region cimport MemoryRegion
+from allocator_core.pool.blocks cimport Block
+from allocator_core.regions.mapping cimport Pin
+from allocator_core.pool.observer cimport show_in_tracemalloc
+from allocator_core.pool.pool cimport Pool
+from allocator_core.regions.region cimport MemoryRegion
 
 cdef Py_ssize_t _MOST_SEARCHED
 cdef object _last_module, _MAP_COUNT

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import cython
 
 from allocator_core.interop.late_release import RootGuard
-from allocator_core.memory import lifecycle
-from allocator_core.memory.polling import call_when
+from allocator_core.pool import lifecycle
+from allocator_core.system.background import call_when
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.memory.observer import show_in_tracemalloc
-    from allocator_core.memory.pool import Pool
-    from allocator_core.memory.region import MemoryRegion
+    from allocator_core.pool.observer import show_in_tracemalloc
+    from allocator_core.pool.pool import Pool
+    from allocator_core.regions.region import MemoryRegion
 
 _MOST_SEARCHED = 8
 _MAP_COUNT = 0x1104  # CL_MEM_MAP_COUNT

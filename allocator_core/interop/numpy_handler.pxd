@@ -5,8 +5,8 @@ from allocator_core.interop.array_blocks cimport ArrayBlocks
 from allocator_core.interop.block_table cimport Entry
 from allocator_core.interop.numpy_api cimport PyDataMem_Handler, PyDataMemAllocator
 from allocator_core.interop.pages cimport is_resident, zero_lazily
-from allocator_core.memory.blocks cimport Block
-from allocator_core.memory.pool cimport Pool
+from allocator_core.pool.blocks cimport Block
+from allocator_core.pool.pool cimport Pool
 
 cdef size_t _CACHED_BY_NUMPY, _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC
 cdef PyDataMemAllocator *_numpy

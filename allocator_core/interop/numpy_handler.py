@@ -27,13 +27,13 @@ from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.libc.string import memcpy, memset, strcpy
 
 from allocator_core.errors import BackendUnavailableError
-from allocator_core.memory.unraisable import report_unraisable
+from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.interop.array_blocks import ArrayBlocks
     from allocator_core.interop.pages import is_resident, zero_lazily
-    from allocator_core.memory.blocks import Block
+    from allocator_core.pool.blocks import Block
 
     Pointer = Any
 

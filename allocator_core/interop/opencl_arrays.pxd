@@ -1,8 +1,8 @@
 cimport cython
 
 from allocator_core.interop.loans cimport Lender
-from allocator_core.memory.pool cimport Pool
-from allocator_core.memory.region cimport MemoryRegion
+from allocator_core.pool.pool cimport Pool
+from allocator_core.regions.region cimport MemoryRegion
 
 cdef extern from "Python.h":
     void *PyEval_GetFrame() noexcept

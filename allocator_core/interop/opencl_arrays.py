@@ -13,7 +13,7 @@ if not cython.compiled:  # the .pxd imports these
 
     from allocator_core.backends.base import Backend
     from allocator_core.interop.loans import Lender
-    from allocator_core.memory.region import MemoryRegion
+    from allocator_core.regions.region import MemoryRegion
 
     PyEval_GetFrame: Any = None
 

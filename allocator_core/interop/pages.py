@@ -5,7 +5,7 @@ import cython
 from cython.cimports.libc.string import memset
 from cython.cimports.posix.mman import MADV_DONTNEED, MADV_FREE, madvise, mincore
 
-from allocator_core.memory.host import PAGE
+from allocator_core.system.host import PAGE
 
 _page_mask = PAGE - 1
 

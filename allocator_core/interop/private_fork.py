@@ -11,7 +11,7 @@ import weakref
 from pathlib import Path
 
 from allocator_core.interop.numpy_handler import Handler
-from allocator_core.memory.host import PAGE, HostMemory, map_anonymous
+from allocator_core.system.host import PAGE, HostMemory, map_anonymous
 
 _mremap = ctypes.CDLL(None, use_errno=True).mremap
 _mremap.restype = ctypes.c_ssize_t

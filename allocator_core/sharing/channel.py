@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike
 from allocator_core.backends.base import Backend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import SharingError
-from allocator_core.memory.arguments import whole_number
-from allocator_core.memory.region import MemoryRegion
+from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import rendezvous, seals
 from allocator_core.sharing.description import describe, understand
 from allocator_core.sharing.frames import Frame, Slots
@@ -21,6 +20,7 @@ from allocator_core.sharing.ring import MOST_SLOTS, ReadingEnd, WritingEnd
 from allocator_core.sharing.transfer import require_backend
 from allocator_core.sharing.waiting import EndOfStreamError, TimedOutError, deadline_after
 from allocator_core.sharing.wire import Kind, Message, Wire
+from allocator_core.system.arguments import whole_number
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
 

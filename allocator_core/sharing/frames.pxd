@@ -1,10 +1,10 @@
 cimport cython
 
-from allocator_core.memory.blocks cimport Block
-from allocator_core.memory.coherence cimport catch_up_with_owner, end_device_access
-from allocator_core.memory.intervals cimport Intervals
-from allocator_core.memory.mapping cimport Claim
-from allocator_core.memory.region cimport MemoryRegion, make_region
+from allocator_core.pool.blocks cimport Block
+from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
+from allocator_core.system.intervals cimport Intervals
+from allocator_core.regions.mapping cimport Claim
+from allocator_core.regions.region cimport MemoryRegion, make_region
 from allocator_core.sharing.regions cimport finish_writes, may_be_busy
 from allocator_core.sharing.ring cimport End, ReadingEnd, WritingEnd
 from allocator_core.sharing.waiting cimport deadline_after

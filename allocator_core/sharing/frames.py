@@ -11,20 +11,20 @@ import cython
 from cython.cimports.allocator_core.sharing.layout import NEXT
 
 from allocator_core.contract import MemorySource
-from allocator_core.memory.unraisable import call_unraisably
 from allocator_core.sharing.waiting import TimedOutError
+from allocator_core.system.unraisable import call_unraisably
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.tensor import Tensor
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.memory.blocks import Block
-    from allocator_core.memory.coherence import catch_up_with_owner, end_device_access
-    from allocator_core.memory.intervals import Intervals
-    from allocator_core.memory.mapping import Claim
-    from allocator_core.memory.region import MemoryRegion, make_region
+    from allocator_core.pool.blocks import Block
+    from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
+    from allocator_core.regions.mapping import Claim
+    from allocator_core.regions.region import MemoryRegion, make_region
     from allocator_core.sharing.regions import finish_writes, may_be_busy
     from allocator_core.sharing.ring import End, ReadingEnd, WritingEnd
     from allocator_core.sharing.waiting import deadline_after
+    from allocator_core.system.intervals import Intervals
 
 _NO_IMPORTS = MemorySource.Undefined
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002

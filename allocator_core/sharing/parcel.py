@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from allocator_core.backends.base import Backend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, MappingError
-from allocator_core.memory.coherence import count_copy
-from allocator_core.memory.region import MemoryRegion
+from allocator_core.regions.coherence import count_copy
+from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
 from allocator_core.sharing.frames import is_in_channel
 from allocator_core.sharing.regions import finish_writes, keep_out_of_cache, mark_as_arrival

@@ -17,7 +17,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.backends.opening import open_backend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, SharingError
-from allocator_core.memory.region import MemoryRegion
+from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import lockers, routes
 from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
 from allocator_core.sharing.regions import mark_as_snapshot

@@ -1,8 +1,8 @@
 cimport cython
 
-from allocator_core.memory.blocks cimport Block
-from allocator_core.memory.imports cimport Lease
-from allocator_core.memory.region cimport MemoryRegion
+from allocator_core.pool.blocks cimport Block
+from allocator_core.imports.book cimport Lease
+from allocator_core.regions.region cimport MemoryRegion
 
 cdef bint may_be_busy(MemoryRegion region) noexcept
 cpdef finish_writes(MemoryRegion region)

@@ -6,8 +6,8 @@ from __future__ import annotations
 import cython
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.memory.imports import Lease
-    from allocator_core.memory.region import MemoryRegion
+    from allocator_core.imports.book import Lease
+    from allocator_core.regions.region import MemoryRegion
 
 
 def may_be_busy(region: MemoryRegion) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, SharingError
-from allocator_core.memory import foreign
+from allocator_core.imports import foreign
 from allocator_core.sharing import seals
 from allocator_core.sharing.ring import PAGE_BYTES, Post, WritingEnd
 from allocator_core.sharing.waiting import TimedOutError, deadline_after

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from allocator_core.memory.clock cimport now
+from allocator_core.system.clock cimport now
 from allocator_core.sharing.layout cimport Board, Goal, Presence, Seat, State
 from allocator_core.sharing.waiting cimport deadline_after, poll_until
 

@@ -23,7 +23,6 @@ import threading
 from typing import Any
 
 import cython
-from cython.cimports.allocator_core.memory.scheduler import sched_getcpu, sched_yield
 from cython.cimports.allocator_core.sharing.layout import (
     ASLEEP,
     AWAKE,
@@ -44,16 +43,17 @@ from cython.cimports.allocator_core.sharing.system import (
     pollfd,
     store,
 )
+from cython.cimports.allocator_core.system.threads import sched_getcpu, sched_yield
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 
 from allocator_core.errors import SharingError
-from allocator_core.memory import lifecycle
-from allocator_core.memory.storage import Memory
+from allocator_core.pool import lifecycle
+from allocator_core.regions.storage import Memory
 from allocator_core.sharing.waiting import EndOfStreamError
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.memory.clock import now
     from allocator_core.sharing.waiting import deadline_after, poll_until
+    from allocator_core.system.clock import now
 
 _last_module = lifecycle.last_module
 MOST_SLOTS = 64

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocator_core.errors import OutOfMemoryError, format_bytes
-from allocator_core.memory import host, memfd
-from allocator_core.memory.upstream import is_exhaustion
+from allocator_core.pool.upstream import is_exhaustion
+from allocator_core.system import host, memfd
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from allocator_core.backends.base import Backend
 from allocator_core.errors import SharingError
-from allocator_core.memory.region import MemoryRegion
+from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
 from allocator_core.sharing.description import describe, understand
 from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival

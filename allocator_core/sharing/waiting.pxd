@@ -1,6 +1,6 @@
 cimport cython
 
-from allocator_core.memory.clock cimport now
+from allocator_core.system.clock cimport now
 from allocator_core.sharing.system cimport pollfd
 
 cpdef double deadline_after(object timeout) except -1

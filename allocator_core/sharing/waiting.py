@@ -13,7 +13,7 @@ from cython.cimports.libc.math import INFINITY
 from allocator_core.errors import SharingError
 
 if not cython.compiled:  # the .pxd imports this
-    from allocator_core.memory.clock import now
+    from allocator_core.system.clock import now
 
 _LONGEST_POLL_SECONDS = cython.declare(cython.double, 86400.0)
 

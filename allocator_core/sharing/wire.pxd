@@ -1,6 +1,6 @@
 cimport cython
 
-from allocator_core.memory.clock cimport now
+from allocator_core.system.clock cimport now
 from allocator_core.sharing.sockets cimport iovec, msghdr, socklen_t
 from allocator_core.sharing.waiting cimport wait_for_descriptor
 

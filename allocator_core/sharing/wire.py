@@ -21,8 +21,8 @@ from allocator_core.errors import SharingError, format_bytes
 from allocator_core.sharing.waiting import EndOfStreamError, TimedOutError
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.memory.clock import now
     from allocator_core.sharing.waiting import wait_for_descriptor
+    from allocator_core.system.clock import now
 
 _MAGIC = b"ACOR"
 _VERSION = 1

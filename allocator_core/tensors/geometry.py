@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from allocator_core.memory.arguments import whole_number
+from allocator_core.system.arguments import whole_number
 
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Extents: TypeAlias = tuple[int, ...]

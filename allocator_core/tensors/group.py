@@ -5,7 +5,7 @@ from typing import SupportsIndex
 
 from numpy.typing import DTypeLike
 
-from allocator_core.memory.region import MemoryRegion
+from allocator_core.regions.region import MemoryRegion
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.planning import (

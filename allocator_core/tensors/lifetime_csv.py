@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Iterator
 from typing import TextIO
 
-from allocator_core.files import replacing
+from allocator_core.system.files import replacing
 from allocator_core.tensors.planning import MAX_BLOCKS, Lifetime, checked_lifetime
 
 COLUMNS = ("id", "lower", "upper", "size")

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from allocator_core.memory.arguments import whole_number
+from allocator_core.system.arguments import whole_number
 from allocator_core.tensors.data_types import DataType
 from allocator_core.tensors.geometry import Extents
 

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, MemoryImportError
-from allocator_core.memory.mapping import Mapping
-from allocator_core.memory.region import MemoryRegion, _pickling
+from allocator_core.regions.mapping import Mapping
+from allocator_core.regions.region import MemoryRegion, _pickling
 from allocator_core.tensors.conversion import storable
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.import_checks import check_buffer, check_source

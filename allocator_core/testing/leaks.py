@@ -9,7 +9,7 @@ from unittest import mock
 from allocator_core.backends.base import Backend
 from allocator_core.diagnostics.tracer import Tracer
 from allocator_core.errors import BackendUnavailableError, format_bytes
-from allocator_core.memory.pool import Pool
+from allocator_core.pool.pool import Pool
 
 
 @contextlib.contextmanager

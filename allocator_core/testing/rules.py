@@ -17,9 +17,9 @@ from allocator_core import registry
 from allocator_core.backends.base import Backend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import BackendUnavailableError, OutOfMemoryError, format_bytes
-from allocator_core.memory.host import PAGE
-from allocator_core.memory.storage import Memory
-from allocator_core.memory.upstream import DESCRIPTOR_SOURCES
+from allocator_core.pool.upstream import DESCRIPTOR_SOURCES
+from allocator_core.regions.storage import Memory
+from allocator_core.system.host import PAGE
 from allocator_core.testing.subject import (
     Subject,
     Violation,

@@ -14,7 +14,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.backends.opening import open_backend
 from allocator_core.contract import ICustomAllocator
 from allocator_core.errors import BackendUnavailableError, PluginError
-from allocator_core.memory.region import MemoryRegion
+from allocator_core.regions.region import MemoryRegion
 
 
 class Violation(Exception):

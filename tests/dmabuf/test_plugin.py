@@ -7,7 +7,7 @@ import pytest
 
 import allocator_core as ac
 import allocator_core_dmabuf
-from allocator_core.memory import machine
+from allocator_core.system import machine
 from allocator_core_dmabuf import DmaBufAllocator
 
 MIB = 1 << 20

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from allocator_core.memory import host, memfd
-from allocator_core.memory.host import HUGE_PAGE
+from allocator_core.system import host, memfd
+from allocator_core.system.host import HUGE_PAGE
 from installing import output_of
 
 SIZE = 100_001

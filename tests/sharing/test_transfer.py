@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import allocator_core as ac
-from allocator_core.memory import memfd
+from allocator_core.system import memfd
 from sharing.peers import can_be_written, full_descriptor_table, peer
 from support import SEAL_SEAL, Ledger, held, kernel, open_descriptors, read, soon, write
 

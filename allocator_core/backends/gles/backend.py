@@ -15,8 +15,8 @@ from allocator_core.backends.gles.storage import BufferStorage, GLBuffers, Mirro
 from allocator_core.backends.gles.timeline import GLTimeline
 from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
-from allocator_core.memory.region import MemoryRegion
-from allocator_core.memory.storage import Memory, Storage
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.storage import Memory, Storage
 
 _MOST_CACHED_SHADERS = 256
 _COPY_GROUP = 64

@@ -12,8 +12,8 @@ from cython.cimports.allocator_core.backends.gles.system import (
     store,
     syscall,
 )
-from cython.cimports.allocator_core.memory.clock import nanoseconds
-from cython.cimports.allocator_core.memory.scheduler import sched_yield
+from cython.cimports.allocator_core.system.clock import nanoseconds
+from cython.cimports.allocator_core.system.threads import sched_yield
 from cython.cimports.libc.limits import INT_MAX
 
 # Waking a thread takes longer than a small launch does, and a round trip would do it twice.

@@ -27,7 +27,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.gles.commands import set_callers_commands_apart, take_error
     from allocator_core.backends.gles.switching import Switch
     from allocator_core.backends.gles.worker import Worker
-    from allocator_core.memory.lock import Lock
+    from allocator_core.system.lock import Lock
 
 Result = TypeVar("Result")
 _LOST = "the GPU was reset, and this backend's buffers are lost. Open another backend."

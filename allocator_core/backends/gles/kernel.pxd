@@ -6,7 +6,7 @@ from allocator_core.backends.gles.timeline cimport GLTimeline
 from allocator_core.backends.parameters cimport sort_arguments
 from allocator_core.backends.submission cimport submit
 from allocator_core.backends.work_size cimport work_sizes
-from allocator_core.memory.region cimport MemoryRegion, RegionSource
+from allocator_core.regions.region cimport MemoryRegion, RegionSource
 
 cdef object _Tensor
 cdef long long _MOST_ITEMS_ON_AN_AXIS

@@ -22,7 +22,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.parameters import sort_arguments
     from allocator_core.backends.submission import submit
     from allocator_core.backends.work_size import work_sizes
-    from allocator_core.memory.region import MemoryRegion
+    from allocator_core.regions.region import MemoryRegion
 
 _MOST_ITEMS_ON_AN_AXIS = 1 << 32
 _Tensor = Tensor

@@ -11,7 +11,7 @@ from cython.cimports.allocator_core.backends.gles.system import (
     load,
     store,
 )
-from cython.cimports.allocator_core.memory.scheduler import sched_yield
+from cython.cimports.allocator_core.system.threads import sched_yield
 from cython.cimports.libc.string import memcpy
 
 if not cython.compiled:  # the .pxd imports it

@@ -7,8 +7,8 @@ from allocator_core.backends.gles.commands import Command, Download, Range, Uplo
 from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.timeline import GLTimeline
 from allocator_core.contract import ICustomAllocator, MemorySource
-from allocator_core.memory import machine
-from allocator_core.memory.storage import Memory, Storage
+from allocator_core.regions.storage import Memory, Storage
+from allocator_core.system import machine
 
 # Binding here disturbs nothing that a draw or a dispatch depends on.
 _TARGET = gl.GL_COPY_WRITE_BUFFER

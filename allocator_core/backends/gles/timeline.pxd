@@ -3,7 +3,7 @@ cimport cython
 from allocator_core.backends.gles.command_queue cimport CommandQueue
 from allocator_core.backends.gles.commands cimport Command, Transfer
 from allocator_core.backends.gles.context cimport Context
-from allocator_core.memory.timeline cimport Timeline
+from allocator_core.ordering.timeline cimport Timeline
 
 cdef class GLTimeline(Timeline):
     cdef readonly Context context

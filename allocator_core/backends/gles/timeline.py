@@ -9,7 +9,7 @@ from cython.cimports.cpython.exc import PyErr_CheckSignals
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.gles.commands import Command, Transfer
     from allocator_core.backends.gles.context import Context
-    from allocator_core.memory.timeline import Timeline
+    from allocator_core.ordering.timeline import Timeline
 
 
 class GLTimeline(Timeline):

@@ -18,8 +18,8 @@ from allocator_core.backends.opencl.sharing_probe import SharingProbe
 from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.errors import AllocatorError
-from allocator_core.memory.region import MemoryRegion
-from allocator_core.memory.storage import Memory, Storage
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.storage import Memory, Storage
 
 _EXHAUSTION_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,

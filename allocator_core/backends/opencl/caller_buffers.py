@@ -10,8 +10,8 @@ import pyopencl as cl
 from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
-from allocator_core.memory.host import map_anonymous
-from allocator_core.memory.storage import Memory
+from allocator_core.regions.storage import Memory
+from allocator_core.system.host import map_anonymous
 
 _READ_ONLY = cl.mem_flags.READ_ONLY | cl.mem_flags.HOST_READ_ONLY
 _UNREADABLE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.HOST_WRITE_ONLY | cl.mem_flags.HOST_NO_ACCESS

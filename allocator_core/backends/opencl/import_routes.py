@@ -16,8 +16,8 @@ from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
 from allocator_core.backends.opencl.storage import BufferStorage, MappedStorage, buffer_on_host
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
-from allocator_core.memory.host import HostMemory, map_copy_on_write
-from allocator_core.memory.storage import Memory, Storage
+from allocator_core.regions.storage import Memory, Storage
+from allocator_core.system.host import HostMemory, map_copy_on_write
 
 _READ_ONLY = cl.mem_flags.READ_ONLY | cl.mem_flags.HOST_READ_ONLY
 

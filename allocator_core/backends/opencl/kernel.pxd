@@ -4,7 +4,7 @@ from allocator_core.backends.opencl.queues cimport Queues
 from allocator_core.backends.parameters cimport sort_arguments
 from allocator_core.backends.submission cimport submit
 from allocator_core.backends.work_size cimport work_sizes
-from allocator_core.memory.region cimport RegionSource
+from allocator_core.regions.region cimport RegionSource
 
 @cython.final
 cdef class Kernel:

@@ -6,8 +6,8 @@ import pyopencl as cl
 
 from allocator_core.backends.opencl.queues import MirroredRange, Queues
 from allocator_core.backends.opencl.storage import BufferStorage
-from allocator_core.memory import machine
-from allocator_core.memory.storage import Memory
+from allocator_core.regions.storage import Memory
+from allocator_core.system import machine
 
 # Pinning is slow and commits every page, so memory that mostly stays on the device is left alone.
 _PIN_AFTER_ONE_BYTE_IN = 64

@@ -12,7 +12,7 @@ import pyopencl as cl
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
 from allocator_core.errors import KernelError, MemoryImportError
-from allocator_core.memory.storage import Memory
+from allocator_core.regions.storage import Memory
 
 _IMPORT_TYPE_ARM = 0x40B2
 _IMPORT_TYPE_HOST_ARM = 0x40B3

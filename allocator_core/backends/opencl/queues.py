@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import cython
 import pyopencl as cl
-from cython.cimports.allocator_core.memory.scheduler import sched_yield
+from cython.cimports.allocator_core.system.threads import sched_yield
 
 # What `enqueue_copy` calls, after checks that take longer than the driver does.
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
@@ -15,10 +15,10 @@ from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 from allocator_core.backends.opencl import release_order
 from allocator_core.backends.opencl.profiling import Profiler
 from allocator_core.errors import KernelError
-from allocator_core.memory.timeline import Timeline
+from allocator_core.ordering.timeline import Timeline
 
 if not cython.compiled:  # the .pxd imports this
-    from allocator_core.memory.clock import now
+    from allocator_core.system.clock import now
 
 _get_info = cl.Event.get_info
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS

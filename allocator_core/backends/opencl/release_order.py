@@ -9,7 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from allocator_core.memory.polling import call_when
+from allocator_core.system.background import call_when
 
 
 def matters(device: cl.Device) -> bool:

@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from allocator_core.backends.opencl.programs import Programs
 from allocator_core.backends.opencl.queues import Queues
-from allocator_core.memory.host import PAGE
+from allocator_core.system.host import PAGE
 
 _SOURCE = """
 kernel void probe(global ulong *words) {

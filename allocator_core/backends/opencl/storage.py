@@ -11,8 +11,8 @@ import pyopencl as cl
 
 from allocator_core.backends.opencl import release_order
 from allocator_core.backends.opencl.queues import Queues, refusal
-from allocator_core.memory.polling import never_drop
-from allocator_core.memory.storage import Memory, Storage
+from allocator_core.regions.storage import Memory, Storage
+from allocator_core.system.cpython import never_drop
 
 _enqueue_map: Callable[..., tuple[Any, cl.Event]] = cl.enqueue_map_buffer  # type: ignore[assignment]
 _VIEWS_KEPT = 512

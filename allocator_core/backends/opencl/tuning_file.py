@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.errors import AllocatorError, format_bytes
-from allocator_core.files import replacing
+from allocator_core.system.files import replacing
 
 LEVELS = ("none", "rapid", "normal", "exhaustive")
 _VERSION = 1

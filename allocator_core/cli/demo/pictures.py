@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 
 from allocator_core.cli.demo.filters import Picture
-from allocator_core.files import replacing
+from allocator_core.system.files import replacing
 
 
 class PictureError(Exception):

@@ -16,7 +16,7 @@ import pytest
 import allocator_core as ac
 import arm_nn
 from allocator_core.backends.opencl import native_import
-from allocator_core.memory import host
+from allocator_core.system import host
 from support import kernel, open_descriptors, placed, read, sealed_memfd, words_of, write
 
 # The stand-ins make their buffers on host memory.

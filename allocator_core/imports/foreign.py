@@ -1,0 +1,65 @@
+"""Checks a descriptor that someone else made, so that using it can't crash the process."""
+
+import fcntl
+import functools
+import os
+import stat
+
+from allocator_core.contract import MemorySource
+from allocator_core.errors import MemoryImportError
+from allocator_core.pool.upstream import is_exhaustion
+from allocator_core.regions.storage import Memory
+from allocator_core.system import host, memfd
+
+_KINDS = {
+    stat.S_IFIFO: "a pipe",
+    stat.S_IFSOCK: "a socket",
+    stat.S_IFCHR: "a device",
+    stat.S_IFDIR: "a folder",
+}
+
+
+def open_descriptor(descriptor: int, source: MemorySource, size: int, read_only: bool) -> Memory:
+    """Duplicate and map a dma-buf or a sealed memfd, which was seen to have `size` bytes."""
+    own = -1
+    try:
+        own = os.dup(descriptor)
+        fault = _descriptor_fault(own, size)
+        if fault:
+            raise MemoryImportError(f"cannot import descriptor {descriptor}: {fault}.")
+        if source == MemorySource.DmaBufProtected and host.is_dma_buf(own):
+            mapping = host.HostMemory(0, size)
+        else:
+            mapping = (host.map_read_only if read_only else host.map_descriptor)(own, size)
+    except BaseException as error:
+        if own >= 0:
+            os.close(own)
+        if isinstance(error, OSError) and not is_exhaustion(error):
+            raise MemoryImportError(
+                f"cannot import descriptor {descriptor}: it can't be mapped ({error.strerror})."
+            ) from None
+        raise
+    return Memory(source, own, size, mapping, functools.partial(os.close, own), read_only)
+
+
+def _descriptor_fault(descriptor: int, size: int) -> str | None:
+    if not host.is_dma_buf(descriptor):
+        mode = os.fstat(descriptor).st_mode
+        if not stat.S_ISREG(mode):
+            kind = _KINDS.get(stat.S_IFMT(mode), "not memory")
+            return f"it is {kind}, where a dma-buf or a memfd is needed"
+        # Huge-page memfds stay out too: a hole punched in one can't always be filled again.
+        if not host.is_shared_memory(descriptor):
+            return (
+                "it is a file whose pages could be taken away while in use. "
+                "Read it into a region, or use a sealed memfd of ordinary pages"
+            )
+        if not fcntl.fcntl(descriptor, memfd.F_GET_SEALS) & memfd.SEAL_SHRINK:
+            return (
+                "it isn't sealed, so whoever else holds it could shrink it while in use. "
+                "Make it with allocator_core.create_memfd, or seal it with F_SEAL_SHRINK"
+            )
+    # Only now is the size known to last.
+    if os.fstat(descriptor).st_size < size:
+        return "it shrank while it was being imported"
+    return None if size else "it is empty"

@@ -1,1 +1,0 @@
-"""Regions, the pool and host mappings. Nothing here knows a device API."""

@@ -1,3 +1,0 @@
-cdef extern from "<sched.h>":
-    int sched_getcpu() noexcept nogil
-    int sched_yield() noexcept nogil

@@ -1,0 +1,36 @@
+cimport cython
+
+from allocator_core.system.lock cimport Lock
+
+cdef Py_ssize_t _POLL_EVERY
+
+cdef class Timeline:
+    cdef readonly Lock lock
+    cdef long long issued, completed, published
+    cdef dict events
+    cdef list prerequisites, failures, followers
+    cdef long long followers_added
+    cdef object unreported
+    cdef public bint has_foreign_queues
+
+    cpdef bint is_done(self, object event) except -1
+    cpdef wait_for(self, object event)
+    cdef bint _is_visibly_done(self, object event) except -1
+    cdef int make_visible(self, object event) except -1
+    cpdef bint wait_quietly(self, object event) except -1
+    cdef long long issue(self) except -1
+    @cython.locals(later=cython.longlong)
+    cdef int record(self, long long ticket, object event) except -1
+    cpdef require(self, object event)
+    cpdef list take_prerequisites(self)
+    cpdef long long mark(self) except -1
+    cdef long long join(self) except -1
+    cdef object event_for(self, long long ticket)
+    cdef int poll(self) except -1
+    @cython.locals(ticket=cython.longlong, over=cython.longlong)
+    cdef int _advance(self, long long awaited_ticket, object awaited) except -1
+    cdef bint reached(self, long long ticket) except -1
+    cdef int settle(self, long long ticket) except -1
+    cdef int after(self, long long ticket, object action) except -1
+    cdef int settle_followers(self) except -1
+    cdef int report(self, long long ticket) except -1

@@ -1,0 +1,57 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Size classes: one per unit up to 64, then 32 per doubling, so rounding wastes under 3.2%."""
+
+from cython.cimports.allocator_core.system.bits import leading_zeros, trailing_zeros
+
+CLASS_COUNT = 2048
+
+
+def floor_class(units: int) -> int:
+    """The largest class that fits in `units`. The least that holds n is floor_class(n - 1) + 1."""
+    if units < 64:
+        return units
+    dropped_bits: int = 58 - leading_zeros(units)
+    return (dropped_bits << 5) + (units >> dropped_bits)
+
+
+def class_units(size_class: int) -> int:
+    if size_class < 64:
+        return size_class
+    leading_bits = 32 + (size_class & 31)
+    return leading_bits << ((size_class >> 5) - 1)
+
+
+def _bit(index: int) -> int:
+    one = 1
+    return one << index
+
+
+class ClassSet:
+    """A two-level bitmap of size classes, searched in constant time."""
+
+    def __init__(self) -> None:
+        self.summary = 0
+        self.words = [0] * 32
+
+    def add(self, size_class: int) -> None:
+        self.words[size_class >> 6] |= _bit(size_class & 63)
+        self.summary |= _bit(size_class >> 6)
+
+    def discard(self, size_class: int) -> None:
+        self.words[size_class >> 6] &= ~_bit(size_class & 63)
+        if not self.words[size_class >> 6]:
+            self.summary &= ~_bit(size_class >> 6)
+
+    def first_from(self, size_class: int) -> int:
+        """The least member that is at least `size_class`, or -1."""
+        index = size_class >> 6
+        word = self.words[index] >> (size_class & 63)
+        if not word:
+            word = self.summary >> (index + 1)
+            if not word:
+                return -1
+            index += 1 + trailing_zeros(word)
+            size_class = index << 6
+            word = self.words[index]
+        size_class += trailing_zeros(word)
+        return size_class

@@ -1,0 +1,1 @@
+"""Memory regions: their maps, their coherence and the launches on them."""

@@ -1,0 +1,115 @@
+"""What passes between the pool and a backend for each piece of memory that a plugin returns."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from allocator_core.contract import Handle, MemorySource
+from allocator_core.ordering.timeline import Event
+from allocator_core.system.host import HostMemory
+
+_MOST_VIEWS = 512
+
+
+@dataclasses.dataclass
+class Memory:
+    """A checked handle, with the host's way to it."""
+
+    source: MemorySource
+    handle: Handle
+    """What the plugin returned, or the caller imported."""
+    size: int
+    host: HostMemory
+    """The memory itself, or staging memory of ours where the handle belongs to a device."""
+    give_back: Callable[[], object]
+    read_only: bool = False
+    """Writing through `host` would crash. Only imported memory is ever so."""
+
+    @property
+    def protected(self) -> bool:
+        """Whether the host may never see it."""
+        return self.source == MemorySource.DmaBufProtected
+
+    def release(self) -> None:
+        self.host.close()
+        self.give_back()
+
+
+class Storage:
+    """One `Memory` as a backend holds it. The pool cuts regions from it by offset.
+
+    With `zero_copy` true, host and device work on the same bytes, and `map` and `unmap` bracket
+    host access. Otherwise the framework tracks which side is newer, calls `download` and `upload`
+    for just those ranges, and counts the bytes. Calls come one at a time. `after` is an event
+    that the operation must follow, or None. An operation returns its own event, or None if done.
+    """
+
+    zero_copy = True
+    """Whether the device works on `memory.host` itself."""
+    native = False
+    """The driver imported the memory itself, and `acquire` and `hand_back` bracket its use."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        """The `Memory` that it wraps."""
+        self.outlives_memory = not self.zero_copy
+        """Whether this may sit unused while its host memory is freed and other takes its place."""
+        self._views: dict[tuple[int, int], Any] = {}
+
+    def make_view(self, offset: int, size: int) -> Any:
+        """The device's handle to a range, whose offset is a multiple of `view_alignment`."""
+        return self.memory.host.array(offset, size)
+
+    def map(self, offset: int, size: int, mode: str, after: Event | None) -> Event | None:
+        """Make a range ready for the host, in a mode of `MemoryRegion.map`."""
+        return None
+
+    def unmap(self, offset: int, size: int, mode: str) -> Event | None:
+        """Give a mapped range back to the device."""
+        return None
+
+    def download(self, offset: int, size: int, after: Event | None) -> Event | None:
+        """Copy a range from the device to `memory.host`."""
+        raise NotImplementedError
+
+    def upload(self, offset: int, size: int, after: Event | None) -> Event | None:
+        """Copy a range from `memory.host` to the device."""
+        raise NotImplementedError
+
+    def acquire(self) -> None:
+        """Take all of the memory for the commands that follow, unless it is taken."""
+
+    def hand_back(self) -> bool:
+        """Undo `acquire` after the commands so far. Tell whether that enqueued a command."""
+        return False
+
+    def release(self) -> None:
+        """Let go of the memory. No command uses it any more."""
+        self._views.clear()
+
+    def view(self, offset: int, size: int) -> Any:
+        """`make_view`, remembered: a recycled block asks for the same range again."""
+        view = self._views.get((offset, size))
+        if view is None:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            view = self._views[offset, size] = self.make_view(offset, size)
+        return view
+
+
+class Window(Storage):
+    """Part of zero-copy storage that something else keeps alive."""
+
+    def __init__(self, memory: Memory, whole: Storage) -> None:
+        super().__init__(memory)
+        self._whole = whole
+        self._origin = memory.host.address - whole.memory.host.address
+
+    def make_view(self, offset: int, size: int) -> Any:
+        return self._whole.make_view(self._origin + offset, size)
+
+    def map(self, offset: int, size: int, mode: str, after: Event | None) -> Event | None:
+        return self._whole.map(self._origin + offset, size, mode, after)
+
+    def unmap(self, offset: int, size: int, mode: str) -> Event | None:
+        return self._whole.unmap(self._origin + offset, size, mode)

@@ -1,0 +1,1 @@
+"""The kernel and the interpreter: mappings, memfds, locks, waits, forks and exit."""

@@ -1,0 +1,45 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Lays ndarrays over memory through NumPy's C API, which takes a quarter of `np.ndarray`'s time."""
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.allocator_core.system import numpy_api
+from cython.cimports.cpython.ref import Py_INCREF
+from numpy.typing import NDArray
+
+numpy_api.PyArray_ImportNumPyAPI()
+_BYTE = np.dtype(np.uint8)
+
+
+def array_on(base: object, address: int, size: int, info: Any) -> NDArray[Any]:
+    """A writable array that keeps `base` alive: bytes, or as a `TensorInfo` that fits says."""
+    shape = cython.declare(cython.Py_ssize_t[64])
+    strides = cython.declare(cython.Py_ssize_t[64])
+    if info is None:
+        dtype, rank, offset = _BYTE, 1, 0
+        shape[0], strides[0] = size, 1
+    else:
+        dtype, extents, steps, offset = info.dtype, info.shape, info.strides, info.offset
+        rank = min(len(extents), 64)
+        for axis in range(rank):
+            shape[axis], strides[axis] = extents[axis], steps[axis]
+    Py_INCREF(dtype)
+    array: NDArray[Any] = numpy_api.PyArray_NewFromDescr(
+        cython.address(numpy_api.PyArray_Type),
+        cython.cast(cython.p_void, dtype),
+        rank,
+        shape,
+        strides,
+        cython.cast(cython.p_void, address + offset),
+        numpy_api.NPY_ARRAY_WRITEABLE,
+        cython.NULL,
+    )
+    Py_INCREF(base)
+    numpy_api.PyArray_SetBaseObject(cython.cast(cython.p_void, array), base)
+    return array
+
+
+def make_read_only(array: NDArray[Any]) -> None:
+    numpy_api.PyArray_CLEARFLAGS(cython.cast(cython.p_void, array), numpy_api.NPY_ARRAY_WRITEABLE)

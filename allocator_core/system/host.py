@@ -1,0 +1,272 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Memory that this process can address: a buffer object, an address, or a mapping of ours."""
+
+import errno
+import fcntl
+import functools
+import mmap
+import os
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.allocator_core.system.arrays import array_on
+from cython.cimports.allocator_core.system.filesystems import FilesystemStatus, fstatfs
+from cython.cimports.libc.errno import errno as last_error
+from cython.cimports.posix import mman
+from numpy.typing import NDArray
+
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = 2 << 20
+
+_NO_OWNER = object()
+_MADV_COLLAPSE = 25
+_READ_WRITE = mman.PROT_READ | mman.PROT_WRITE
+
+_DMA_BUF_IOCTL_SYNC = 0x40086200
+_DMA_BUF_MAGIC = 0x444D4142
+_TMPFS_MAGIC = 0x01021994
+_HUGETLBFS_MAGIC = 0x958458F6
+_SYNC_DIRECTION = {"r": 1, "discard": 2, "rw": 3}
+_SYNC_END = 4
+
+
+class HostMemory:
+    """`size` bytes at `address`, valid until `close`."""
+
+    lead = 0
+    """How many of them come before the descriptor's first byte. Only `debug=True` makes any."""
+    bracketed = False
+    """Whether `begin_access` and `begin_commands` have anything to do."""
+
+    def __init__(
+        self,
+        address: int,
+        size: int,
+        release: Callable[[], object] | None = None,
+        dma_buf: int | None = None,
+    ) -> None:
+        self.address = address
+        self.size = size
+        self.dma_buf = dma_buf
+        """The descriptor, if these bytes are a real dma-buf, whose caches need syncing."""
+        if dma_buf is not None:
+            self.bracketed = True
+        self._release = release
+        self._commands_mode: str | None = None
+        self._commands_turn = 0
+
+    def array(self, offset: int, size: int) -> NDArray[np.uint8]:
+        """A range as an array of bytes, for a backend's own use. It keeps nothing alive."""
+        return array_on(_NO_OWNER, self.address + offset, size, None)  # type: ignore[no-any-return]
+
+    def begin_access(self, mode: str) -> None:
+        if self.dma_buf is not None:
+            _sync(self.dma_buf, _SYNC_DIRECTION[mode])
+
+    def end_access(self, mode: str) -> None:
+        if self.dma_buf is not None:
+            _sync(self.dma_buf, _SYNC_DIRECTION[mode] | _SYNC_END)
+
+    def begin_commands(self, mode: str) -> None:
+        """`begin_access` for commands that go through this mapping. Those in a row share one."""
+        self._commands_turn += 1
+        # A second start could discard cache lines that a running command has written.
+        if self._commands_mode not in (mode, "rw"):
+            self._end_commands(self._commands_turn)
+            self.begin_access(mode)
+            self._commands_mode = mode
+
+    def commands_ending(self) -> Callable[[], None] | None:
+        """What to call once the commands so far are over, if anything."""
+        if self._commands_mode is None:
+            return None
+        return functools.partial(self._end_commands, self._commands_turn)
+
+    def _end_commands(self, turn: int) -> None:
+        if turn == self._commands_turn and self._commands_mode is not None:
+            mode, self._commands_mode = self._commands_mode, None
+            self.end_access(mode)
+
+    def close(self) -> None:
+        self._end_commands(self._commands_turn)
+        release, self._release = self._release, None
+        if release is not None:
+            release()
+
+
+def export_buffer(owner: Any) -> HostMemory:
+    """Hold a buffer object's memory in place. `TypeError` unless it is plain and writable."""
+    view = memoryview(owner)
+    try:
+        if view.readonly or not view.contiguous:
+            raise TypeError("it is read-only" if view.readonly else "it is not contiguous")
+        array = np.asarray(view)
+        if array.dtype.hasobject:
+            raise TypeError("it holds Python objects")
+    except BaseException:
+        view.release()
+        raise
+    # The array exports the view in turn, so dropping both is what lets go of the owner.
+    holders = [array, view]
+    return HostMemory(array.__array_interface__["data"][0], view.nbytes, holders.clear)
+
+
+def map_anonymous(size: int, alignment: int = PAGE) -> HostMemory:
+    """Private pages, which cost nothing until they are touched."""
+    large = size >= HUGE_PAGE
+    base, length, address = _reserve(
+        size, max(alignment, HUGE_PAGE if large else PAGE), _READ_WRITE
+    )
+    if large:
+        _advise(address, size, mman.MADV_HUGEPAGE)
+    return HostMemory(address, size, lambda: _unmap(base, length))
+
+
+def map_descriptor(
+    descriptor: int, size: int, alignment: int = PAGE, margins: bool = False
+) -> HostMemory:
+    """Map a descriptor's first `size` bytes shared. It must stay open as long as the mapping.
+
+    With `margins`, the memory has `alignment` private bytes before those and a private page after.
+    """
+    dma_buf = descriptor if is_dma_buf(descriptor) else None
+    if not margins:
+        return _map_file(descriptor, size, _READ_WRITE, mman.MAP_SHARED, alignment, dma_buf)
+    page = _page_size(descriptor)
+    boundary = max(alignment, page)
+    base, length, address = _reserve(boundary + size + -size % page + PAGE, boundary, _READ_WRITE)
+    start, total = address + boundary - alignment, alignment + size + PAGE
+    memory = HostMemory(start, total, lambda: _unmap(base, length), dma_buf)
+    memory.lead = alignment
+    return _overlay(memory, size, _READ_WRITE, mman.MAP_SHARED, descriptor)
+
+
+def map_read_only(descriptor: int, size: int) -> HostMemory:
+    """As `map_descriptor`, for one that may not be written."""
+    dma_buf = descriptor if is_dma_buf(descriptor) else None
+    # Before Linux 6.7 a write-sealed memfd can't be mapped shared at all. Pages of a private
+    # mapping that nobody writes go on showing the file.
+    flags = mman.MAP_PRIVATE if dma_buf is None else mman.MAP_SHARED
+    return _map_file(descriptor, size, mman.PROT_READ, flags, PAGE, dma_buf)
+
+
+def map_copy_on_write(descriptor: int, size: int) -> HostMemory:
+    """Shows a memfd's bytes, and takes a write without passing it on."""
+    return _map_file(descriptor, size, _READ_WRITE, mman.MAP_PRIVATE | mman.MAP_NORESERVE)
+
+
+def give_huge_pages(descriptor: int, size: int) -> None:
+    """Make an empty memfd start with as many huge pages as fit in `size` and the kernel has.
+
+    Those are several times quicker to reserve, fault in, unmap and free. Most systems give shared
+    memory none unasked, and before Linux 6.1 there is no asking.
+    """
+    size -= size % HUGE_PAGE
+    if not size:
+        return
+    os.ftruncate(descriptor, size)
+    # The kernel collapses no range that is all hole.
+    for offset in range(0, size, HUGE_PAGE):
+        os.posix_fallocate(descriptor, offset, 1)
+    try:
+        memory = _map_file(descriptor, size, _READ_WRITE, mman.MAP_SHARED)
+    except OSError:  # Small pages need no address space.
+        return
+    try:
+        _advise(memory.address, size, _MADV_COLLAPSE)
+    finally:
+        memory.close()
+
+
+def is_dma_buf(descriptor: int) -> bool:
+    return _filesystem(descriptor) == _DMA_BUF_MAGIC
+
+
+def is_shared_memory(descriptor: int) -> bool:
+    return _filesystem(descriptor) == _TMPFS_MAGIC
+
+
+def _filesystem(descriptor: int) -> int:
+    # `os.fstatvfs` leaves the type out.
+    status = cython.declare(FilesystemStatus)
+    return 0 if fstatfs(descriptor, cython.address(status)) else status.f_type
+
+
+def _page_size(descriptor: int) -> int:
+    """The kernel rounds a mapping of the file up to this, over whatever lies there."""
+    return os.fstatvfs(descriptor).f_bsize if _filesystem(descriptor) == _HUGETLBFS_MAGIC else PAGE
+
+
+def _map_file(
+    descriptor: int,
+    size: int,
+    protection: int,
+    flags: int,
+    alignment: int = PAGE,
+    dma_buf: int | None = None,
+) -> HostMemory:
+    page = _page_size(descriptor)
+    # A file's huge page takes one fault only where the address is aligned to it.
+    alignment = max(alignment, page, HUGE_PAGE if size >= HUGE_PAGE else PAGE)
+    if alignment <= PAGE:
+        address = _map(0, size, protection, flags, descriptor)
+        return HostMemory(address, size, lambda: _unmap(address, size), dma_buf)
+    base, length, address = _reserve(size + -size % page, alignment, 0)
+    memory = HostMemory(address, size, lambda: _unmap(base, length), dma_buf)
+    return _overlay(memory, size, protection, flags, descriptor)
+
+
+def _overlay(
+    memory: HostMemory, size: int, protection: int, flags: int, descriptor: int
+) -> HostMemory:
+    """Put a file in reserved memory, after its lead."""
+    try:
+        _map(memory.address + memory.lead, size, protection, flags | mman.MAP_FIXED, descriptor)
+    except BaseException:
+        memory.close()
+        raise
+    return memory
+
+
+def _reserve(size: int, alignment: int, protection: int) -> tuple[int, int, int]:
+    """Map enough for `size` aligned bytes. Return the start, the length and the aligned address."""
+    length = size + alignment - PAGE
+    base = _map(0, length, protection, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1)
+    return base, length, base + -base % alignment
+
+
+def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
+    """Python's own mmap duplicates the descriptor, which would halve how many can be open."""
+    with cython.nogil:
+        start = cython.cast(cython.p_void, address)
+        mapped = mman.mmap(start, size, protection, flags, descriptor, 0)
+        code = last_error
+    if mapped == mman.MAP_FAILED:
+        raise OSError(code, os.strerror(code))
+    return cython.cast(cython.size_t, mapped)  # type: ignore[no-any-return]
+
+
+def _unmap(address: int, size: int) -> None:
+    with cython.nogil:
+        mman.munmap(cython.cast(cython.p_void, address), size)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    """The kernel is free to decline."""
+    with cython.nogil:
+        mman.madvise(cython.cast(cython.p_void, address), size, advice)
+
+
+def _sync(descriptor: int, flags: int) -> None:
+    while True:
+        try:
+            fcntl.ioctl(descriptor, _DMA_BUF_IOCTL_SYNC, struct.pack("=Q", flags))
+        except OSError as error:
+            # The kernel's documentation asks callers to restart on these two.
+            if error.errno not in (errno.EINTR, errno.EAGAIN):
+                raise
+        else:
+            return

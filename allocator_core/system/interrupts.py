@@ -1,0 +1,120 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Puts off Ctrl-C, and any other signal handler, for a step that mustn't be cut in half.
+
+Blocking the signal wouldn't do: the kernel would give it to another thread, and Python would still
+run the handler on the main one.
+"""
+
+import threading
+from typing import Any
+
+import cython
+
+from allocator_core.system import lifecycle
+from allocator_core.system.cpython import SIGNAL_COUNT, get_signal_handler, set_signal_handler
+
+if not cython.compiled:  # the .pxd imports these
+    from allocator_core.system.clock import now
+
+    pthread_self = int
+    sigaction: Any = None
+    sigaction_t: Any = None
+
+_PATIENCE_SECONDS = 1.0
+
+
+class Deferral:
+    """Handlers run when the outermost block ends. It costs a few microseconds, so no hot path may.
+
+    A signal that comes over a second after a deferred one goes through, so that a step that hangs
+    can still be stopped.
+    """
+
+    def __init__(self) -> None:
+        self.main_thread = threading.main_thread().ident or 0
+        self.depth = 0
+        self.first_signal_at = 0.0
+        self.handlers: dict[int, Any] = {}
+        self.pending: dict[int, object] = {}
+
+    def adopt_thread(self) -> None:
+        """The thread that forks is the child's main one."""
+        if self.main_thread != pthread_self():
+            self.main_thread, self.depth = pthread_self(), 0
+            self.pending.clear()
+            self._restore()
+
+    def __call__(self, number: int, frame: object) -> None:
+        if not self.pending:
+            self.first_signal_at = now()
+        if now() - self.first_signal_at < _PATIENCE_SECONDS:
+            self.pending[number] = frame
+        else:
+            self.pending.pop(number, None)
+            self.handlers[number](number, frame)
+
+    def enter(self) -> int:
+        if pthread_self() != self.main_thread:
+            return 0
+        self.depth += 1
+        if self.depth == 1:
+            try:
+                for number in range(1, SIGNAL_COUNT):
+                    handler = get_signal_handler(number)
+                    if callable(handler) and handler is not self:
+                        self.handlers[number] = handler
+                        _set_handler(number, self)
+            except BaseException:
+                self.leave()
+                raise
+        return 0
+
+    def leave(self) -> int:
+        if pthread_self() != self.main_thread or not self.depth:
+            return 0
+        self.depth -= 1
+        return 0 if self.depth else self._restore()
+
+    def _restore(self) -> int:
+        """Setting a handler also runs those that are due, so any step here may raise."""
+        interrupt = None
+        while self.handlers or self.pending:
+            try:
+                if self.handlers:
+                    number = next(iter(self.handlers))
+                    if get_signal_handler(number) is self:
+                        _set_handler(number, self.handlers[number])
+                    self.handlers.pop(number, None)
+                else:
+                    number, frame = self.pending.popitem()
+                    handler = get_signal_handler(number)
+                    if callable(handler):
+                        handler(number, frame)
+            except BaseException as error:
+                interrupt = interrupt or error
+        if interrupt is not None:
+            raise interrupt
+        return 0
+
+    def __enter__(self) -> None:
+        self.enter()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.leave()
+
+
+def _set_handler(number: int, handler: object) -> int:
+    """Change Python's handler, and keep the kernel's, which another library may have set."""
+    action = cython.declare(sigaction_t)
+    sigaction(number, cython.NULL, cython.address(action))
+    try:
+        set_signal_handler(number, handler)
+    finally:
+        sigaction(number, cython.address(action), cython.NULL)
+    return 0
+
+
+uninterrupted = Deferral()
+"""Use it as `with uninterrupted:`."""
+
+lifecycle.at_fork(in_child=uninterrupted.adopt_thread)

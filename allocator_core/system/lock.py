@@ -1,0 +1,80 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""A re-entrant lock that costs a few instructions until two threads meet."""
+
+from typing import TYPE_CHECKING
+
+import cython
+from cython.cimports.allocator_core.system import atomics
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+
+if not cython.compiled:  # the .pxd has these
+    from allocator_core.system.waiting import sleep_on, wake_on
+
+    _FREE, _HELD, _CONTENDED = range(3)
+    pthread_self = int
+
+
+class Lock:
+    """A futex. Taking a Python lock can start the collector, and so run any code.
+
+    Compiled code calls `enter` and `leave`, which take a tenth of the time of a `with`.
+    """
+
+    if TYPE_CHECKING:
+        state: int
+        owner: int
+        depth: int
+
+    def is_mine(self) -> bool:
+        return bool(atomics.load(cython.address(self.owner), atomics.RELAXED) == pthread_self())
+
+    def try_enter(self) -> bool:
+        if not self.is_mine():
+            if not atomics.replace(cython.address(self.state), _FREE, _HELD):
+                return False
+            atomics.store(cython.address(self.owner), pthread_self(), atomics.RELAXED)
+        self.depth += 1
+        return True
+
+    def enter(self) -> int:
+        """Ctrl-C interrupts the wait, and the lock is then not held."""
+        if not self.try_enter():
+            while not self._wait():
+                PyErr_CheckSignals()
+        return 0
+
+    def enter_regardless(self) -> None:
+        """`enter` for clean-up, which Ctrl-C mustn't skip."""
+        if not self.try_enter():
+            while not self._wait():
+                pass
+
+    def _wait(self) -> bool:
+        state = cython.address(self.state)
+        with cython.nogil:
+            # A signal that came just before the sleep wouldn't end it.
+            if atomics.load(state, atomics.RELAXED) == _CONTENDED:
+                sleep_on(state, _CONTENDED, 0.05)
+            if atomics.exchange(state, _CONTENDED, atomics.ACQUIRE) != _FREE:
+                return False
+        atomics.store(cython.address(self.owner), pthread_self(), atomics.RELAXED)
+        self.depth = 1
+        return True
+
+    def leave(self) -> None:
+        self.depth -= 1
+        if not self.depth:
+            atomics.store(cython.address(self.owner), 0, atomics.RELAXED)
+            if atomics.exchange(cython.address(self.state), _FREE, atomics.RELEASE) == _CONTENDED:
+                wake_on(cython.address(self.state), 1)
+
+    def renew(self) -> None:
+        """In a forked child, any other thread that held it is gone."""
+        if not self.is_mine():
+            self.state = self.owner = self.depth = 0
+
+    def __enter__(self) -> None:
+        self.enter()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.leave()
