@@ -26,7 +26,20 @@ class MemorySource(enum.IntFlag):
 class ICustomAllocator(abc.ABC):
     """Gets and returns raw memory. Pooling, limits and lifetimes are the backend's job.
 
-    Calls to one instance are serialised and never re-entered, so it needs no lock.
+    Calls to one instance are serialised and never re-entered, so it needs no lock. `free` and
+    `purge` may come on a background thread. The three abstract methods are all that it needs.
+    """
+
+    capacity: int | None = None
+    """The bytes that it can give in all. It replaces the machine's memory as the bound.
+
+    A property or an instance attribute works too. It is read once, when a backend opens.
+    """
+
+    reusable: bool = True
+    """`False` makes every region one `allocate` and one `free`, with no pooling between them.
+
+    An allocator that wipes or counts needs that. It is read once, when a backend opens.
     """
 
     @abc.abstractmethod
@@ -44,3 +57,27 @@ class ICustomAllocator(abc.ABC):
     @abc.abstractmethod
     def GetMemorySourceType(self) -> MemorySource:
         """Say which one kind of handle `allocate` returns."""
+
+    def purge(self, handle: Handle, offset: int, size: int) -> None:  # noqa: B027 - optional
+        """Give up the pages of a free part of `handle`, which stays valid. Optional.
+
+        The part is whole pages, and what it holds afterwards doesn't matter. An allocator that
+        purges is asked for large, mostly untouched handles: 512 MiB or more, and less after a
+        refusal. Without it, only whole handles go back. `can_purge` says when it counts.
+        """
+
+
+def can_purge(allocator: ICustomAllocator) -> bool:
+    """Say whether a backend will call this allocator's `purge`.
+
+    It does for `Malloc` memory, if `purge` is defined at or below the class that defines
+    `allocate`: an inherited `purge` knows nothing of the handles of a subclass's own `allocate`.
+    """
+    if allocator.GetMemorySourceType() != MemorySource.Malloc:
+        return False
+    for ancestor in type(allocator).__mro__:
+        if "purge" in vars(ancestor):
+            return ancestor is not ICustomAllocator
+        if "allocate" in vars(ancestor):
+            break
+    return False
