@@ -68,6 +68,13 @@ class Timeline:
         """The events of the uploads and downloads that may not be over."""
         return []
 
+    def has_other_queues(self) -> bool:
+        """Whether another queue may use the backend's memory. Hold the lock; never in a finaliser.
+
+        An override may look for new queues first, so ask before each reuse of an exported block.
+        """
+        return self.has_foreign_queues
+
     def mark_foreign_queues(self) -> list[Event]:
         """An event for the work so far on each other queue that may use the backend's memory."""
         return []

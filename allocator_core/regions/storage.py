@@ -87,6 +87,14 @@ class Storage:
         """Let go of the memory. No command uses it any more."""
         self._views.clear()
 
+    def is_released(self) -> bool:
+        """Polled after `release`. The plugin's `free` waits until the driver has let go too."""
+        return True
+
+    def is_view_in_use(self, view: Any) -> bool:
+        """Whether a dropped export left something behind, such as a map, that bars reuse."""
+        return False
+
     def view(self, offset: int, size: int) -> Any:
         """`make_view`, remembered: a recycled block asks for the same range again."""
         view = self._views.get((offset, size))
@@ -113,3 +121,6 @@ class Window(Storage):
 
     def unmap(self, offset: int, size: int, mode: str) -> Event | None:
         return self._whole.unmap(self._origin + offset, size, mode)
+
+    def is_view_in_use(self, view: Any) -> bool:
+        return self._whole.is_view_in_use(view)
