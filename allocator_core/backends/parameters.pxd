@@ -3,11 +3,12 @@ cimport cython
 from allocator_core.regions.region cimport MemoryRegion
 
 cdef class Parameter:
-    cdef readonly object label, layout
+    cdef readonly object label, layout, scalar
     cdef readonly bint takes_memory, takes_value, writable
     cdef readonly Py_ssize_t lanes
-    cdef object _pack
+    cdef object _pack, _last_accepted
 
+    cpdef check_elements(self, object stored)
     cpdef pack(self, object value)
 
 cdef object _Tensor, _BOOL

@@ -8,6 +8,7 @@ from typing import Any
 import cython
 import numpy as np
 
+from allocator_core.backends.element_types import can_access
 from allocator_core.tensors.tensor import Tensor
 
 if not cython.compiled:  # the .pxd imports this
@@ -17,7 +18,11 @@ _Tensor, _BOOL = Tensor, np.bool_
 
 
 class Parameter:
-    """One parameter of a kernel. The defaults stand for one that the driver says nothing about."""
+    """One parameter of a kernel. The defaults stand for one that the driver says nothing about.
+
+    `scalar` is what a pointer's elements are made of, such as float32 for `float4*`. With None,
+    a tensor of any type passes.
+    """
 
     def __init__(
         self,
@@ -27,6 +32,7 @@ class Parameter:
         writable: bool = True,
         layout: struct.Struct | None = None,
         lanes: int = 1,
+        scalar: np.dtype[Any] | None = None,
     ) -> None:
         self.label = label
         self.takes_memory = takes_memory
@@ -35,6 +41,19 @@ class Parameter:
         self.layout = layout
         self.lanes = lanes
         self._pack: Any = None if layout is None else layout.pack
+        self.scalar = scalar
+        self._last_accepted = scalar
+
+    def check_elements(self, stored: np.dtype[Any]) -> None:
+        """Raise unless the kernel would read a tensor of this type as what it is."""
+        if self.scalar is None or stored is self._last_accepted:
+            return
+        if not can_access(self.scalar, stored):
+            raise TypeError(
+                f"{self.label} takes {self.scalar} elements, and the tensor holds {stored}. "
+                "Change either type, or pass tensor.region to reinterpret its bytes."
+            )
+        self._last_accepted = stored
 
     def pack(self, value: Any) -> Any:
         """What the driver takes for an argument that is neither a region nor a tensor."""
@@ -78,6 +97,7 @@ def sort_arguments(
         region = argument = arguments[index]
         if type(argument) is not MemoryRegion and issubclass(type(argument), _Tensor):
             region = argument._region or argument.region
+            parameter.check_elements(argument.info.dtype)
         if type(region) is not MemoryRegion:
             values.append(parameter.pack(argument))
         elif parameter.takes_memory:

@@ -1,6 +1,7 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Launches an OpenCL kernel."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -9,6 +10,7 @@ import pyopencl as cl
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opencl.context import Runtime
 from allocator_core.backends.opencl.parameters import describe
+from allocator_core.backends.opencl.typedefs import typedefs
 from allocator_core.errors import KernelError
 
 if not cython.compiled:  # the .pxd imports these
@@ -17,6 +19,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.work_size import work_sizes
 
 _enqueue_kernel = cl.enqueue_nd_range_kernel
+_WIDEST_TYPE = 128  # bytes in a double16
+_FEWEST_SPARE_ELEMENTS, _MOST_SPARE_ELEMENTS = 32, 4096
 
 
 class Kernel:
@@ -38,7 +42,10 @@ class Kernel:
         self._set_argument = self._kernel.set_arg
         # What pyopencl's own launches use: `set_arg` tries other types first, at 9 µs a number.
         self._set_bytes = self._kernel._set_arg_buf  # type: ignore[attr-defined]
-        self._parameters = [describe(self._kernel, i) for i in range(self._kernel.num_args)]
+        aliases = typedefs(source)
+        self._parameters = [
+            describe(self._kernel, i, aliases) for i in range(self._kernel.num_args)
+        ]
         self._choose_group = runtime.tuner.chooser(runtime.queues, source, program, name)
 
     def __call__(self, global_size: Any, *args: Any, local_size: Any = None) -> None:
@@ -50,6 +57,19 @@ class Kernel:
             raise TypeError(f"{self.name} takes {len(parameters)} arguments, not {len(args)}")
         launch.values, regions, writes = sort_arguments(parameters, args)
         submit(self._backend, launch, regions, writes)
+
+
+def _placeholder(kernel: Kernel, items: tuple[int, ...]) -> cl.Buffer:
+    """Zeros for one launch to use in place of an empty region, whose null pointer would crash it.
+
+    Kernels often touch element 0 before they test a count, or run as one whole work group.
+    """
+    elements = min(max(math.prod(items), _FEWEST_SPARE_ELEMENTS), _MOST_SPARE_ELEMENTS)
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    try:
+        return cl.Buffer(kernel._kernel.context, flags, hostbuf=bytes(elements * _WIDEST_TYPE))
+    except cl.Error as error:
+        raise KernelError(f"{kernel.name} can't be launched on an empty region: {error}") from None
 
 
 @cython.freelist(8)
@@ -73,7 +93,8 @@ class _Launch:
             return queues.enqueue_marker(queues.take_prerequisites())
         for index in range(len(arguments) - 1, -1, -1):
             if arguments[index] is None:
-                arguments[index] = views.pop()
+                view = views.pop()
+                arguments[index] = _placeholder(kernel, items) if view is None else view
         if group is None and kernel._choose_group is not None:
             group = kernel._choose_group(items, arguments)
         wait_for = queues.take_prerequisites() if queues.prerequisites else None

@@ -1,5 +1,6 @@
 import numpy as np
 import pyopencl as cl
+import pyopencl.cltypes
 import pytest
 
 import allocator_core as ac
@@ -160,3 +161,88 @@ def test_require_zero_copy_raises_instead_of_copying(open_backend):
     with pytest.raises(ac.MappingError, match="require_zero_copy"):
         kernel(backend, "fill")(1, region.subregion(4, 4), 0)
     assert backend.stats().copied_bytes == 0
+
+
+def first_byte_kernel(backend, declared):
+    """Sets the first byte of its argument, whatever the pointer's type."""
+    source = f"""
+    typedef float real;
+    typedef real weight;
+    typedef struct {{ int a; float b; }} pair;
+    kernel void mark(global {declared} *data) {{ *(global uchar *)data = 7; }}
+    """
+    return backend.kernel(source, "mark")
+
+
+@pytest.mark.parametrize(
+    ("declared", "accepted", "refused"),
+    [
+        ("float", ["f4", "c8"], ["f8", "u1", "i4", ">f4", "i4,f4"]),
+        ("float4", ["f4", cl.cltypes.float4], ["f8", "u1"]),
+        ("weight", ["f4"], ["f8"]),
+        ("volatile unsigned int", ["u4", "i4", "f4"], ["i8", "?", "u1"]),
+        ("long", ["i8", "u8"], ["i4", "f8"]),
+        ("half", ["f2"], ["bfloat16", "f4"]),
+        ("uchar", ["u1", "?", "f8"], []),
+        ("void", ["f8"], []),
+        ("pair", ["i4,f4", "u1"], []),
+    ],
+)
+def test_a_tensor_must_have_its_pointers_type(device, declared, accepted, refused):
+    mark = first_byte_kernel(device, declared)
+
+    def first_byte_after(launch, dtype):
+        tensor = device.tensor(16, dtype)
+        write(tensor.region, 0)
+        launch(tensor)
+        return read(tensor.region).view("u1")[0]
+
+    def refuse(tensor):
+        with pytest.raises(TypeError, match=r"\* data' of mark takes .*tensor\.region") as caught:
+            mark(1, tensor)
+        assert f"holds {tensor.dtype}." in str(caught.value)
+
+    for dtype in accepted:
+        assert first_byte_after(lambda tensor: mark(1, tensor), dtype) == 7
+    for dtype in refused:
+        assert first_byte_after(refuse, dtype) == 0
+        assert first_byte_after(lambda tensor: mark(1, tensor.region), dtype) == 7
+
+
+def test_a_quantised_tensor_has_the_type_of_its_codes(device):
+    codes = device.tensor(ac.TensorInfo(8, ac.DataType.QSymmS16, scale=0.5))
+    with pytest.raises(TypeError, match="takes float32 elements, and the tensor holds int16"):
+        first_byte_kernel(device, "float")(1, codes)
+    codes.copy_from(np.zeros(8))
+    first_byte_kernel(device, "short")(1, codes)
+    assert codes.dequantize()[0] == 3.5
+
+
+def test_a_number_is_converted_through_a_typedef(device):
+    source = "typedef float real; kernel void set(global real *out, real x) { *out = x; }"
+    out = device.tensor(1, np.float32)
+    device.kernel(source, "set")(1, out, np.int32(2))
+    assert out.numpy() == [2]
+
+
+DETECTIONS = """
+kernel void total(global const float *scores, int count, global float *out) {
+    float sum = scores[0];
+    for (int i = 1; i < count; i++) sum += scores[i];
+    *out = count ? sum : sum - 1;
+}
+kernel void unguarded(global float16 *values) { values[get_global_id(0)] = 1; }
+"""
+
+
+def test_an_empty_tensor_reads_as_zero_and_its_writes_go_nowhere(opencl):
+    parent, out = opencl.tensor(1024, np.float32), opencl.tensor(1, np.float32)
+    parent.copy_from(np.full(1024, 5, np.float32))
+    unguarded, total = (opencl.kernel(DETECTIONS, name) for name in ("unguarded", "total"))
+    for empty in opencl.tensor((0, 4), np.float32), parent.subtensor(0, 32), opencl.allocate(0):
+        for items in 0, 1, 1024:
+            unguarded(items, empty)
+        out.copy_from([9])
+        total(1, empty, 0, out)
+        assert out.numpy() == [-1]
+    assert (parent.numpy() == 5).all()
