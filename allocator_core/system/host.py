@@ -18,8 +18,10 @@ from cython.cimports.libc.errno import errno as last_error
 from cython.cimports.posix import mman
 from numpy.typing import NDArray
 
+from allocator_core.system.machine import huge_page_size
+
 PAGE = mmap.PAGESIZE
-HUGE_PAGE = 2 << 20
+HUGE_PAGE = huge_page_size()
 
 _NO_OWNER = object()
 _MADV_COLLAPSE = 25

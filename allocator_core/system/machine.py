@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import mmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from allocator_core.errors import format_bytes
 from allocator_core.system.arguments import byte_count
 
 _MEMINFO = Path("/proc/meminfo")
+_HUGE_PAGE_SIZE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # The limit, the usage, and the prefix of the figures in memory.stat that include subgroups.
@@ -36,6 +38,15 @@ class _Cgroup(NamedTuple):
 def total_memory() -> int:
     """Memory and swap, or this process's cgroup limit if that is lower."""
     return min([_meminfo("MemTotal", "SwapTotal"), *(group.limit for group in _limited_cgroups())])
+
+
+def huge_page_size() -> int:
+    """A transparent huge page: 2 MiB over 4 KiB pages, 32 MiB over 16 KiB, 512 MiB over 64 KiB."""
+    try:
+        return int(_HUGE_PAGE_SIZE.read_text())
+    except OSError:
+        # A sandbox may hide the file. One page of 8-byte table entries maps this much.
+        return mmap.PAGESIZE // 8 * mmap.PAGESIZE
 
 
 def require_memory(size: int, *, pinned: bool = False) -> None:

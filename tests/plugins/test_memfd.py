@@ -73,13 +73,13 @@ def test_failure_leaks_no_descriptor():
 
 
 def test_a_process_without_huge_pages_gets_small_ones():
-    reserved = output_of("""
+    reserved = output_of(f"""
         import ctypes, os, allocator_core as ac
         PR_SET_THP_DISABLE = 41
         ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        print(os.fstat(ac.create_memfd(4 << 20, huge_pages=True)).st_blocks * 512)
+        print(os.fstat(ac.create_memfd({2 * HUGE_PAGE}, huge_pages=True)).st_blocks * 512)
     """)
-    assert reserved == str(4 << 20)
+    assert reserved == str(2 * HUGE_PAGE)
 
 
 def test_a_large_region_is_mapped_where_huge_pages_can_be_used():
@@ -100,14 +100,14 @@ def test_by_default_a_memfd_stays_fit_for_udmabuf(monkeypatch, tmp_path, has_udm
 
 
 def test_a_process_short_of_address_space_gets_small_pages():
-    reserved = output_of("""
+    reserved = output_of(f"""
         import mmap, os, resource
         from allocator_core import create_memfd
         used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
-        resource.setrlimit(resource.RLIMIT_AS, (used + (8 << 20), resource.RLIM_INFINITY))
-        print(os.fstat(create_memfd(16 << 20, huge_pages=True)).st_blocks * 512)
+        resource.setrlimit(resource.RLIMIT_AS, (used + {HUGE_PAGE}, resource.RLIM_INFINITY))
+        print(os.fstat(create_memfd({2 * HUGE_PAGE}, huge_pages=True)).st_blocks * 512)
     """)
-    assert reserved == str(16 << 20)
+    assert reserved == str(2 * HUGE_PAGE)
 
 
 @pytest.mark.parametrize("shape", [10, (2, 5), (0, 3)])

@@ -10,7 +10,8 @@ from allocator_core.system.host import HUGE_PAGE, PAGE
 @pytest.mark.parametrize("size", [PAGE, HUGE_PAGE + PAGE])
 def test_part_of_a_hugetlb_file_is_mapped_within_what_is_given_back(size, monkeypatch):
     try:
-        descriptor = os.memfd_create("part of a page", os.MFD_HUGETLB | os.MFD_HUGE_2MB)
+        size_flag = (HUGE_PAGE.bit_length() - 1) << os.MFD_HUGE_SHIFT
+        descriptor = os.memfd_create("part of a page", os.MFD_HUGETLB | size_flag)
     except (AttributeError, OSError):
         pytest.skip("no hugetlb memfds")
     reserved, reserve = [], host._reserve

@@ -64,3 +64,11 @@ def test_small_requests_are_refused_before_they_add_up_to_too_much(set_available
             ac.require_memory(MIB)
             left -= MIB
     assert 0 <= left <= 17 * MIB
+
+
+def test_the_kernel_is_asked_for_the_size_of_a_huge_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_HUGE_PAGE_SIZE", tmp_path / "size")
+    monkeypatch.setattr("mmap.PAGESIZE", 16 << 10)
+    assert machine.huge_page_size() == 32 << 20
+    (tmp_path / "size").write_text("1048576\n")
+    assert machine.huge_page_size() == 1 << 20
