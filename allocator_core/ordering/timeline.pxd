@@ -13,7 +13,6 @@ cdef class Timeline:
     cdef object unreported
     cdef public bint has_foreign_queues
 
-    cpdef bint has_other_queues(self) except -1
     cpdef bint is_done(self, object event) except -1
     cpdef wait_for(self, object event)
     cdef bint _is_visibly_done(self, object event) except -1

@@ -1,5 +1,5 @@
-from allocator_core.system.clock cimport now
 from allocator_core.ordering.timeline cimport Timeline
+from allocator_core.system.clock cimport now
 
 cdef object _get_info, _STATUS
 
