@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from allocator_core.interop.numpy_arrays import use_for_numpy
     from allocator_core.interop.opencl_arrays import pyopencl_allocator
     from allocator_core.ordering.timeline import Timeline
+    from allocator_core.planning.planner import Plan, plan_offsets
     from allocator_core.pool.observer import TRACEMALLOC_DOMAIN
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.regions.storage import Memory, Storage
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from allocator_core.system.machine import require_memory
     from allocator_core.system.memfd import create_memfd
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
-    from allocator_core.tensors.planning import Plan, plan_offsets
     from allocator_core.tensors.tensor import Tensor
 
 # These names load on first use: a plugin's module, for one, needs none of them but `hookimpl`.
@@ -49,7 +49,7 @@ _ON_DEMAND: dict[str, str] = {
     "DataType": ".tensors.info",
     "Memory": ".regions.storage",
     "MemoryRegion": ".regions.region",
-    "Plan": ".tensors.planning",
+    "Plan": ".planning.planner",
     "Storage": ".regions.storage",
     "TRACEMALLOC_DOMAIN": ".pool.observer",
     "Tensor": ".tensors.tensor",
@@ -63,7 +63,7 @@ _ON_DEMAND: dict[str, str] = {
     "load_allocator": ".registry",
     "load_trace": ".diagnostics.trace_file",
     "open_backend": ".backends.opening",
-    "plan_offsets": ".tensors.planning",
+    "plan_offsets": ".planning.planner",
     "pyopencl_allocator": ".interop.opencl_arrays",
     "receive": ".sharing.transfer",
     "require_memory": ".system.machine",

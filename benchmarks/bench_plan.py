@@ -14,8 +14,8 @@ import numpy as np
 import omnimalloc
 
 from allocator_core import plan_offsets
-from allocator_core.tensors.lifetime_csv import read_lifetimes
-from allocator_core.tensors.planning import Lifetime
+from allocator_core.planning.lifetime_csv import read_lifetimes
+from allocator_core.planning.planner import Lifetime
 from harness import Row, from_samples
 
 

@@ -18,20 +18,20 @@ from allocator_core.errors import (
 from allocator_core.imports.book import Imports
 from allocator_core.imports.importing import Importer
 from allocator_core.ordering.timeline import Event, Timeline
+from allocator_core.planning import DEFAULT_TIME_LIMIT
 from allocator_core.pool import lifecycle, upstream
 from allocator_core.pool.pool import Pool
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.storage import Memory, Storage
 from allocator_core.system import machine
 from allocator_core.system.arguments import byte_count
-from allocator_core.tensors import DEFAULT_TIME_LIMIT
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
+    from allocator_core.planning.planner import Plan, Strategy
     from allocator_core.tensors.group import MemoryGroup
-    from allocator_core.tensors.planning import Strategy
 
 
 class Stats(NamedTuple):
@@ -151,11 +151,12 @@ class Backend(Importer):
 
     def memory_group(
         self, strategy: "Strategy" = "greedy", *, time_limit: float = DEFAULT_TIME_LIMIT
-    ) -> "MemoryGroup":
+    ) -> "MemoryGroup[Plan]":
         """A group in which tensors with separate lifetimes share bytes. See `plan_offsets`."""
+        from allocator_core.planning.planner import Planner
         from allocator_core.tensors.group import MemoryGroup
 
-        return MemoryGroup(self.allocate, self.alignment, strategy, time_limit)
+        return MemoryGroup(self.allocate, Planner(self.alignment, strategy, time_limit))
 
     def kernel(self, source: Any, name: str) -> Callable[..., None]:
         """A callable `kernel(global_size, *args, local_size=None)`, the size in work items.

@@ -7,7 +7,7 @@ import typer
 
 from allocator_core.cli.failure import fail
 from allocator_core.errors import format_bytes
-from allocator_core.tensors import DEFAULT_TIME_LIMIT
+from allocator_core.planning import DEFAULT_TIME_LIMIT
 
 
 def plan(
@@ -25,8 +25,8 @@ def plan(
     ] = DEFAULT_TIME_LIMIT,
 ) -> None:
     """Lay out blocks with known lifetimes in one allocation, and write their offsets."""
-    from allocator_core.tensors.lifetime_csv import read_lifetimes, write_lifetimes
-    from allocator_core.tensors.planning import plan_offsets
+    from allocator_core.planning.lifetime_csv import read_lifetimes, write_lifetimes
+    from allocator_core.planning.planner import plan_offsets
 
     output = output or Path(f"{file.stem}.offsets.csv")
     try:

@@ -5,9 +5,9 @@ import os
 import numpy as np
 
 from allocator_core.diagnostics.trace import Trace
+from allocator_core.planning.lifetime_csv import write_lifetimes
+from allocator_core.planning.planner import MAX_BLOCKS
 from allocator_core.system.files import PathLike, encodable
-from allocator_core.tensors.lifetime_csv import write_lifetimes
-from allocator_core.tensors.planning import MAX_BLOCKS
 
 
 def export_lifetimes(trace: Trace, path: PathLike) -> None:

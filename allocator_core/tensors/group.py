@@ -1,47 +1,46 @@
 """Tensors that share one allocation, because they are not all in use at once."""
 
 from collections.abc import Callable, Hashable
-from typing import SupportsIndex
+from typing import Generic, Protocol, SupportsIndex, TypeVar
 
 from numpy.typing import DTypeLike
 
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
-from allocator_core.tensors.planning import (
-    Plan,
-    Strategy,
-    check_strategy,
-    checked_lifetime,
-    plan_offsets,
-)
 from allocator_core.tensors.tensor import Tensor
 
 
-class MemoryGroup:
+class _Layout(Protocol):
+    @property
+    def offsets(self) -> list[int]: ...
+    @property
+    def size(self) -> int: ...
+
+
+_Plan = TypeVar("_Plan", bound=_Layout, covariant=True)
+
+
+class _Planner(Protocol[_Plan]):
+    def checked_steps(self, lower: object, upper: object) -> tuple[int, int]: ...
+    def plan(self, lifetimes: list[tuple[int, int, int]]) -> _Plan: ...
+
+
+class MemoryGroup(Generic[_Plan]):
     """Collects tensors and their lifetimes. `backend.memory_group()` makes one.
 
     Give the lifetimes as steps, with `declare`, or by the order of calls to `manage` and `end`.
     Outside its lifetime a tensor's bytes belong to others, and its contents are unspecified.
     """
 
-    def __init__(
-        self,
-        allocate: Callable[[int], MemoryRegion],
-        alignment: int,
-        strategy: Strategy,
-        time_limit: float,
-    ) -> None:
-        check_strategy(strategy, time_limit)
+    def __init__(self, allocate: Callable[[int], MemoryRegion], planner: _Planner[_Plan]) -> None:
         self._allocate = allocate
-        self._alignment = alignment
-        self._strategy = strategy
-        self._time_limit = time_limit
+        self._planner = planner
         self._infos: dict[Hashable, TensorInfo] = {}
         self._lower: dict[Hashable, int] = {}
         self._upper: dict[Hashable, int] = {}
         self._is_managed = False
-        self._plan: Plan | None = None
+        self._plan: _Plan | None = None
 
     def declare(
         self,
@@ -57,7 +56,7 @@ class MemoryGroup:
             first, last = lifetime
         except (TypeError, ValueError) as error:
             raise type(error)(f"lifetime must be (lower, upper), not {lifetime!r}") from None
-        lower, upper, _ = checked_lifetime(first, last, info.nbytes)
+        lower, upper = self._planner.checked_steps(first, last)
         self._add(name, info, lower, is_managed=False)
         self._upper[name] = upper
 
@@ -79,16 +78,14 @@ class MemoryGroup:
         self._upper[name] = len(self._infos)
 
     @property
-    def plan(self) -> Plan:
-        """The layout of the tensors so far, with offsets in the order that they were added."""
+    def plan(self) -> _Plan:
+        """The `Plan` of the tensors so far, with offsets in the order that they were added."""
         if self._plan is None:
             lifetimes = [
                 (self._lower[name], self._upper.get(name, len(self._infos)), info.nbytes)
                 for name, info in self._infos.items()
             ]
-            self._plan = plan_offsets(
-                lifetimes, self._alignment, self._strategy, time_limit=self._time_limit
-            )
+            self._plan = self._planner.plan(lifetimes)
         return self._plan
 
     def allocate(self) -> dict[Hashable, Tensor]:

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import allocator_core as ac
-from allocator_core.tensors.lifetime_csv import read_lifetimes
+from allocator_core.planning.lifetime_csv import read_lifetimes
 
 
 def test_the_fullest_step_of_the_export_is_the_peak(open_backend, tmp_path):

@@ -7,7 +7,7 @@ takes the most urgent block that lies within it, or else rises to its lower neig
 
 import numpy as np
 
-from allocator_core.tensors.blocks import Blocks, Integers, inverse
+from allocator_core.planning.blocks import Blocks, Integers, inverse
 
 NEVER = 2**63 - 1
 

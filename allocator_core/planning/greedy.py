@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allocator_core.tensors.blocks import Blocks, Integers, inverse
-from allocator_core.tensors.skyline import Skyline
+from allocator_core.planning.blocks import Blocks, Integers, inverse
+from allocator_core.planning.skyline import Skyline
 
 # Mending is bounded by work, not by the clock, so that an input always gives the same plan.
 _MENDING_ROUNDS = 100

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from allocator_core.tensors.blocks import Blocks, Integers
-from allocator_core.tensors.greedy import greedy_offsets
+from allocator_core.planning.blocks import Blocks, Integers
+from allocator_core.planning.greedy import greedy_offsets
 
 MAX_EXACT_BLOCKS = 20_000
 _SEARCH = Path(__file__).with_name("exact_search.py")

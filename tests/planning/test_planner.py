@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allocator_core import plan_offsets
-from allocator_core.tensors import exact, planning
+from allocator_core.planning import exact, planner
 
 lifetime_lists = st.lists(
     st.builds(
@@ -164,7 +164,7 @@ def test_a_time_limit_must_be_positive_and_finite(time_limit):
 
 
 def test_a_large_training_graph_meets_its_bound():
-    count = planning.MAX_BLOCKS // 20
+    count = planner.MAX_BLOCKS // 20
     plan = plan_offsets((i, 2 * count - i, 1 + i * 7919 % 1000) for i in range(count))
     assert plan.size == plan.lower_bound
 

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from allocator_core.tensors.lifetime_csv import read_lifetimes, write_lifetimes
+from allocator_core.planning.lifetime_csv import read_lifetimes, write_lifetimes
 
 HEADER = "id,lower,upper,size\n"
 

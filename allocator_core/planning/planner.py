@@ -11,11 +11,11 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from allocator_core.tensors import DEFAULT_TIME_LIMIT
-from allocator_core.tensors.blocks import Blocks, Integers
-from allocator_core.tensors.collisions import find_collision
-from allocator_core.tensors.exact import exact_offsets, require_solver
-from allocator_core.tensors.greedy import greedy_offsets
+from allocator_core.planning import DEFAULT_TIME_LIMIT
+from allocator_core.planning.blocks import Blocks, Integers
+from allocator_core.planning.collisions import find_collision
+from allocator_core.planning.exact import exact_offsets, require_solver
+from allocator_core.planning.greedy import greedy_offsets
 
 Lifetime = tuple[int, int, int]
 Strategy = str | Callable[[list[Lifetime]], Iterable[SupportsIndex]]
@@ -83,6 +83,22 @@ def plan_offsets(
         lower_bound = blocks.lower_bound
     size = int((offsets + table[:, 2]).max(initial=0))
     return Plan(offsets.tolist(), size, lower_bound)
+
+
+class Planner:
+    """`plan_offsets` with its options chosen, as a memory group takes it."""
+
+    def __init__(self, alignment: int, strategy: Strategy, time_limit: float) -> None:
+        check_strategy(strategy, time_limit)
+        self._alignment = alignment
+        self._strategy = strategy
+        self._time_limit = time_limit
+
+    def checked_steps(self, lower: object, upper: object) -> tuple[int, int]:
+        return checked_lifetime(lower, upper, 0)[:2]
+
+    def plan(self, lifetimes: list[Lifetime]) -> Plan:
+        return plan_offsets(lifetimes, self._alignment, self._strategy, time_limit=self._time_limit)
 
 
 def check_strategy(strategy: Strategy, time_limit: float) -> None:

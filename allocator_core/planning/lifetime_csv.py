@@ -9,8 +9,8 @@ import reprlib
 from collections.abc import Collection, Iterable, Iterator
 from typing import TextIO
 
+from allocator_core.planning.planner import MAX_BLOCKS, Lifetime, checked_lifetime
 from allocator_core.system.files import replacing
-from allocator_core.tensors.planning import MAX_BLOCKS, Lifetime, checked_lifetime
 
 COLUMNS = ("id", "lower", "upper", "size")
 _SEPARATORS = ",;\t|"

@@ -3,7 +3,7 @@
 
 import numpy as np
 
-from allocator_core.tensors.blocks import Blocks, Integers
+from allocator_core.planning.blocks import Blocks, Integers
 
 
 def find_collision(blocks: Blocks, offsets: Integers) -> tuple[int, int] | None:
