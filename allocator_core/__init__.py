@@ -1,9 +1,12 @@
-"""Pluggable custom allocators for NumPy, OpenCL and other processes."""
+"""Pluggable custom allocators for NumPy, OpenCL and other processes.
+
+PYTEST_DONT_REWRITE: pytest would warn that this was imported first, as under `allocator-core run`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
-from allocator_core.contract import Handle, ICustomAllocator, MemorySource
+from allocator_core.contract import Handle, ICustomAllocator, MemorySource, can_purge
 from allocator_core.errors import (
     AllocatorError,
     BackendUnavailableError,
@@ -112,6 +115,7 @@ __all__ = [
     "Timeline",
     "Trace",
     "Tracer",
+    "can_purge",
     "create_memfd",
     "hookimpl",
     "list_plugins",

@@ -1,15 +1,12 @@
 """Reads what the installed plugins offer. Each entry point loads alone, so each fails alone."""
 
-import importlib
-import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from importlib import metadata
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pluggy
 
-GROUP = "allocator_core"
+from allocator_core import entry_points
+from allocator_core.entry_points import GROUP, EntryPoint
 
 Factory: TypeAlias = Callable[..., Any]
 Kind: TypeAlias = Literal["allocator", "backend", "plugin"]
@@ -39,8 +36,7 @@ class _Hooks:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """A factory that a distribution offers under a name, or the reason why it has none."""
 
     name: str
@@ -50,49 +46,29 @@ class Offer:
     error: str | None = None
 
 
-def normalise(distribution: str) -> str:
-    """Spell a distribution's name as package indexes compare it."""
-    return re.sub(r"[-_.]+", "-", distribution).lower()
-
-
 def describe(fault: BaseException) -> str:
     return f"{type(fault).__name__}: {fault}"
 
 
-def scan() -> list[Offer]:
-    """Load every entry point of the group, including those installed since the last scan."""
-    importlib.invalidate_caches()
-    offers: list[Offer] = []
-    seen: set[str] = set()
-    for found in metadata.distributions():
-        distribution = "unknown"
-        try:
-            if f"[{GROUP}]" not in (found.read_text("entry_points.txt") or ""):
-                continue
-            distribution = normalise(found.name)
-            # As with imports, the first copy on the path hides the others.
-            if distribution in seen:
-                continue
-            seen.add(distribution)
-            entry_points = found.entry_points.select(group=GROUP)
-        except Exception as fault:
-            error = f"its metadata can't be read: {describe(fault)}"
-            offers.append(Offer(distribution, "plugin", distribution, error=error))
-            continue
-        for entry_point in entry_points:
-            try:
-                offers.extend(_load(entry_point, distribution))
-            except PLUGIN_FAULTS as fault:
-                error = f"{entry_point.value} failed to load: {describe(fault)}"
-                offers.append(Offer(entry_point.name, "plugin", distribution, error=error))
-    return offers
+def offers_of(entry_point: EntryPoint) -> list[Offer]:
+    """Import a plugin and call its hooks. Whatever goes wrong is an offer with an error."""
+    distribution, name, target = entry_point
+    if target is None:
+        error = f"its metadata can't be read: {name!r} is not 'name = module'"
+        return [Offer(distribution, "plugin", distribution, error=error)]
+    try:
+        return list(_call_hooks(entry_points.load(target), entry_point))
+    except PLUGIN_FAULTS as fault:
+        error = f"{target} failed to load: {describe(fault)}"
+        return [Offer(name, "plugin", distribution, error=error)]
 
 
-def _load(entry_point: metadata.EntryPoint, distribution: str) -> Iterator[Offer]:
+def _call_hooks(plugin: object, entry_point: EntryPoint) -> Iterator[Offer]:
+    distribution = entry_point.distribution
+
     def failure(kind: Kind, error: str) -> Offer:
         return Offer(entry_point.name, kind, distribution, error=error)
 
-    plugin = entry_point.load()
     manager = pluggy.PluginManager(GROUP)
     manager.add_hookspecs(_Hooks)
     manager.register(plugin, entry_point.name)
@@ -109,7 +85,7 @@ def _load(entry_point: metadata.EntryPoint, distribution: str) -> Iterator[Offer
     for name in undecorated:
         yield failure("plugin", f"{name} lacks the @allocator_core.hookimpl decorator")
     if not callers and not undecorated:
-        yield failure("plugin", f"{entry_point.value} has no hook: expected {expected}")
+        yield failure("plugin", f"{entry_point.target} has no hook: expected {expected}")
     for name, caller in callers.items():
         if name not in _KIND_OF_HOOK:
             if not all(hook.optionalhook for hook in caller.get_hookimpls()):

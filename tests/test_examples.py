@@ -58,3 +58,19 @@ def test_the_example_gets_the_same_scores_in_less_memory(capsys):
     assert "separate: 107776 bytes" in printed
     assert "grouped: 49152 bytes" in printed
     assert "the same 320 scores" in printed
+
+
+def test_the_wrapper_logs_the_calls_to_any_plugin(tmp_path):
+    install_plugin(tmp_path, "logged", (EXAMPLES / "wrapper_plugin.py").read_text())
+    program = """if True:
+        import logging, sys, allocator_core as ac
+        logging.getLogger("allocations").addHandler(logging.StreamHandler(sys.stdout))
+        logging.getLogger("allocations").setLevel("INFO")
+        for inner in ("aligned_malloc", "memfd", "cl_mem"):
+            options = {"allocator_options": {"inner": inner}, "pool": False}
+            with ac.open_backend("opencl", "logged", **options) as backend:
+                backend.allocate(4096)
+                assert ac.can_purge(backend.allocator) == ac.can_purge(backend.allocator.inner)
+    """
+    result = run(sys.executable, "-c", program, PYTHONPATH=tmp_path)
+    assert (result.stdout, result.stderr) == ("allocate 4096 bytes\nfree\n" * 3, "")

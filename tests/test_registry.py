@@ -1,9 +1,10 @@
-import os
+import shutil
 import sys
 
 import pytest
 
 import allocator_core as ac
+from allocator_core import entry_points
 from allocator_core.registry import build_allocator, find_factory
 from installing import install_plugin, offering, output_of
 
@@ -14,10 +15,7 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def install(distribution, source):
-        info = install_plugin(tmp_path, distribution, source)
-        # The standard library caches a folder's listing by its time stamp, which is coarse.
-        os.utime(tmp_path, (0, len(os.listdir(tmp_path))))
-        return info
+        return install_plugin(tmp_path, distribution, source)
 
     yield install
     monkeypatch.undo()
@@ -46,7 +44,7 @@ def test_import_loads_no_pluggy_and_listing_loads_no_opencl():
         import sys, allocator_core as ac
         assert "pluggy" not in sys.modules
         assert ac.list_plugins()
-        assert "pyopencl" not in sys.modules
+        assert not {"pyopencl", "importlib.metadata"} & set(sys.modules)
     """)
 
 
@@ -134,6 +132,59 @@ def test_context_goes_only_to_factories_that_name_it(install):
     assert ac.load_allocator("optional").seen == {"context": None}
     with pytest.raises(ac.BackendUnavailableError, match="needs the opencl backend"):
         ac.load_allocator("cl_mem")
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        "lambda inner: ac.load_allocator(inner)",
+        "lambda inner, context=None: ac.load_allocator(inner, context=context)",
+        "lambda inner: ac.load_allocator('wrapper', inner=inner[1:]) if inner[0] == '+' "
+        "else ac.load_allocator(inner)",
+    ],
+    ids=["bare", "with context", "twice"],
+)
+def test_one_line_wraps_any_plugin(install, open_backend, factory):
+    install("wrapper", offering(f"{{'wrapper': {factory}}}"))
+    prefix = "+" if "+" in factory else ""
+    for inner in ("aligned_malloc", "memfd", "cl_mem"):
+        backend = open_backend("opencl", "wrapper", allocator_options={"inner": prefix + inner})
+        assert inner in type(backend.allocator).__module__
+        assert backend.allocate(100).size == 100
+    with pytest.raises(ac.BackendUnavailableError, match="needs the opencl backend"):
+        open_backend("host", "wrapper", allocator_options={"inner": prefix + "cl_mem"})
+    with pytest.raises(ac.BackendUnavailableError):
+        ac.load_allocator("cl_mem")
+
+
+def test_each_built_in_allocator_has_an_entry_point_of_its_name():
+    own = [r for r in ac.list_plugins() if r.distribution == "allocator-core"]
+    entries = {e.name for e in entry_points.declared() if e.distribution == "allocator-core"}
+    assert {r.name if r.kind == "allocator" else "backends" for r in own} == entries
+
+
+def test_a_built_in_name_imports_no_other_plugin(tmp_path):
+    install_plugin(tmp_path, "slow", "print('imported')")
+    program = "import allocator_core as ac; print(ac.open_backend('host', 'memfd').name)"
+    assert output_of(program, PYTHONPATH=tmp_path) == "host"
+
+
+def test_a_plugin_in_a_zip_file_is_found(tmp_path):
+    (site := tmp_path / "site").mkdir()
+    install_plugin(site, "zipped", offering("{'zipped': Pages}"))
+    archive = shutil.make_archive(tmp_path / "plugins", "zip", site)
+    program = "import allocator_core as ac; print(ac.load_allocator('zipped').__module__)"
+    assert output_of(program, PYTHONPATH=archive) == "zipped"
+
+
+def test_entry_points_are_read_as_tools_write_them(install):
+    hooks = "class Hooks:\n    allocator_core_allocators = staticmethod(ac.hookimpl(lambda: TABLE))"
+    info = install("dotted-name", "TABLE = {'dotted': Pages}\n" + hooks)
+    lines = ["[console_scripts]", "a = b:c", "", "[allocator_core]", "# a comment"]
+    lines += ["my plugin=dotted_name : Hooks [extra]", "[allocator_core.other]", "d = e"]
+    (info / "entry_points.txt").write_text("\r\n".join(lines))
+    assert errors_of("dotted-name") == []
+    assert ac.load_allocator("Dotted.Name:dotted")
 
 
 def test_unknown_option_lists_the_known_ones():

@@ -1,15 +1,24 @@
 """Registers the built-in backends, the way a third party would."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-from allocator_core.backends.base import Backend
-from allocator_core.backends.host import HostBackend
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
 from allocator_core.discovery import hookimpl
+
+if TYPE_CHECKING:
+    from allocator_core.backends.base import Backend
+
+
+# Looking up a plugin mustn't import NumPy or a driver.
+def _host(*arguments: Any, **options: Any) -> Backend:
+    from allocator_core.backends.host import HostBackend
+
+    return HostBackend(*arguments, **options)
 
 
 def _opencl(*arguments: Any, **options: Any) -> Backend:
-    # Listing plugins mustn't import pyopencl.
     from allocator_core.backends.opencl.backend import OpenCLBackend
 
     return OpenCLBackend(*arguments, **options)
@@ -23,4 +32,4 @@ def _gles(*arguments: Any, **options: Any) -> Backend:
 
 @hookimpl
 def allocator_core_backends() -> dict[str, Callable[..., Backend]]:
-    return {"host": HostBackend, "opencl": _opencl, "gles": _gles}
+    return {"host": _host, "opencl": _opencl, "gles": _gles}

@@ -29,7 +29,7 @@ def require_solver(count: int) -> None:
         )
     if importlib.util.find_spec("omnimalloc") is None:
         raise ModuleNotFoundError(
-            "the exact strategy needs omnimalloc: pip install 'allocator-core[exact]'",
+            "the exact strategy needs omnimalloc (the `exact` extra): pip install 'omnimalloc<2'",
             name="omnimalloc",
         )
 

@@ -1,4 +1,7 @@
-"""The `aligned_malloc` allocator: aligned host memory, on huge pages where it is large enough."""
+"""The `aligned_malloc` allocator: aligned host memory, on huge pages where it is large enough.
+
+PYTEST_DONT_REWRITE, as in `allocator_core`.
+"""
 
 import ctypes
 import mmap

@@ -1,4 +1,7 @@
-"""The `cl_mem` allocator: buffers that the OpenCL driver owns."""
+"""The `cl_mem` allocator: buffers that the OpenCL driver owns.
+
+PYTEST_DONT_REWRITE, as in `allocator_core`.
+"""
 
 from __future__ import annotations
 

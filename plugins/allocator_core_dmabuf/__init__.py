@@ -1,4 +1,7 @@
-"""The `dmabuf` allocator: real dma-bufs, which cameras, GPUs and other devices can share."""
+"""The `dmabuf` allocator: real dma-bufs, which cameras, GPUs and other devices can share.
+
+PYTEST_DONT_REWRITE, as in `allocator_core`.
+"""
 
 import fcntl
 import mmap

@@ -1,4 +1,7 @@
-"""The `memfd` allocator: shared memory behind a descriptor that other processes can map."""
+"""The `memfd` allocator: shared memory behind a descriptor that other processes can map.
+
+PYTEST_DONT_REWRITE, as in `allocator_core`.
+"""
 
 import os
 from collections.abc import Callable

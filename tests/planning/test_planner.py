@@ -200,5 +200,5 @@ def test_a_search_that_dies_leaves_the_greedy_plan(monkeypatch, tmp_path):
 
 def test_exact_without_its_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "omnimalloc", None)
-    with pytest.raises(ModuleNotFoundError, match=r"allocator-core\[exact\]"):
+    with pytest.raises(ModuleNotFoundError, match="the `exact` extra"):
         plan_offsets([(0, 1, 1)], strategy="exact")

@@ -18,7 +18,7 @@ try:
     from OpenGL import platform
 except ImportError:
     raise BackendUnavailableError(
-        "the gles backend needs PyOpenGL: pip install 'allocator-core[gles]'."
+        "the gles backend needs PyOpenGL (the `gles` extra): pip install PyOpenGL"
     ) from None
 
 try:

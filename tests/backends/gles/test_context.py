@@ -308,7 +308,7 @@ def test_auto_takes_gles_where_there_is_no_opencl(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("removal", "advice"),
     [
-        ("import sys; sys.modules['OpenGL'] = None", "allocator-core[gles]"),
+        ("import sys; sys.modules['OpenGL'] = None", "pip install PyOpenGL"),
         ("from OpenGL import platform; platform.PLATFORM.EGL = None", "apt install libegl1"),
         ("os.environ['__EGL_VENDOR_LIBRARY_FILENAMES'] = os.devnull", "apt install libegl1"),
     ],
