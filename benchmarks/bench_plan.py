@@ -14,8 +14,8 @@ import numpy as np
 import omnimalloc
 
 from allocator_core import plan_offsets
-from allocator_core.planning.lifetime_csv import read_lifetimes
-from allocator_core.planning.planner import Lifetime
+from allocator_core.planning.lifetime_csv import read_blocks
+from allocator_core.planning.lifetimes import Lifetime
 from harness import Row, from_samples
 
 
@@ -99,7 +99,10 @@ def run() -> Iterator[Row]:
     folder = os.environ.get("ALLOCATOR_CORE_BENCH_DATA")
     fits = []
     for path in sorted(Path(folder).glob("plans/*/*.csv")) if folder else []:
-        name, lifetimes = f"{path.parent.name}/{path.stem}", list(read_lifetimes(path).values())
+        name, lifetimes = (
+            f"{path.parent.name}/{path.stem}",
+            list(read_blocks(path).lifetimes.values()),
+        )
         capacity = path.stem.partition(".")[2]
         if capacity.isdigit():
             size = plan_offsets(lifetimes, strategy="exact").size

@@ -1,7 +1,7 @@
 """`allocator-core plan`: offsets for the blocks of a CSV file."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,9 +9,15 @@ from allocator_core.cli.failure import fail
 from allocator_core.errors import format_bytes
 from allocator_core.planning import DEFAULT_TIME_LIMIT
 
+if TYPE_CHECKING:
+    from allocator_core.planning.lifetime_csv import BlockList
+
 
 def plan(
-    file: Annotated[Path, typer.Argument(help="A CSV file with the columns id,lower,upper,size.")],
+    file: Annotated[
+        Path,
+        typer.Argument(help="A CSV file: id,lower,upper,size, and perhaps alignment and offset."),
+    ],
     output: Annotated[
         Path | None,
         typer.Option(
@@ -25,27 +31,54 @@ def plan(
     ] = DEFAULT_TIME_LIMIT,
 ) -> None:
     """Lay out blocks with known lifetimes in one allocation, and write their offsets."""
-    from allocator_core.planning.lifetime_csv import read_lifetimes, write_lifetimes
+    from allocator_core.planning.lifetime_csv import read_blocks
     from allocator_core.planning.planner import plan_offsets
 
     output = output or Path(f"{file.stem}.offsets.csv")
     try:
-        blocks = read_lifetimes(file)
+        blocks = read_blocks(file)
         if output.exists() and output.samefile(file):
             fail(f"{output} is the input file. Give --output another name.")
-        result = plan_offsets(blocks.values(), alignment, strategy, time_limit=time_limit)
-        placed = zip(blocks.items(), result.offsets, strict=True)
-        write_lifetimes(output, ((name, *life, at) for (name, life), at in placed), ["offset"])
+        result = plan_offsets(
+            blocks.lifetimes.values(),
+            alignment,
+            strategy,
+            time_limit=time_limit,
+            alignments=blocks.alignments,
+            fixed_offsets=blocks.fixed_offsets,
+            names=[
+                f"{name!r} on line {line}"
+                for name, line in zip(blocks.lifetimes, blocks.lines, strict=True)
+            ],
+        )
+        _write(output, blocks, result.offsets)
     except OSError as error:
         fail(f"{error.filename or output}: {error.strerror}")
     except (ValueError, ModuleNotFoundError) as error:
         fail(error)
 
+    if "gaps" in blocks.unused_columns:
+        typer.echo("note: gaps is not used: a block keeps its bytes for its whole life", err=True)
+    if others := sorted(blocks.unused_columns - {"gaps", ""}):
+        typer.echo(f"note: other columns are not used: {', '.join(map(repr, others))}", err=True)
+    fixed = sum(offset is not None for offset in blocks.fixed_offsets)
     excess = result.size / result.lower_bound - 1 if result.lower_bound else 0
-    typer.echo(f"blocks       {len(blocks)}")
+    typer.echo(
+        f"blocks       {len(blocks.lifetimes)}" + (f", {fixed} of them fixed" if fixed else "")
+    )
     typer.echo(f"lower bound  {result.lower_bound} bytes ({format_bytes(result.lower_bound)})")
     typer.echo(
         f"size         {result.size} bytes ({format_bytes(result.size)}), "
         f"{excess:.2%} over the lower bound"
     )
     typer.echo(f"offsets      {output}")
+
+
+def _write(output: Path, blocks: "BlockList", offsets: list[int]) -> None:
+    from allocator_core.planning.lifetime_csv import write_lifetimes
+
+    extra = {"offset": offsets}
+    if any(blocks.alignments):
+        extra = {"alignment": [alignment or 1 for alignment in blocks.alignments], **extra}
+    rows = zip(blocks.lifetimes.items(), *extra.values(), strict=True)
+    write_lifetimes(output, ((name, *life, *more) for (name, life), *more in rows), extra)

@@ -6,7 +6,7 @@ import numpy as np
 
 from allocator_core.diagnostics.trace import Trace
 from allocator_core.planning.lifetime_csv import write_lifetimes
-from allocator_core.planning.planner import MAX_BLOCKS
+from allocator_core.planning.lifetimes import MAX_BLOCKS
 from allocator_core.system.files import PathLike, encodable
 
 

@@ -3,23 +3,26 @@
 
 import numpy as np
 
-from allocator_core.planning.blocks import Blocks, Integers
+from allocator_core.planning.blocks import Integers
 
 
-def find_collision(blocks: Blocks, offsets: Integers) -> tuple[int, int] | None:
+def find_collision(
+    lower: Integers, upper: Integers, offsets: Integers, ends: Integers
+) -> tuple[int, int] | None:
     """Two colliding blocks, if there are any. Blocks that only touch don't collide."""
-    ends = offsets + blocks.size
-    block = _first_intruder(blocks, offsets, ends)
+    block = _first_intruder(lower, upper, offsets, ends)
     if block is None:
         return None
     collides = (offsets < ends[block]) & (offsets[block] < ends)
-    collides &= (blocks.lower < blocks.upper[block]) & (blocks.lower[block] < blocks.upper)
+    collides &= (lower < upper[block]) & (lower[block] < upper)
     collides[block] = False
     other = int(collides.argmax())
     return min(block, other), max(block, other)
 
 
-def _first_intruder(blocks: Blocks, offsets: Integers, ends: Integers) -> int | None:
+def _first_intruder(
+    lower: Integers, upper: Integers, offsets: Integers, ends: Integers
+) -> int | None:
     """Sweep through time, counting the live blocks' edges by address in two Fenwick trees."""
     count = len(offsets)
     addresses, places = np.unique(np.concatenate((offsets, ends)), return_inverse=True)
@@ -28,7 +31,7 @@ def _first_intruder(blocks: Blocks, offsets: Integers, ends: Integers) -> int | 
     bottoms = np.zeros(len(addresses) + 1, np.int64)
     tops = np.zeros(len(addresses) + 1, np.int64)
     # Within a step, blocks leave before others arrive.
-    events = np.concatenate((blocks.upper, blocks.lower)).argsort(kind="stable")
+    events = np.concatenate((upper, lower)).argsort(kind="stable")
     for index in range(2 * count):
         arrives = events[index] >= count
         block = events[index] - count if arrives else events[index]

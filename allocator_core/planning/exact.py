@@ -13,10 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from allocator_core.planning.blocks import Blocks, Integers
+from allocator_core.planning.blocks import FREE, Blocks, Integers
 from allocator_core.planning.greedy import greedy_offsets
+from allocator_core.planning.stacking import Stacker
 
 MAX_EXACT_BLOCKS = 20_000
+_MOST_BLOCKS_TO_PERMUTE = 100
 _SEARCH = Path(__file__).with_name("exact_search.py")
 
 
@@ -43,17 +45,32 @@ def exact_offsets(blocks: Blocks, spans: Integers, time_limit: float) -> Integer
     greedy = greedy_offsets(blocks)
     if blocks.extent(greedy) == blocks.lower_bound:
         return greedy
+    if not blocks.is_constrained:
+        return _solved(blocks, blocks.size, spans, greedy, deadline)
+    # The solver knows no constraints, so its plan only suggests an order to stack the blocks in.
+    padded = blocks.size + -blocks.size % blocks.alignment
+    stacker = Stacker(blocks, greedy, deadline)
+    stacker.follow(_solved(blocks, padded, spans, greedy, deadline - time_limit / 2))
+    if (blocks.fixed == FREE).sum() <= _MOST_BLOCKS_TO_PERMUTE:
+        stacker.try_every_order()
+    return stacker.best
+
+
+def _solved(
+    blocks: Blocks, sizes: Integers, spans: Integers, start: Integers, deadline: float
+) -> Integers:
+    """The solver's best plan for blocks of these sizes, if it finds a smaller one than `start`."""
     # Every useful offset is a sum of sizes, so the search counts in their common divisor.
-    unit = int(np.gcd.reduce(blocks.size))
+    unit = int(np.gcd.reduce(sizes))
     problem = {
-        "lifetimes": np.column_stack((spans, blocks.size // unit)).tolist(),
-        "lower_bound": blocks.lower_bound // unit,
-        "best": blocks.extent(greedy) // unit,
+        "lifetimes": np.column_stack((spans, sizes // unit)).tolist(),
+        "lower_bound": -(-blocks.lower_bound // unit),
+        "best": -(-blocks.extent(start) // unit),
         "deadline": deadline,
     }
     # What follows the last newline is empty, or a plan that was cut short.
     found = _run_search(json.dumps(problem), deadline).split(b"\n")[:-1]
-    return np.array(json.loads(found[-1]), np.int64) * unit if found else greedy
+    return np.array(json.loads(found[-1]), np.int64) * unit if found else start
 
 
 def _run_search(problem: str, deadline: float) -> bytes:
@@ -72,6 +89,6 @@ def _run_search(problem: str, deadline: float) -> bytes:
             f"the exact search ended early ({cause or f'status {search.returncode}'}), "
             "so the plan is the best one found until then",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return search.stdout

@@ -49,6 +49,10 @@ def _orders(blocks: Blocks) -> Iterator[Integers]:
     yield np.lexsort((-length, -size))
     yield np.lexsort((-blocks.upper, blocks.lower))
     yield np.lexsort((blocks.lower, -blocks.upper))
+    if blocks.alignment.max() > 1:
+        # Strict alignments first, and of those the blocks that end on one, leave the fewest holes.
+        yield np.lexsort((-size, -length, -size % blocks.alignment, -blocks.alignment))
+        yield np.lexsort((-size, -blocks.alignment, -length))
 
 
 def _most_live_bytes(blocks: Blocks) -> Integers:

@@ -1,6 +1,7 @@
-"""The `id,lower,upper,size` file format, as programs and spreadsheets save it."""
+"""minimalloc's `id,lower,upper,size` file format, as programs and spreadsheets save it."""
 
 import csv
+import dataclasses
 import decimal
 import itertools
 import os
@@ -9,10 +10,19 @@ import reprlib
 from collections.abc import Collection, Iterable, Iterator
 from typing import TextIO
 
-from allocator_core.planning.planner import MAX_BLOCKS, Lifetime, checked_lifetime
+from allocator_core.planning.lifetimes import MAX_BLOCKS, Lifetime, checked_lifetime, integer
 from allocator_core.system.files import replacing
 
 COLUMNS = ("id", "lower", "upper", "size")
+# The names of each column, of which the first wins over the others.
+_NAMES = {
+    "id": ("id", "buffer", "buffer_id"),
+    "lower": ("lower", "start", "begin"),
+    "upper": ("upper", "end"),
+    "size": ("size",),
+    "alignment": ("alignment",),
+    "offset": ("offset",),
+}
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 100
 _MAX_LINE_LENGTH = 100_000
@@ -31,8 +41,20 @@ _SCIENTIFIC = re.compile(r"[+-]?\d(?:[.,]\d{1,30})?[eE][+-]?\d\d?")
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
-def read_lifetimes(path: str | os.PathLike[str]) -> dict[str, Lifetime]:
-    """Each block's lifetime by id, in the file's order. `ValueError` names a bad line."""
+@dataclasses.dataclass
+class BlockList:
+    """A file's blocks in its order. An empty cell, or a missing column, gives None."""
+
+    lifetimes: dict[str, Lifetime] = dataclasses.field(default_factory=dict)
+    lines: list[int] = dataclasses.field(default_factory=list)
+    alignments: list[int | None] = dataclasses.field(default_factory=list)
+    fixed_offsets: list[int | None] = dataclasses.field(default_factory=list)
+    unused_columns: set[str] = dataclasses.field(default_factory=set)
+    """The other columns that hold something."""
+
+
+def read_blocks(path: str | os.PathLike[str]) -> BlockList:
+    """`ValueError` names a bad line."""
     with open(path, encoding="utf-8-sig", newline="") as file:
         try:
             return _read_blocks(_lines(file))
@@ -65,28 +87,17 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _read_blocks(lines: Iterator[str]) -> dict[str, Lifetime]:
-    header_line, separator, header = _find_header(lines)
-    places = [header.index(column) for column in COLUMNS]
-    blocks: dict[str, Lifetime] = {}
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line = header_line + 1
+def _read_blocks(lines: Iterator[str]) -> BlockList:
+    header = _find_header(lines)
+    blocks = BlockList()
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+    line = header.line + 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
             if any(cells):
-                if any(cells[len(header) :]):
-                    raise ValueError(f"it has {len(cells)} cells, but the header has {len(header)}")
-                cells += [""] * (len(header) - len(cells))
-                name, lifetime = _block([cells[place] for place in places], separator)
-                if name in blocks:
-                    raise ValueError(f"the id {reprlib.repr(name)} was used before")
-                if name.lower() in _TOTALS and _adds_up(lifetime, blocks.values()):
-                    raise ValueError("it holds the totals of the rows above. Remove it.")
-                if len(blocks) == MAX_BLOCKS:
-                    raise ValueError(f"a plan takes at most {MAX_BLOCKS:,} blocks")
-                blocks[name] = lifetime
-            line = header_line + reader.line_num + 1
+                _add_row(blocks, _Row(header, cells), line)
+            line = header.line + reader.line_num + 1
     except UnicodeDecodeError:
         raise
     except (ValueError, csv.Error) as error:
@@ -94,36 +105,104 @@ def _read_blocks(lines: Iterator[str]) -> dict[str, Lifetime]:
     return blocks
 
 
+class _Header:
+    """Which cell of a row holds each column."""
+
+    def __init__(self, line: int, separator: str, names: list[str]) -> None:
+        self.line, self.separator, self.names = line, separator, names
+        self.places: dict[str, int] = {}
+        for column, known in _NAMES.items():
+            wanted = known[:1] if column in names else known
+            places = [place for place, name in enumerate(names) if name in wanted]
+            if len(places) > 1:
+                both = " and ".join(dict.fromkeys(names[place] for place in places))
+                raise ValueError(f"line {line}: two columns are named {both}. Keep one.")
+            if places:
+                self.places[column] = places[0]
+        self.unused = [place for place in range(len(names)) if place not in self.places.values()]
+
+
+class _Row:
+    def __init__(self, header: _Header, cells: list[str]) -> None:
+        width = len(header.names)
+        if any(cells[width:]):
+            raise ValueError(f"it has {len(cells)} cells, but the header has {width}")
+        self._header = header
+        self._cells = cells + [""] * (width - len(cells))
+
+    def name(self) -> str:
+        name = self._text("id")
+        return name.removeprefix("'") if _FORMULA.match(name) else name
+
+    def lifetime(self) -> Lifetime:
+        lower, upper, size = self._number("lower"), self._number("upper"), self._number("size")
+        if self._title("upper") == "end":  # the last step in which the block is live
+            if upper < lower:
+                raise ValueError(f"end ({upper}) is before {self._title('lower')} ({lower})")
+            upper += 1
+        return checked_lifetime(lower, upper, size)
+
+    def optional(self, column: str, least: int) -> int | None:
+        place = self._header.places.get(column)
+        if place is None or not self._cells[place]:
+            return None
+        number = integer(self._number(column), column)
+        if number < least:
+            raise ValueError(f"{column} must be empty or at least {least}, not {number}")
+        return number
+
+    def unused_columns(self) -> list[str]:
+        return [self._header.names[place] for place in self._header.unused if self._cells[place]]
+
+    def _title(self, column: str) -> str:
+        return self._header.names[self._header.places[column]]
+
+    def _text(self, column: str) -> str:
+        if text := self._cells[self._header.places[column]]:
+            return text
+        raise ValueError(f"{self._title(column)} is empty")
+
+    def _number(self, column: str) -> int:
+        text = self._text(column)
+        if len(text) < 20 and text.isdecimal():
+            return int(text)
+        return _number(text, self._title(column), self._header.separator)
+
+
+def _add_row(blocks: BlockList, row: _Row, line: int) -> None:
+    name, lifetime, earlier = row.name(), row.lifetime(), blocks.lifetimes
+    if name in earlier:
+        raise ValueError(f"the id {reprlib.repr(name)} was used before")
+    if name.lower() in _TOTALS and _adds_up(lifetime, earlier.values()):
+        raise ValueError("it holds the totals of the rows above. Remove it.")
+    if len(earlier) == MAX_BLOCKS:
+        raise ValueError(f"a plan takes at most {MAX_BLOCKS:,} blocks")
+    earlier[name] = lifetime
+    blocks.lines.append(line)
+    blocks.alignments.append(row.optional("alignment", least=1))
+    blocks.fixed_offsets.append(row.optional("offset", least=0))
+    blocks.unused_columns.update(row.unused_columns())
+
+
 def _adds_up(total: Lifetime, rows: Collection[Lifetime]) -> bool:
-    return len(rows) > 1 and total == tuple(map(sum, zip(*rows, strict=True)))
+    """By lower and size alone, since an inclusive end was changed on the way."""
+    return len(rows) > 1 and total[::2] == tuple(map(sum, zip(*rows, strict=True)))[::2]
 
 
-def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, separator and column names. Title lines above it are skipped."""
+def _find_header(lines: Iterator[str]) -> _Header:
+    """Title lines above it are skipped."""
     missing = list(COLUMNS)
     for number, line in enumerate(itertools.islice(lines, _MAX_TITLE_LINES), start=1):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             names = [cell.strip().lower() for cell in cells]
-            missing = min(missing, [c for c in COLUMNS if c not in names], key=len)
+            absent = [column for column in COLUMNS if set(_NAMES[column]).isdisjoint(names)]
+            missing = min(missing, absent, key=len)
             if not missing:
-                if repeated := [column for column in COLUMNS if names.count(column) > 1]:
-                    raise ValueError(f"line {number}: two columns are named {repeated[0]}")
-                return number, separator, names
+                return _Header(number, separator, names)
     raise ValueError(
         f"found no header with the columns {', '.join(COLUMNS)}"
         + (f": {', '.join(missing)} is missing" if len(missing) == 1 else "")
-    )
-
-
-def _block(cells: list[str], separator: str) -> tuple[str, Lifetime]:
-    if not all(cells):
-        raise ValueError(f"{COLUMNS[cells.index('')]} is empty")
-    name, lower, upper, size = cells
-    return name.removeprefix("'") if _FORMULA.match(name) else name, checked_lifetime(
-        _number(lower, "lower", separator),
-        _number(upper, "upper", separator),
-        _number(size, "size", separator),
     )
 
 

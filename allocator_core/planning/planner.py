@@ -1,29 +1,25 @@
 """Gives blocks with known lifetimes their offsets in one allocation."""
 
-import array
 import dataclasses
 import itertools
 import numbers
-import operator
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import SupportsIndex
 
 import numpy as np
 
 from allocator_core.planning import DEFAULT_TIME_LIMIT
-from allocator_core.planning.blocks import Blocks, Integers
+from allocator_core.planning.blocks import FREE, Blocks, Integers
 from allocator_core.planning.collisions import find_collision
+from allocator_core.planning.constraints import Constraints
 from allocator_core.planning.exact import exact_offsets, require_solver
 from allocator_core.planning.greedy import greedy_offsets
+from allocator_core.planning.lifetimes import Lifetime, checked_lifetime, integer, lifetime_table
 
-Lifetime = tuple[int, int, int]
 Strategy = str | Callable[[list[Lifetime]], Iterable[SupportsIndex]]
 
-MAX_BLOCKS = 1_000_000
 _MAX_TIME_LIMIT = 86_400
-# Any two values below this add up within 64 bits.
-_MAX_VALUE = 2**62
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Plan:
     size: int
     """The bytes that the allocation needs."""
     lower_bound: int
-    """The most bytes that are live in one step. No plan is smaller."""
+    """The most bytes live in one step, or the top of a fixed block. No plan is smaller."""
 
 
 def plan_offsets(
@@ -44,45 +40,54 @@ def plan_offsets(
     strategy: Strategy = "greedy",
     *,
     time_limit: float = DEFAULT_TIME_LIMIT,
+    alignments: Iterable[SupportsIndex | None] | None = None,
+    fixed_offsets: Iterable[SupportsIndex | None] | None = None,
+    names: Sequence[str] | None = None,
 ) -> Plan:
     """Plan blocks given as `(lower, upper, size)`: `size` bytes, live over steps `[lower, upper)`.
 
     Sizes are rounded up to `alignment`, a power of two, and offsets are multiples of it.
     `strategy` is `"greedy"`, `"exact"`, which searches for at most `time_limit` seconds, or a
     callable that takes the lifetimes, with sizes rounded, and returns an offset for each.
+    `alignments` and `fixed_offsets` have an entry for each block, or None: what its offset must be
+    a multiple of, and what it must equal. Errors call the blocks by their `names`, if given.
     Every plan is checked, and an invalid one raises `ValueError`.
     """
-    alignment = _integer(alignment, "alignment")
+    alignment = integer(alignment, "alignment")
     if alignment < 1 or alignment & (alignment - 1):
         raise ValueError(f"alignment must be a power of two, not {alignment}")
     check_strategy(strategy, time_limit)
-    table = _table(lifetimes, alignment)
+    table = lifetime_table(lifetimes, alignment)
     if strategy == "exact":
         require_solver(len(table))
-
-    offsets = np.zeros(len(table), np.int64)
-    if callable(strategy):
-        proposed = strategy([(lower, upper, size) for lower, upper, size in table.tolist()])
-        offsets = _proposed_offsets(proposed, len(table), alignment)
+    if names is not None and len(names) != len(table):
+        raise ValueError(f"names has {len(names)} entries for {len(table)} blocks")
+    name = "block {}".format if names is None else names.__getitem__
+    constraints = Constraints(table[:, 2], alignment, alignments, fixed_offsets, name)
+    offsets, is_fixed = np.maximum(constraints.fixed, 0), constraints.fixed != FREE
     # An empty block needs no room and collides with nothing.
     occupied = np.flatnonzero(table[:, 2])
-    lower_bound = 0
+    if overlap := _overlap(table, offsets, occupied[is_fixed[occupied]], name):
+        raise ValueError(f"two fixed offsets collide: {overlap}")
+
+    lower_bound = int(offsets.max(initial=0))
+    if callable(strategy):
+        proposed = strategy([(lower, upper, size) for lower, upper, size in table.tolist()])
+        offsets = _proposed_offsets(proposed, len(table))
     if len(occupied):
-        blocks = Blocks(*table[occupied].T)
+        lower, upper, size = table[occupied].T
+        # Sums of rounded sizes keep the common alignment without any help.
+        own = np.where(constraints.alignment == alignment, 1, constraints.alignment)
+        blocks = Blocks(lower, upper, size, own[occupied], constraints.fixed[occupied])
         if strategy == "greedy":
             offsets[occupied] = greedy_offsets(blocks)
         elif strategy == "exact":
             offsets[occupied] = exact_offsets(blocks, table[occupied, :2], time_limit)
-        if collision := find_collision(blocks, offsets[occupied]):
-            first, second = (
-                f"block {i} (steps {table[i, 0]} to {table[i, 1]}, "
-                f"bytes {offsets[i]} to {offsets[i] + table[i, 2]})"
-                for i in occupied[list(collision)]
-            )
-            raise ValueError(f"the strategy's plan is invalid: {first} overlaps {second}")
-        lower_bound = blocks.lower_bound
-    size = int((offsets + table[:, 2]).max(initial=0))
-    return Plan(offsets.tolist(), size, lower_bound)
+        lower_bound = max(lower_bound, blocks.lower_bound)
+    constraints.check(offsets)
+    if overlap := _overlap(table, offsets, occupied, name):
+        raise ValueError(f"the strategy's plan is invalid: {overlap}")
+    return Plan(offsets.tolist(), int((offsets + table[:, 2]).max(initial=0)), lower_bound)
 
 
 class Planner:
@@ -113,88 +118,27 @@ def check_strategy(strategy: Strategy, time_limit: float) -> None:
         )
 
 
-def checked_lifetime(lower: object, upper: object, size: object) -> Lifetime:
-    """The three as plain integers, or an error that says which is wrong."""
-    lower, upper, size = _integer(lower, "lower"), _integer(upper, "upper"), _integer(size, "size")
-    if upper <= lower:
-        raise ValueError(
-            f"upper ({upper}) must be above lower ({lower}): "
-            "a block is live from step lower up to, but not including, step upper"
-        )
-    if size < 0:
-        raise ValueError(f"size must not be negative, not {size}")
-    return lower, upper, size
+def _overlap(
+    table: Integers, offsets: Integers, among: Integers, name: Callable[[int], str]
+) -> str | None:
+    """Says which two of these blocks collide, if any do."""
+    lower, upper, size = table[among].T
+    collision = find_collision(lower, upper, offsets[among], offsets[among] + size)
+    return collision and " overlaps ".join(
+        f"{name(i)} (steps {table[i, 0]} to {table[i, 1]}, "
+        f"bytes {offsets[i]} to {offsets[i] + table[i, 2]})"
+        for i in among[list(collision)]
+    )
 
 
-def _integer(value: object, name: str) -> int:
-    try:
-        number = operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {reprlib.repr(value)}") from None
-    if not -_MAX_VALUE < number < _MAX_VALUE:
-        raise ValueError(f"{name} is out of range: its magnitude must be below 2**62")
-    return number
-
-
-def _table(lifetimes: Iterable[Iterable[SupportsIndex]], alignment: int) -> Integers:
-    """A row for each block, with its size rounded up."""
-    if not isinstance(lifetimes, Iterable):
-        raise TypeError(f"lifetimes must hold (lower, upper, size), not {reprlib.repr(lifetimes)}")
-    if isinstance(lifetimes, np.ndarray):
-        lifetimes = lifetimes[: MAX_BLOCKS + 1].tolist()
-    given = list(itertools.islice(lifetimes, MAX_BLOCKS + 1))
-    if len(given) > MAX_BLOCKS:
-        raise ValueError(f"a plan takes at most {MAX_BLOCKS:,} blocks")
-    table = _sound_table(given)
-    if table is None:
-        table = np.array([_row(*numbered) for numbered in enumerate(given)], np.int64).reshape(
-            -1, 3
-        )
-    table[:, 2] += -table[:, 2] % alignment
-    if sum(table[:, 2].tolist()) >= _MAX_VALUE:
-        raise ValueError("the sizes must add up to less than 2**62 bytes")
-    return table
-
-
-def _sound_table(lifetimes: list[Any]) -> Integers | None:
-    """The quick way to a table, for input with no fault to name."""
-    try:
-        if set(map(len, lifetimes)) != {3}:
-            return None
-        values = array.array("q", list(itertools.chain.from_iterable(lifetimes)))
-    except (TypeError, OverflowError):
-        return None
-    table = np.array(values, np.int64).reshape(-1, 3)
-    lower, upper, size = table.T
-    in_range = table.min() > -_MAX_VALUE and table.max() < _MAX_VALUE
-    return table if in_range and (lower < upper).all() and size.min() >= 0 else None
-
-
-def _row(index: int, lifetime: Iterable[object]) -> Lifetime:
-    try:
-        lower, upper, size = lifetime
-    except (TypeError, ValueError) as error:
-        raise type(error)(
-            f"lifetimes[{index}] must be (lower, upper, size), not {reprlib.repr(lifetime)}"
-        ) from None
-    try:
-        return checked_lifetime(lower, upper, size)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"lifetimes[{index}]: {error}") from None
-
-
-def _proposed_offsets(proposed: object, count: int, alignment: int) -> Integers:
+def _proposed_offsets(proposed: object, count: int) -> Integers:
     if not isinstance(proposed, Iterable) or isinstance(proposed, Mapping | Set):
         raise TypeError(f"a strategy must return a list of offsets, not {reprlib.repr(proposed)}")
     offsets = [
-        _integer(offset, "each offset from the strategy")
+        integer(offset, "each offset from the strategy")
         for offset in itertools.islice(proposed, count + 1)
     ]
     if len(offsets) != count:
         amount = "few" if len(offsets) < count else "many"
         raise ValueError(f"the strategy returned too {amount} offsets for {count} blocks")
-    for index, offset in enumerate(offsets):
-        if offset < 0 or offset % alignment:
-            fault = "negative" if offset < 0 else f"not a multiple of {alignment}"
-            raise ValueError(f"the strategy's offset {offset} for block {index} is {fault}")
     return np.array(offsets, np.int64)

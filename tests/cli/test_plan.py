@@ -62,3 +62,32 @@ def test_a_full_disk_leaves_the_earlier_offsets():
     done = run("prlimit", "--fsize=20", COMMAND, "plan", "net.csv")
     assert (done.returncode, done.stderr) == (1, "error: net.offsets.csv: File too large\n")
     assert Path("net.offsets.csv").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("strategy", ["greedy", "exact"])
+def test_alignments_and_filled_offsets_are_obeyed(strategy):
+    Path("net.csv").write_text(
+        "buffer,start,end,size,offset,alignment\na,0,1,10,0,\nb,1,2,70,,48\nc,2,2,10,200\n"
+    )
+    result = plan("net.csv", "--strategy", strategy)
+    assert ("3, 2 of them fixed" in result.stdout, result.stderr) == (True, "")
+    assert Path("net.offsets.csv").read_text() == (
+        "id,lower,upper,size,alignment,offset\na,0,2,10,1,0\nb,1,3,70,48,48\nc,2,3,10,1,200\n"
+    )
+
+
+def test_fixed_offsets_that_collide_name_both_rows():
+    Path("net.csv").write_text("id,lower,upper,size,offset\na,0,2,8,0\n\nb,0,2,8,\nc,1,3,8,4\n")
+    result = plan("net.csv")
+    assert result.exit_code == 1
+    assert "'a' on line 2 (steps 0 to 2, bytes 0 to 8) overlaps 'c' on line 5" in result.stderr
+    assert not Path("net.offsets.csv").exists()
+
+
+def test_it_says_which_columns_it_did_not_use():
+    Path("net.csv").write_text("id,lower,upper,size,gaps,align,blank\na,0,9,8,2-4,64,\n")
+    result = plan("net.csv")
+    assert result.exit_code == 0
+    gaps, others = result.stderr.splitlines()
+    assert "gaps is not used" in gaps
+    assert others.endswith("not used: 'align'")

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import allocator_core as ac
-from allocator_core.planning.lifetime_csv import read_lifetimes
+from allocator_core.planning.lifetime_csv import read_blocks
 
 
 def test_the_fullest_step_of_the_export_is_the_peak(open_backend, tmp_path):
@@ -12,7 +12,7 @@ def test_the_fullest_step_of_the_export_is_the_peak(open_backend, tmp_path):
         for _ in range(500):
             live[choose.randrange(20)] = backend.allocate(choose.randrange(10_000))
     tracer.snapshot().export_lifetimes(tmp_path / "a.csv")
-    blocks = read_lifetimes(tmp_path / "a.csv")
+    blocks = read_blocks(tmp_path / "a.csv").lifetimes
     assert len(blocks) == 500
     assert ac.plan_offsets(blocks.values()).lower_bound == backend.stats().peak_bytes
 

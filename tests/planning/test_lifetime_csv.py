@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from allocator_core.planning.lifetime_csv import read_lifetimes, write_lifetimes
+from allocator_core.planning.lifetime_csv import read_blocks, write_lifetimes
 
 HEADER = "id,lower,upper,size\n"
 
@@ -11,7 +11,7 @@ HEADER = "id,lower,upper,size\n"
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "blocks.csv").write_bytes(text.encode(encoding))
-        return read_lifetimes(tmp_path / "blocks.csv")
+        return read_blocks(tmp_path / "blocks.csv").lifetimes
 
     return read
 
@@ -68,4 +68,34 @@ def test_ids_stay_text_and_read_back_the_same(tmp_path):
     with path.open(newline="") as file:
         assert not any(row[0].startswith(tuple("=+-@")) for row in csv.reader(file))
     assert '"a;=1"' in path.read_text()
-    assert list(read_lifetimes(path)) == names
+    assert list(read_blocks(path).lifetimes) == names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,start,end,size\na,0,1,8\nb,3,3,4\n",
+        "Buffer;Begin;End;Size\na;0;1;8\nb;3;3;4\n",
+        "buffer_id,start,upper,size\na,0,2,8\nb,3,4,4\n",
+        "id,buffer,start,end,lower,upper,size\na,x,9,9,0,2,8\nb,x,9,9,3,4,4\n",
+    ],
+)
+def test_other_column_names_are_read_and_end_is_inclusive(read, text):
+    assert read(text) == {"a": (0, 2, 8), "b": (3, 4, 4)}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,start,end,size\na,2,1,8\n", r"line 2: end \(1\) is before start \(2\)"),
+        ("id,start,begin,end,size\n", "two columns are named start and begin"),
+        ("id,start,end,size\na,0,1,8\nb,1,2,8\nTotal,1,3,16\n", "line 4: it holds the totals"),
+        ("id,lower,upper,size,alignment\na,0,1,8,0\n", "line 2: alignment must be empty or at"),
+        ("id,lower,upper,size,offset\na,0,1,8,-1\n", "line 2: offset must be empty or at least 0"),
+        ("id,lower,upper,size,offset\na,0,1,8,top\n", "line 2: offset is 'top'"),
+        ("id,lower,upper,size,offset,Offset\n", "two columns are named offset"),
+    ],
+)
+def test_a_bad_constraint_or_end_is_refused(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)

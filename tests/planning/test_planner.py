@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allocator_core import plan_offsets
-from allocator_core.planning import exact, planner
+from allocator_core.planning import exact
+from allocator_core.planning.lifetimes import MAX_BLOCKS
 
 lifetime_lists = st.lists(
     st.builds(
@@ -164,7 +165,7 @@ def test_a_time_limit_must_be_positive_and_finite(time_limit):
 
 
 def test_a_large_training_graph_meets_its_bound():
-    count = planner.MAX_BLOCKS // 20
+    count = MAX_BLOCKS // 20
     plan = plan_offsets((i, 2 * count - i, 1 + i * 7919 % 1000) for i in range(count))
     assert plan.size == plan.lower_bound
 
@@ -180,6 +181,14 @@ def test_exact_finds_a_plan_that_greedy_misses():
     plan = plan_offsets(lifetimes, strategy="exact", time_limit=60)
     assert plan.size == 4096 < plan_offsets(lifetimes).size
     assert not collides(lifetimes, plan.offsets)
+
+
+def test_exact_keeps_the_solvers_gain_under_alignments(monkeypatch):
+    monkeypatch.setattr(exact, "_MOST_BLOCKS_TO_PERMUTE", 0)
+    lifetimes = tiling(200, seed=0)
+    alignments = [32] * len(lifetimes)
+    plan = plan_offsets(lifetimes, strategy="exact", time_limit=120, alignments=alignments)
+    assert plan.size == 4096 < plan_offsets(lifetimes, alignments=alignments).size
 
 
 def test_exact_stops_at_its_time_limit_no_worse_than_greedy():
