@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -74,6 +75,17 @@ def find_factory(kind: Kind, name: str) -> Factory:
     if not claims or claims[0].factory is None:
         raise PluginError(_unknown_name(kind, name, _installed()))
     return claims[0].factory
+
+
+def packages_behind(name: str) -> list[str]:
+    """The top-level packages that finding the allocator `name` has to import."""
+    factory = find_factory("allocator", name)
+    distributions = {
+        offer.distribution for offer in _candidates("allocator", name) if offer.factory is factory
+    }
+    modules = [each.target for each in _declared() if each.distribution in distributions]
+    modules.append(getattr(factory, "__module__", None))
+    return sorted({re.split(r"[.:\s]", module)[0] for module in modules if module})
 
 
 def named_by_environment() -> str | None:

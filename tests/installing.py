@@ -53,6 +53,8 @@ def without_drivers(folder):
 
 def environment(**variables):
     """Return this process's environment with changes. An empty value removes a variable."""
+    if variables.get("PYTHONPATH") and os.environ.get("PYTHONPATH"):
+        variables["PYTHONPATH"] = f"{variables['PYTHONPATH']}:{os.environ['PYTHONPATH']}"
     return {name: str(value) for name, value in (os.environ | variables).items() if value}
 
 

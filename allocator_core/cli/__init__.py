@@ -1,25 +1,15 @@
 """The `allocator-core` command. Each subcommand has a module of its own."""
 
-import typer
-
-from allocator_core.cli import check, demo, install_driver, listing, plan, report, run
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def _overview() -> None:
-    """Pluggable custom allocators for NumPy, OpenCL and other processes."""
-
-
-app.command("demo")(demo.demo)
-app.command("list")(listing.list_installed)
-app.command("install-driver")(install_driver.install_driver)
-app.command()(check.check)
-app.command()(plan.plan)
-app.command(context_settings=run.SETTINGS)(run.run)
-app.command()(report.report)
+import sys
 
 
 def main() -> None:
-    app()
+    if sys.argv[1:2] == ["run"]:
+        # It shares its process with the user's program, which mustn't pay for Typer.
+        from allocator_core.cli.run import run
+
+        run(sys.argv[2:])
+    else:
+        from allocator_core.cli.commands import app
+
+        app()

@@ -1,11 +1,11 @@
 """`allocator-core check`."""
 
-import ast
 from typing import Annotated
 
 import typer
 
 from allocator_core.cli.failure import fail
+from allocator_core.cli.options import allocator_options
 
 
 def check(
@@ -21,7 +21,7 @@ def check(
     from allocator_core.testing.runner import START, Runner
     from allocator_core.testing.subject import Subject
 
-    subject = Subject(name, dict(map(_keyword, option or [])))
+    subject = Subject(name, allocator_options(option or []))
     rules, broken = rules_for(subject), []
     with Runner(subject, timeout) as runner:
         verdict = runner.judge(START)
@@ -35,15 +35,3 @@ def check(
                 broken.append(rule)
     if broken:
         fail(f"{name} breaks {len(broken)} of {len(rules)} rules: {', '.join(broken)}")
-
-
-def _keyword(option: str) -> tuple[str, object]:
-    """A value is a Python literal, or else plain text."""
-    key, equals, text = option.partition("=")
-    if not equals:
-        fail(f"--option takes KEY=VALUE, not {option!r}")
-    try:
-        # As text, "false" would be true.
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
-    except (ValueError, TypeError, SyntaxError):
-        return key, text

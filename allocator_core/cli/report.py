@@ -1,11 +1,5 @@
 """`allocator-core report`: a saved trace as a page."""
 
-import atexit
-import importlib.util
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +7,6 @@ import typer
 
 import allocator_core as ac
 from allocator_core.cli.failure import fail
-from allocator_core.diagnostics import MISSING_EXTRA
 from allocator_core.errors import format_bytes
 
 
@@ -50,26 +43,3 @@ def report(
     typer.echo(f"report           {output}")
     if csv:
         typer.echo(f"lifetimes        {csv}")
-
-
-def report_at_exit(backend: "ac.Backend", output: Path, script: Path) -> None:
-    """For `run`: trace from now on. What would spoil the report is refused before the run."""
-    if importlib.util.find_spec("matplotlib") is None:
-        fail(MISSING_EXTRA)
-    if output.exists() and output.samefile(script):
-        fail(f"{output} is the program itself. Give --report another name.")
-    if output.is_dir() or not os.access(output.resolve().parent, os.W_OK | os.X_OK):
-        fail(f"cannot write {output}. Give --report a file in a folder that you can write to.")
-    atexit.register(_report_last, ac.Tracer(backend), output.absolute(), os.getpid())
-
-
-def _report_last(tracer: "ac.Tracer", output: Path, process: int) -> None:
-    if os.getpid() != process:
-        return
-    tracer.stop()
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "run.trace")
-        tracer.snapshot().save(trace)
-        # In a process of its own, as the program may configure or shadow matplotlib.
-        command = [sys.executable, "-P", "-c", "from allocator_core.cli import main; main()"]
-        subprocess.run([*command, "report", trace, "--output", output], stdout=2, check=False)

@@ -5,7 +5,7 @@ import pytest
 from PIL import ExifTags, Image
 from typer.testing import CliRunner
 
-from allocator_core.cli import app
+from allocator_core.cli.commands import app
 from allocator_core.cli.demo import filters, frames, pictures
 from installing import COMMAND, install_plugin, offering, run, without_drivers
 

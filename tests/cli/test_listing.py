@@ -41,6 +41,6 @@ def test_tables_show_a_plugins_words_as_they_are(tmp_path):
 
 def test_command_starts_without_the_heavy_libraries():
     output_of("""
-        import sys, allocator_core.cli
+        import sys, allocator_core.cli.commands
         assert not {"pyopencl", "PIL", "rattler"} & set(sys.modules)
     """)

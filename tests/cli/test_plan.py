@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from allocator_core.cli import app
+from allocator_core.cli.commands import app
 from installing import COMMAND, run
 
 BLOCKS = "id,lower,upper,size\nkept,0,4,100\n=early,0,2,60\nlate,2,4,60\n"

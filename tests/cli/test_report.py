@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from allocator_core.cli import app
+from allocator_core.cli.commands import app
 from installing import COMMAND, run
 
 pytest.importorskip("matplotlib")

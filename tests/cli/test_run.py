@@ -1,8 +1,10 @@
+import shutil
 import sys
 import textwrap
 
 import pytest
 
+from allocator_core.cli.run import arguments
 from installing import COMMAND, install_plugin, offering, run
 
 
@@ -30,14 +32,42 @@ def test_threads_and_exit_handlers_use_the_named_allocator(program, tmp_path):
     assert (done.stdout, done.stderr) == ("[1, 2, 4]\n", "")
 
 
+SHOW_MAIN = """
+import sys
+print([(name, type(value).__name__) for name, value in globals().items()])
+print(globals().get("__file__"), __package__)
+print(sys.argv, sys.orig_argv[1:], sys.path, sys.modules["__main__"].__dict__ is globals())
+"""
+# Every array is over the limit, so a process on the allocator can't make one.
+LIMITED = "--limit", "1MiB"
+REFUSED = """
+def refused(_=None):
+    import numpy as np
+    try:
+        return not np.empty(8 << 20, "u1").size
+    except MemoryError:
+        return True
+"""
+
+
+def assert_as_under_python(*words, **options):
+    ours, python = run(COMMAND, "run", *words, **options), run(sys.executable, *words, **options)
+    assert (ours.returncode, ours.stdout) == (python.returncode, python.stdout)
+    assert ours.stderr == python.stderr
+
+
 @pytest.mark.parametrize(
     "source",
     [
-        "import sys, sibling; print(__name__, __file__, sys.argv, sibling.x); sys.exit(3)",
+        SHOW_MAIN + "import sibling; sys.exit(3)",
         "def f(): raise EOFError('no input')\nf()",
         "not python",
         "1 +",
         "import sys; sys.exit('gave up')",
+        "raise KeyboardInterrupt",
+        "import sys; sys.excepthook = lambda *report: print(report[2].tb_lineno)\n1 / 0",
+        "import atexit, pickle\nclass A: ...\natexit.register(lambda: print(pickle.dumps(A)))",
+        "import numpy, sys; print(type(numpy.__spec__.loader), len(sys.meta_path))",
         """
         import multiprocessing, numpy as np
         def total(count): return float(np.ones(count).sum())
@@ -47,25 +77,148 @@ def test_threads_and_exit_handlers_use_the_named_allocator(program, tmp_path):
                     print(pool.map(total, [5, 500_000]))
         """,
     ],
+    ids=lambda source: source.strip()[-20:],
 )
 def test_a_program_behaves_as_under_python(program, tmp_path, source):
     (tmp_path / "sibling.py").write_text("x = 1")
-    command = program(source), "--allocator", "its own", "--help", "--", "-x"
-    ours, python = run(COMMAND, "run", *command), run(sys.executable, *command)
-    assert (ours.returncode, ours.stdout) == (python.returncode, python.stdout)
-    assert ours.stderr == python.stderr
+    assert_as_under_python(program(source), "--allocator", "its own", "--help", "--", "-x")
 
 
 @pytest.mark.parametrize(
-    ("allocator", "script", "reason"),
+    "words",
+    [["-m", "app"], ["-mapp"], ["-m", "absent"], ["app"], ["app.zip"], ["./app/__main__.py"]],
+    ids=" ".join,
+)
+def test_each_way_to_name_a_program_is_pythons(tmp_path, words):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__main__.py").write_text(SHOW_MAIN + "1 / 0")
+    shutil.make_archive(tmp_path / "app", "zip", tmp_path / "app")
+    assert_as_under_python(*words, "--limit", cwd=tmp_path)
+
+
+def test_a_line_of_code_is_run_as_python_does():
+    assert_as_under_python("-c", SHOW_MAIN, "--limit")
+
+
+def test_the_program_pays_only_for_what_it_uses(tmp_path):
+    install_plugin(tmp_path, "pages", offering("{'pages': Pages}"))
+    source = """if True:
+        import sys
+        assert "numpy" not in sys.modules
+        import numpy
+        print({"typer", "rich", "importlib.metadata", "pyopencl", "ml_dtypes"} & set(sys.modules))
+    """
+    for options in ([], ["--allocator", "pages"]):
+        done = run(COMMAND, "run", *options, "-c", source, PYTHONPATH=tmp_path)
+        assert (done.stdout, done.stderr) == ("set()\n", "")
+
+
+def test_the_processes_that_the_program_starts_are_covered(program):
+    script = program(
+        REFUSED
+        + textwrap.dedent("""
+        if __name__ == "__main__":
+            import multiprocessing, subprocess, sys, joblib
+            for method in ("fork", "spawn", "forkserver"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(*pool.map(refused, [0]))
+            print(*joblib.Parallel(2)([joblib.delayed(refused)()]), flush=True)
+            child = "import runpy, sys; print(runpy.run_path(sys.argv[1])['refused']())"
+            subprocess.run(["sh", "-c", '"$@"', "sh", sys.executable, "-c", child, __file__])
+    """)
+    )
+    done = run(COMMAND, "run", *LIMITED, script)
+    assert (done.stdout, done.stderr) == ("True\n" * 5, "")
+
+
+@pytest.mark.parametrize(
+    "first",
     [
-        ("memfd", "my program.py", "descriptor"),
-        ("nonesuch", "my program.py", "unknown allocator"),
-        ("aligned_malloc", "absent.py", "no file absent.py"),
+        "import allocator_core; allocator_core.open_backend('host')",
+        "import pages",
+        "import importlib.util; importlib.util.find_spec('numpy')",
     ],
 )
-def test_what_cannot_run_is_refused_in_one_line(program, allocator, script, reason):
-    folder = program("print('ran')").parent
-    done = run(COMMAND, "run", "--allocator", allocator, script, cwd=folder)
+def test_it_makes_no_difference_what_imports_numpy(tmp_path, first):
+    install_plugin(tmp_path, "pages", "import numpy" + offering("{'pages': Pages}"))
+    child = sys.executable, "-c", f"{first}\n{REFUSED}\nprint(refused())"
+    source = "import subprocess, sys; subprocess.run(sys.argv[1:])"
+    options = *LIMITED, "--allocator=pages"
+    done = run(COMMAND, "run", *options, "-c", source, *child, PYTHONPATH=tmp_path)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+@pytest.mark.parametrize("has_its_own", [True, False])
+def test_a_child_keeps_its_path_and_its_own_sitecustomize(tmp_path, has_its_own):
+    if has_its_own:
+        (tmp_path / "sitecustomize.py").write_text("print('customised', flush=True)")
+    child = "import sys; print(sys.path, sys.modules.get('sitecustomize'))"
+    source = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert_as_under_python("-c", source, PYTHONPATH=tmp_path)
+
+
+def test_a_python_without_the_package_is_left_alone(tmp_path):
+    (tmp_path / "numpy.py").write_text("print('its own')")
+    assert run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv").returncode == 0
+    source = """if True:
+        import os, subprocess
+        os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].split(":")[0]
+        subprocess.run(["venv/bin/python", "-c", "import numpy"])
+    """
+    done = run(COMMAND, "run", "-c", source, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("its own\n", "")
+
+
+def test_the_inner_of_two_runs_decides():
+    inner = COMMAND, "run", "-c", REFUSED + "print(refused())"
+    source = "import subprocess, sys; subprocess.run(sys.argv[1:])"
+    assert run(COMMAND, "run", *LIMITED, "-c", source, *inner).stdout == "False\n"
+
+
+def test_pytest_runs_with_warnings_as_errors(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        REFUSED + "def test_it(allocator_core_backend): assert refused()"
+    )
+    options = *LIMITED, "--allocator", "aligned_malloc"
+    done = run(
+        COMMAND, "run", *options, "-m", "pytest", "-W", "error", "-k", "host-memfd", cwd=tmp_path
+    )
+    assert "1 passed, " in done.stdout, done.stderr
+
+
+def test_the_allocator_is_built_once_with_its_options(tmp_path):
+    factory = "{'pages': lambda **options: print(options) or Pages()}"
+    install_plugin(tmp_path, "pages", offering(factory))
+    options = "--option", "folder=/a b", "--option=wipe=true", "--option", "size=4"
+    variables = {"PYTHONPATH": tmp_path, "ALLOCATOR_CORE_ALLOCATOR": "pages"}
+    done = run(COMMAND, "run", *options, "-c", "import numpy", **variables)
+    assert done.stdout == "{'folder': '/a b', 'wipe': True, 'size': 4}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("0", 0), ("1.5k", 1536), ("2 MiB", 2 << 20), ("3GB", 3 * 10**9), ("7B", 7)]
+)
+def test_sizes_are_read_with_their_units(text, size):
+    assert arguments.size("--limit", text) == size
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("--allocator memfd app.py", "descriptor"),
+        ("--allocator nonesuch app.py", "unknown allocator"),
+        ("absent.py", "no file absent.py"),
+        ("--option huge=1 app.py", "huge_pages"),
+        ("--limit 1.5 app.py", "such as 512MiB"),
+        ("--cache-limit -1 app.py", "such as 512MiB"),
+        ("--cache-seconds nan app.py", "number of seconds"),
+        ("--limt 1 app.py", "no option --limt"),
+        ("--limit", "needs a value"),
+        ("-m", "needs a program"),
+    ],
+)
+def test_what_cannot_run_is_refused_in_one_line(tmp_path, words, reason):
+    (tmp_path / "app.py").write_text("print('ran')")
+    done = run(COMMAND, "run", *words.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert reason in done.stderr
