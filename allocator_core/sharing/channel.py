@@ -9,13 +9,13 @@ from typing import Any, Literal, Self
 from numpy.typing import DTypeLike
 
 from allocator_core.backends.base import Backend
-from allocator_core.contract import MemorySource
 from allocator_core.errors import SharingError
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import rendezvous, seals
 from allocator_core.sharing.description import describe, understand
 from allocator_core.sharing.frames import Frame, Slots
 from allocator_core.sharing.parcel import import_arrival
+from allocator_core.sharing.regions import gives_descriptors, release_dropped
 from allocator_core.sharing.ring import MOST_SLOTS, ReadingEnd, WritingEnd
 from allocator_core.sharing.transfer import require_backend
 from allocator_core.sharing.waiting import EndOfStreamError, TimedOutError, deadline_after
@@ -84,7 +84,7 @@ class Channel:
                 info = understand(greeting.description)
                 seat, seat_bell, board, board_bell, *descriptors = greeting.descriptors
                 regions = []
-                on_failure.callback(backend._pool.catch_up)
+                on_failure.callback(release_dropped, backend)
                 for descriptor in descriptors:
                     region = import_arrival(backend, descriptor, info.nbytes)
                     on_failure.callback(region.free)
@@ -126,7 +126,7 @@ class Channel:
         backend, self._backend = self._backend, None
         del slots
         if wait and backend is not None:
-            backend._pool.catch_up()
+            release_dropped(backend)
 
     def _leave(self, wait: bool) -> None:
         pass
@@ -270,9 +270,9 @@ def _make_slots(
 ) -> tuple[list[MemoryRegion], list[int]]:
     """Regions and their descriptors: the allocator's if it has any, or else memfds of our own."""
     regions, descriptors = [], []
-    on_failure.callback(backend._pool.catch_up)
+    on_failure.callback(release_dropped, backend)
     for _ in range(count):
-        if backend._pool.source == MemorySource.DmaBuf:
+        if gives_descriptors(backend):
             region = backend.allocate(size)
             on_failure.callback(region.free)
             # Readers can see a slot before it is published, so an earlier owner's bytes must go.

@@ -1,16 +1,15 @@
 cimport cython
 
-from allocator_core.pool.blocks cimport Block
-from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
-from allocator_core.system.intervals cimport Intervals
-from allocator_core.regions.mapping cimport Claim
-from allocator_core.regions.region cimport MemoryRegion, make_region
-from allocator_core.sharing.regions cimport finish_writes, may_be_busy
+from allocator_core.regions.region cimport MemoryRegion
+from allocator_core.sharing.regions cimport (
+    FrameLease, allow_writes, backend_of, finish_writes, forbid_writes, has_parts, lease_of, lend,
+    may_be_busy, poll_commands, revoke
+)
 from allocator_core.sharing.ring cimport End, ReadingEnd, WritingEnd
 from allocator_core.sharing.waiting cimport deadline_after
 
 @cython.final
-cdef class Hold:
+cdef class Hold(FrameLease):
     cdef Slots slots
     cdef int slot
 
@@ -21,21 +20,17 @@ cdef class Slots:
     cdef list regions, guards, lingering
     cdef bint has_watcher
 
-    @cython.locals(slot=int, deadline=double, guard=Claim)
+    @cython.locals(slot=int, deadline=double)
     cpdef borrow(self, object timeout)
-    @cython.locals(region=MemoryRegion, whole=MemoryRegion, hold=Hold)
+    @cython.locals(region=MemoryRegion, hold=Hold)
     cpdef publish(self, object frame)
     @cython.locals(slot=int, deadline=double)
     cpdef receive(self, object timeout)
     cdef int _wait(self, double deadline, str failure) except -1
     cdef object _blank_frame(self)
-    @cython.locals(whole=MemoryRegion, hold=Hold)
+    @cython.locals(hold=Hold)
     cdef object _lend(self, object frame, int slot, bint read_only)
-    @cython.locals(guard=Claim)
-    cdef int _guard(self, int slot, Block block) except -1
     @cython.locals(region=MemoryRegion)
     cdef int let_go(self, int slot) except -1
-    @cython.locals(region=MemoryRegion, slot=int, block=Block)
+    @cython.locals(slot=int)
     cpdef _release_finished(self)
-
-cpdef bint is_in_channel(MemoryRegion region) except -1

@@ -11,20 +11,28 @@ import cython
 from cython.cimports.allocator_core.sharing.layout import NEXT
 
 from allocator_core.contract import MemorySource
+from allocator_core.sharing.regions import FrameLease
 from allocator_core.sharing.waiting import TimedOutError
 from allocator_core.system.unraisable import call_unraisably
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.tensor import Tensor
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.pool.blocks import Block
-    from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
-    from allocator_core.regions.mapping import Claim
-    from allocator_core.regions.region import MemoryRegion, make_region
-    from allocator_core.sharing.regions import finish_writes, may_be_busy
+    from allocator_core.regions.region import MemoryRegion
+    from allocator_core.sharing.regions import (
+        allow_writes,
+        backend_of,
+        finish_writes,
+        forbid_writes,
+        has_parts,
+        lease_of,
+        lend,
+        may_be_busy,
+        poll_commands,
+        revoke,
+    )
     from allocator_core.sharing.ring import End, ReadingEnd, WritingEnd
     from allocator_core.sharing.waiting import deadline_after
-    from allocator_core.system.intervals import Intervals
 
 _NO_IMPORTS = MemorySource.Undefined
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
@@ -42,22 +50,11 @@ class Frame(Tensor):
 
 
 @cython.no_gc
-@cython.freelist(8)
 @cython.cclass
-class Hold:
-    """A frame's lease: its region, subregions, arrays and exported buffers all refer to it."""
-
+class Hold(FrameLease):
     if TYPE_CHECKING:
         slots: Slots
         slot: int
-
-    @property
-    def extent(self) -> int:
-        """After these bytes, the slot's file holds only padding."""
-        return self.slots.info.nbytes
-
-    def wait(self) -> None:
-        """`free` needn't wait for kernels, as the slot stays held until they end."""
 
     def __dealloc__(self) -> None:
         if self.slots is not None:
@@ -86,7 +83,7 @@ class Slots:
         guard = self.guards[slot]
         if guard is not None:
             self.guards[slot] = None
-            guard.block.claims.remove(guard)
+            allow_writes(guard)
         return self._lend(self._blank_frame(), slot, False)
 
     def publish(self, frame: Frame) -> None:
@@ -95,23 +92,18 @@ class Slots:
         if not isinstance(frame, Frame):
             raise TypeError(f"publish takes a frame from borrow(), not {frame!r}")
         region: Any = frame._region
-        block = region.require_live()
-        hold = region.lease
+        hold = lease_of(region)
         if hold.slots is not self:
             raise ValueError("this frame wasn't borrowed from this channel")
         region.unmap()
         finish_writes(region)
         # Another thread may have come first while that waited.
         end.require_open()
-        region.require_live()
-        # The slot, its import if it is one, and the frame are holders. Any more are sub-tensors.
-        whole = self.regions[hold.slot]
-        if block.holders - block.pins > 2 + (whole.lease is not None):
-            self._guard(hold.slot, block)
-        region.block = None
+        lease_of(region)
+        if has_parts(region, self.regions[hold.slot]):
+            self.guards[hold.slot] = forbid_writes(region)
+        revoke(region)
         number = end.publish(hold.slot)
-        region.pool.drop(block)
-        region.claim = region.lease = region._backend = None
         frame.number = number - 1
 
     def receive(self, timeout: float | None) -> Frame:
@@ -140,37 +132,21 @@ class Slots:
 
     def _blank_frame(self) -> Frame:
         frame = Frame.__new__(Frame)
-        frame.info, frame._backend = self.info, cython.cast(MemoryRegion, self.regions[0])._backend
+        frame.info, frame._backend = self.info, backend_of(self.regions[0])
         frame._flags, frame._parts, frame.parent = _NO_IMPORTS, None, None
         frame.number, frame.missed = None, 0
         return frame
 
     def _lend(self, frame: Frame, slot: int, read_only: bool) -> Frame:
         hold = Hold.__new__(Hold)
-        hold.slots, hold.slot = self, slot
-        whole = self.regions[slot]
-        block = whole.require_live()
-        block.holders += 1
-        region = make_region(whole.pool, whole._backend, block, whole.start, whole.size)
-        region.read_only, region.lease = read_only, hold
-        frame._region = region
+        hold.slots, hold.slot, hold.extent = self, slot, self.info.nbytes
+        frame._region = lend(self.regions[slot], hold, read_only)
         return frame
-
-    def _guard(self, slot: int, block: Block) -> int:
-        """Stand in for the readers' mappings, so that a leftover sub-tensor can't write."""
-        guard = Claim.__new__(Claim)
-        guard.block, guard.stop, guard.transfers = block, block.size, []
-        guard.mode = "r, by the channel's readers"
-        if block.claims is None:
-            block.claims = Intervals()
-        block.claims.add(guard)
-        self.guards[slot] = guard
-        return 0
 
     def let_go(self, slot: int) -> int:
         """A finaliser's call, which mustn't reach the driver."""
         region = self.regions[slot]
-        if region.pool.closed or self.end.inherited or not may_be_busy(region):
+        if self.end.inherited or not may_be_busy(region):
             self.end.release(slot)
             return 0
         self.lingering.append(slot)
@@ -191,19 +167,6 @@ class Slots:
 
     def _release_finished(self) -> None:
         for slot in list(self.lingering):
-            region = self.regions[slot]
-            pool = region.pool
-            block = region.block
-            with pool.timeline.lock:
-                if block.exposed and not pool.closed:
-                    catch_up_with_owner(pool, block)
-                    block.exposed = False
-                    if block.slab.bracketed:
-                        end_device_access(pool, block)
-                if pool.timeline.reached(block.ticket):
-                    self.lingering.remove(slot)
-                    self.end.release(slot)
-
-
-def is_in_channel(region: MemoryRegion) -> bool:
-    return isinstance(region.lease, Hold)
+            if poll_commands(self.regions[slot]):
+                self.lingering.remove(slot)
+                self.end.release(slot)

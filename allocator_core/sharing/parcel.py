@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 from allocator_core.backends.base import Backend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, MappingError
-from allocator_core.regions.coherence import count_copy
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
-from allocator_core.sharing.frames import is_in_channel
-from allocator_core.sharing.regions import finish_writes, keep_out_of_cache, mark_as_arrival
+from allocator_core.sharing.regions import (
+    count_copy,
+    finish_writes,
+    is_in_channel,
+    keep_out_of_cache,
+    mark_as_arrival,
+)
 from allocator_core.tensors.geometry import NO_PADDING
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.tensor import Tensor
@@ -72,7 +76,7 @@ class Parcel:
         extent = self.size if source is None else source.nbytes
         with self.region.subregion(0, extent).map("r") as stored:
             if self.size:
-                count_copy(self.region._backend._pool, self.size, cause)
+                count_copy(self.region, self.size, cause)
             if source is None or self.info is None or not _has_gaps(source):
                 yield stored
             else:

@@ -20,7 +20,7 @@ from allocator_core.errors import AllocatorError, SharingError
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import lockers, routes
 from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
-from allocator_core.sharing.regions import mark_as_snapshot
+from allocator_core.sharing.regions import backend_of, keep_alive, mark_as_snapshot
 from allocator_core.tensors.info import TensorInfo
 
 _MOST_CACHED_BYTES = 32 << 20  # Nobody can call `trim` on the backend below.
@@ -36,8 +36,7 @@ def reduce(item: Item, protocol: SupportsIndex) -> tuple[Any, ...]:
     if (starting or task is not None) and (descriptor := parcel.descriptor()) is not None:
         if starting:
             return adopt, (_hand_down(starting, descriptor), parcel.size, parcel.info)
-        # An array keeps the memory and its descriptor, past `free` and `close`.
-        ticket = lockers.deposit(descriptor, parcel.region._array(None), task)
+        ticket = lockers.deposit(descriptor, keep_alive(parcel.region), task)
         return collect, (ticket, parcel.size, parcel.info)
     seems_shared = parcel.region.source == MemorySource.DmaBuf or parcel.region.read_only
     is_snapshot = seems_shared and pickler and not routes.is_result(pickler)
@@ -51,7 +50,7 @@ def duplicate(item: Item) -> Item:
     """A copy on the same backend."""
     parcel = Parcel(item)
     with parcel.contents("to duplicate it") as contents:
-        return as_item(_filled(parcel.region._backend, contents), parcel.info)
+        return as_item(_filled(backend_of(parcel.region), contents), parcel.info)
 
 
 def restore(stored: Any, info: TensorInfo | None) -> Item:

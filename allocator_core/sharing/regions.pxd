@@ -1,11 +1,30 @@
 cimport cython
 
-from allocator_core.pool.blocks cimport Block
 from allocator_core.imports.book cimport Lease
-from allocator_core.regions.region cimport MemoryRegion
+from allocator_core.pool.blocks cimport Block
+from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
+from allocator_core.regions.mapping cimport Claim
+from allocator_core.regions.region cimport MemoryRegion, make_region
+from allocator_core.system.intervals cimport Intervals
 
+cdef class FrameLease:
+    cdef readonly Py_ssize_t extent
+
+@cython.locals(region=MemoryRegion, block=Block)
+cdef MemoryRegion lend(MemoryRegion whole, FrameLease lease, bint read_only)
+cdef object lease_of(MemoryRegion region)
+@cython.locals(block=Block)
+cdef int revoke(MemoryRegion region) except -1
+@cython.locals(block=Block)
+cdef bint has_parts(MemoryRegion region, MemoryRegion whole) except -1
+@cython.locals(guard=Claim, block=Block)
+cdef object forbid_writes(MemoryRegion whole)
+cdef int allow_writes(object guard) except -1
 cdef bint may_be_busy(MemoryRegion region) noexcept
+cpdef bint poll_commands(MemoryRegion region) except -1
 cpdef finish_writes(MemoryRegion region)
+cpdef bint is_in_channel(MemoryRegion region) except -1
 cpdef mark_as_arrival(MemoryRegion region)
 cpdef mark_as_snapshot(MemoryRegion region)
 cpdef keep_out_of_cache(MemoryRegion region)
+cpdef backend_of(MemoryRegion region)

@@ -10,6 +10,7 @@ from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
 from allocator_core.sharing.description import describe, understand
 from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
+from allocator_core.sharing.regions import require_usable
 from allocator_core.sharing.waiting import deadline_after
 from allocator_core.sharing.wire import Connection, Kind, Message, Wire
 
@@ -79,7 +80,7 @@ def require_backend(backend: Backend) -> None:
     """Checked first, so that no message is lost to a slip."""
     if not isinstance(backend, Backend):
         raise TypeError(f"backend must come from open_backend, not be {backend!r}")
-    backend._pool.prepare()
+    require_usable(backend)
 
 
 def _deadline(connection: Connection, timeout: float | None) -> float:
