@@ -1,12 +1,8 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Memory that this process can address: a buffer object, an address, or a mapping of ours."""
 
-import errno
-import fcntl
-import functools
 import mmap
 import os
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +14,7 @@ from cython.cimports.libc.errno import errno as last_error
 from cython.cimports.posix import mman
 from numpy.typing import NDArray
 
+from allocator_core.system.dma_buf_sync import DmaBufSync
 from allocator_core.system.machine import huge_page_size
 
 PAGE = mmap.PAGESIZE
@@ -27,12 +24,9 @@ _NO_OWNER = object()
 _MADV_COLLAPSE = 25
 _READ_WRITE = mman.PROT_READ | mman.PROT_WRITE
 
-_DMA_BUF_IOCTL_SYNC = 0x40086200
 _DMA_BUF_MAGIC = 0x444D4142
 _TMPFS_MAGIC = 0x01021994
 _HUGETLBFS_MAGIC = 0x958458F6
-_SYNC_DIRECTION = {"r": 1, "discard": 2, "rw": 3}
-_SYNC_END = 4
 
 
 class HostMemory:
@@ -42,6 +36,7 @@ class HostMemory:
     """How many of them come before the descriptor's first byte. Only `debug=True` makes any."""
     bracketed = False
     """Whether `begin_access` and `begin_commands` have anything to do."""
+    _sync: DmaBufSync | None = None
 
     def __init__(
         self,
@@ -56,44 +51,33 @@ class HostMemory:
         """The descriptor, if these bytes are a real dma-buf, whose caches need syncing."""
         if dma_buf is not None:
             self.bracketed = True
+            self._sync = DmaBufSync(dma_buf)
         self._release = release
-        self._commands_mode: str | None = None
-        self._commands_turn = 0
 
     def array(self, offset: int, size: int) -> NDArray[np.uint8]:
         """A range as an array of bytes, for a backend's own use. It keeps nothing alive."""
         return array_on(_NO_OWNER, self.address + offset, size, None)  # type: ignore[no-any-return]
 
     def begin_access(self, mode: str) -> None:
-        if self.dma_buf is not None:
-            _sync(self.dma_buf, _SYNC_DIRECTION[mode])
+        if self._sync is not None:
+            self._sync.begin(mode)
 
     def end_access(self, mode: str) -> None:
-        if self.dma_buf is not None:
-            _sync(self.dma_buf, _SYNC_DIRECTION[mode] | _SYNC_END)
+        if self._sync is not None:
+            self._sync.end(mode)
 
     def begin_commands(self, mode: str) -> None:
-        """`begin_access` for commands that go through this mapping. Those in a row share one."""
-        self._commands_turn += 1
-        # A second start could discard cache lines that a running command has written.
-        if self._commands_mode not in (mode, "rw"):
-            self._end_commands(self._commands_turn)
-            self.begin_access(mode)
-            self._commands_mode = mode
+        """`begin_access` for commands that go through this mapping."""
+        if self._sync is not None:
+            self._sync.begin_commands(mode)
 
     def commands_ending(self) -> Callable[[], None] | None:
         """What to call once the commands so far are over, if anything."""
-        if self._commands_mode is None:
-            return None
-        return functools.partial(self._end_commands, self._commands_turn)
-
-    def _end_commands(self, turn: int) -> None:
-        if turn == self._commands_turn and self._commands_mode is not None:
-            mode, self._commands_mode = self._commands_mode, None
-            self.end_access(mode)
+        return None if self._sync is None else self._sync.commands_ending()
 
     def close(self) -> None:
-        self._end_commands(self._commands_turn)
+        if self._sync is not None:
+            self._sync.end_commands()
         release, self._release = self._release, None
         if release is not None:
             release()
@@ -260,15 +244,3 @@ def _advise(address: int, size: int, advice: int) -> None:
     """The kernel is free to decline."""
     with cython.nogil:
         mman.madvise(cython.cast(cython.p_void, address), size, advice)
-
-
-def _sync(descriptor: int, flags: int) -> None:
-    while True:
-        try:
-            fcntl.ioctl(descriptor, _DMA_BUF_IOCTL_SYNC, struct.pack("=Q", flags))
-        except OSError as error:
-            # The kernel's documentation asks callers to restart on these two.
-            if error.errno not in (errno.EINTR, errno.EAGAIN):
-                raise
-        else:
-            return

@@ -73,7 +73,9 @@ def test_a_shader_reaches_the_dmabuf_by_bracketed_copies(name, heap, syncs):
         assert sum(-1 if flags & END else 1 for flags in syncs) == 0
 
 
-@pytest.mark.parametrize(("mode", "way"), [("r", READ), ("discard", WRITE), ("rw", READ | WRITE)])
+@pytest.mark.parametrize(
+    ("mode", "way"), [("r", READ), ("discard", READ | WRITE), ("rw", READ | WRITE)]
+)
 @pytest.mark.parametrize("raises", [False, True])
 def test_host_access_is_bracketed(backend, syncs, mode, way, raises):
     region = backend.allocate(4096)
@@ -90,10 +92,10 @@ def test_copies_are_bracketed(backend, syncs):
     syncs.clear()
     tensor.copy_from(np.ones((4, 4), np.uint8))
     tensor.numpy()
-    assert syncs == [WRITE, WRITE | END, READ, READ | END]
+    assert syncs == [READ | WRITE, READ | WRITE | END, READ, READ | END]
 
 
-def test_discarding_a_subtensor_keeps_the_bytes_between_its_rows(backend, syncs):
+def test_a_subtensor_is_bracketed(backend, syncs):
     part = backend.tensor((4, 4), np.uint8).subtensor((2, 2), (1, 1))
     syncs.clear()
     part.copy_from(np.ones((2, 2), np.uint8))
