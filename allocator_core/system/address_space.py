@@ -112,6 +112,11 @@ class MappedFile(HostMemory):
     begin_commands = begin_access
 
 
+def place_of(start: int, size: int) -> Any:
+    """`AddressSpace.survey`, for a caller that keeps no descriptor open."""
+    return AddressSpace().survey(start, size)
+
+
 def is_past_end_of_file(address: int) -> bool:
     """Whether touching it would raise SIGBUS. Linux before 5.14 can't tell."""
     page = cython.cast(cython.p_void, address - address % _PAGE)

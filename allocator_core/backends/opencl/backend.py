@@ -9,6 +9,7 @@ import pyopencl as cl
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opencl.caller_buffers import CallerBuffer, inspect_buffer
 from allocator_core.backends.opencl.context import ContextControl, is_profiling
+from allocator_core.backends.opencl.device_copy import DeviceCopy
 from allocator_core.backends.opencl.import_routes import ImportRoutes
 from allocator_core.backends.opencl.kernel import Kernel
 from allocator_core.backends.opencl.mirror import MirroredStorage
@@ -34,14 +35,6 @@ _RESTRICTING_FLAGS = (
     | cl.mem_flags.HOST_WRITE_ONLY
     | cl.mem_flags.HOST_NO_ACCESS
 )
-_COPY_CHANGES = """
-kernel void copy_changes(global uchar *target, ulong target_offset, global const uchar *source,
-                         ulong source_offset, global const uchar *baseline) {
-    size_t index = get_global_id(0);
-    uchar value = source[source_offset + index];
-    if (!baseline || value != baseline[index]) target[target_offset + index] = value;
-}
-"""
 
 
 class OpenCLBackend(Backend):
@@ -86,8 +79,8 @@ class OpenCLBackend(Backend):
         self.view_alignment = self._queues.view_alignment
         self.alignment = max(self.view_alignment, Backend.alignment)
         self.largest_allocation = self.device.max_mem_alloc_size
-        self._probe = SharingProbe(self._queues, self._programs)
-        self._routes = ImportRoutes(self._queues, self._probe)
+        self._routes = ImportRoutes(self._queues, SharingProbe(self._queues, self._programs))
+        self._copier = DeviceCopy(self.device, self._programs)
         super().__init__(
             allocator, timeline=self._queues, allocator_context=self.context, **options
         )
@@ -132,6 +125,16 @@ class OpenCLBackend(Backend):
         buffer._allocator_core_pin = pin  # type: ignore[attr-defined]
         return buffer
 
+    @functools.cached_property
+    def divides_slabs(self) -> bool:
+        # Arm bans a read and a write at once anywhere in one import, so no two regions share one.
+        if not self._routes.imports_host_memory:
+            return True
+        return self.allocator.GetMemorySourceType() == MemorySource.Gralloc
+
+    def pins_memory(self) -> bool:
+        return self._routes.pins_memory()
+
     def wrap(self, memory: Memory) -> Storage:
         if memory.source == MemorySource.Gralloc:
             return MirroredStorage(memory, self._queues, *self._root_of(memory))
@@ -171,24 +174,11 @@ class OpenCLBackend(Backend):
             return isinstance(error, cl.MemoryError) or _code(error) in _EXHAUSTION_CODES
         return super().is_exhaustion(error)
 
-    @functools.cached_property
-    def _copy_changes(self) -> cl.Kernel:
-        kernel = cl.Kernel(self._programs.build(_COPY_CHANGES), "copy_changes")
-        kernel.set_scalar_arg_dtypes([None, "u8", None, "u8", None])
-        return kernel
-
     def copy_between_views(
         self, target: Place, source: Place, size: int, baseline: cl.Buffer | None
     ) -> cl.Event:
         queue, wait_for = self._queues.main, self._queues.take_prerequisites()
-        if baseline is None and self._routes.takes_copy_commands:
-            offsets = {"dst_offset": target[1], "src_offset": source[1]}
-            event: cl.Event = cl.enqueue_copy(
-                queue, target[0], source[0], byte_count=size, wait_for=wait_for, **offsets
-            )
-        else:
-            kernel = self._copy_changes
-            event = kernel(queue, (size,), None, *target, *source, baseline, wait_for=wait_for)
+        event = self._copier.enqueue(queue, target, source, size, baseline, wait_for)
         queue.flush()
         if self._queues.profiler is not None:
             self._queues.profiler.add(event, "copy", nbytes=size)

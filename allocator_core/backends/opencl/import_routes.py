@@ -17,7 +17,9 @@ from allocator_core.backends.opencl.storage import BufferStorage, MappedStorage,
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
 from allocator_core.regions.storage import Memory, Storage
-from allocator_core.system.host import HostMemory, map_copy_on_write
+from allocator_core.system.address_space import MappedFile
+from allocator_core.system.backing import Backing, backing_at, backing_of
+from allocator_core.system.host import map_copy_on_write
 
 _READ_ONLY = cl.mem_flags.READ_ONLY | cl.mem_flags.HOST_READ_ONLY
 
@@ -26,26 +28,25 @@ class ImportRoutes:
     def __init__(self, queues: Queues, probe: SharingProbe) -> None:
         self._queues = queues
         self._probe = probe
-        self._is_cpu = bool(queues.device.type & cl.device_type.CPU)
-        # Arm's driver refuses them on an import before version 1.1.0 of its extension.
-        self.takes_copy_commands = "cl_arm_import_memory" not in native_import.extensions(
-            queues.device
-        )
+        self._driver = native_import.Driver(queues)
+        self.imports_host_memory = self._driver.imports_host_memory
 
-    @functools.cached_property
-    def _driver(self) -> native_import.Driver:
-        return native_import.Driver(self._queues)
+    def pins_memory(self) -> bool:
+        """To a CPU device that works in place, a buffer is only an address. Others hold pages."""
+        if self.imports_host_memory or not self._probe.is_cpu:
+            return True
+        return self._probe.sharing(Backing.ANONYMOUS) is Sharing.NONE
 
     def wrap(self, memory: Memory) -> Storage:
         """Take on host memory or a descriptor, from the plugin or from a caller."""
         if memory.protected and not memory.host.address:
             return self._driver.import_protected(memory)
-        whole_dma_buf = memory.host.dma_buf is not None and not memory.host.lead
-        if whole_dma_buf and (storage := self._driver.import_dma_buf(memory)):
+        backing = self._backing(memory)
+        if storage := self._native(memory, backing):
             return storage
         if memory.read_only:
-            return self._read_only(memory)
-        kind = self._in_place(memory.host)
+            return self._read_only(memory, backing)
+        kind = self._in_place(memory, backing)
         if kind is None:
             return self._staged(memory)
         return kind(memory, self._queues, buffer_on_host(self._queues.context, memory))
@@ -56,17 +57,42 @@ class ImportRoutes:
                 return MirroredStorage(memory, self._queues, own_reference(memory.handle))
             if obstacle is not None:
                 return self._staged(memory)
-            if memory.source == MemorySource.Malloc and (own := self._driver.import_host(memory)):
-                return own
             storage = self.wrap(memory)
         except cl.LogicError as error:
             raise MemoryImportError(f"the driver refused this memory ({error}).") from None
-        # To a CPU device a buffer is only an address, where a GPU holds on to the pages.
-        storage.outlives_memory = storage.outlives_memory or self._is_cpu
+        if self._probe.is_cpu and not storage.native:
+            storage.outlives_memory = True
         return storage
 
-    def _in_place(self, host: HostMemory) -> type[BufferStorage] | None:
-        sharing = self._probe.sharing(host.address, host.size)
+    def _backing(self, memory: Memory) -> Backing:
+        if memory.host.dma_buf is not None:
+            return Backing.DMA_BUF
+        if memory.source != MemorySource.Malloc:
+            return backing_of(memory.handle)
+        # Before Linux 6.11, looking an address up takes longer than all the rest of an import.
+        if self._ignores_backing and not isinstance(memory.host, MappedFile):
+            return Backing.ANONYMOUS
+        return backing_at(memory.host.address, memory.size)
+
+    @functools.cached_property
+    def _ignores_backing(self) -> bool:
+        """Whether the device copies everything, or is a CPU that takes a file's pages as any."""
+        if self.imports_host_memory:
+            return False
+        anonymous = self._probe.sharing(Backing.ANONYMOUS)
+        return anonymous is Sharing.NONE or (
+            self._probe.is_cpu and self._probe.sharing(Backing.SHARED_MEMORY) is anonymous
+        )
+
+    def _native(self, memory: Memory, backing: Backing) -> Storage | None:
+        if backing is Backing.DMA_BUF:
+            is_whole_descriptor = memory.source != MemorySource.Malloc and not memory.host.lead
+            return self._driver.import_dma_buf(memory) if is_whole_descriptor else None
+        # Arm leaves a host import of a dma-buf's pages undefined, and any file may hide those.
+        return None if backing is Backing.FILE else self._driver.import_host(memory)
+
+    def _in_place(self, memory: Memory, backing: Backing) -> type[BufferStorage] | None:
+        sharing = self._probe.sharing(backing, memory.host.address, memory.size)
         if sharing is Sharing.NONE:
             return None
         return BufferStorage if sharing is Sharing.COHERENT else MappedStorage
@@ -74,11 +100,11 @@ class ImportRoutes:
     def _staged(self, memory: Memory) -> Storage:
         return MirroredStorage(memory, self._queues, reserved_buffer(self._queues, memory.size))
 
-    def _read_only(self, memory: Memory) -> Storage:
+    def _read_only(self, memory: Memory, backing: Backing) -> Storage:
         """Nothing stops a kernel from writing to a `READ_ONLY` buffer, so it needs other pages."""
-        is_memfd = memory.source != MemorySource.Malloc and memory.host.dma_buf is None
+        is_memfd = memory.source != MemorySource.Malloc and backing is Backing.SHARED_MEMORY
         # Another kind of device would pin the pages for writing, which makes stale copies of them.
-        kind = self._in_place(memory.host) if is_memfd and self._is_cpu else None
+        kind = self._in_place(memory, backing) if is_memfd and self._probe.is_cpu else None
         if kind is None:
             return self._staged(memory)
         decoy = map_copy_on_write(memory.handle, memory.size)

@@ -59,10 +59,6 @@ class NativeStorage(BufferStorage):
 
     native = True
 
-    def make_view(self, offset: int, size: int) -> cl.Buffer:
-        # Early Arm drivers make no sub-buffer of an import, and the whole needs none.
-        return super().make_view(offset, size) if size < self.memory.size else self._root
-
 
 class ExternalStorage(NativeStorage):
     """A dma-buf that commands may use only between an acquire and a release."""
@@ -103,6 +99,7 @@ class Driver:
         self._queues = queues
         self._extensions = extensions(queues.device)
         self._functions: dict[str, Callable[..., Any]] = {}
+        self.imports_host_memory = "cl_arm_import_memory_host" in self._extensions
 
     def function(self, name: str) -> Any:
         """The entry point, or None."""
@@ -114,7 +111,7 @@ class Driver:
         return self._functions[name]
 
     def import_host(self, memory: Memory) -> NativeStorage | None:
-        if "cl_arm_import_memory_host" not in self._extensions or memory.read_only:
+        if not self.imports_host_memory or memory.read_only:
             return None
         # It refuses, for one, a page that an earlier import has a part of.
         return self._by_arm(memory, _IMPORT_TYPE_HOST_ARM, memory.host.address)[0]
@@ -159,7 +156,13 @@ class Driver:
         handle = import_memory(context, flags, terminated, pointer, size, ctypes.byref(status))
         if not handle:
             return None, status.value
-        return NativeStorage(memory, self._queues, _adopt(handle)), 0
+        root = _adopt(handle)
+        try:
+            root.get_sub_region(0, min(size, self._queues.view_alignment))
+        except cl.LogicError as error:
+            # Before 2018 an import had no sub-buffers, which regions need.
+            return None, error.code
+        return NativeStorage(memory, self._queues, root), 0
 
     @functools.cached_property
     def _has_khr_route(self) -> bool:

@@ -11,7 +11,9 @@ from typing import Any
 import pyopencl as cl
 
 from allocator_core.backends.opencl import local_sizes, tuning_file
+from allocator_core.backends.opencl.device_copy import DeviceCopy
 from allocator_core.backends.opencl.local_sizes import Size
+from allocator_core.backends.opencl.programs import Programs
 from allocator_core.backends.opencl.queues import Queues, new_queue
 from allocator_core.backends.opencl.tuning_file import LEVELS, Choice, Launch
 from allocator_core.errors import AllocatorError
@@ -97,6 +99,7 @@ def _time_trials(
     """The best time for each local size. The arguments' own buffers are only read."""
     context = queues.context
     queue = new_queue(context, queues.device, profiling=True)
+    copier = DeviceCopy(queues.device, Programs(context, queues.device))
     scratch: dict[cl.Buffer, cl.Buffer] = {}
     for index, argument in enumerate(arguments):
         if isinstance(argument, cl.Buffer):
@@ -108,7 +111,7 @@ def _time_trials(
     def run(group: Size | None) -> float:
         # On its own output a kernel might run for another time, or index out of bounds.
         for original, copy in scratch.items():
-            cl.enqueue_copy(queue, copy, original)
+            copier.enqueue(queue, (copy, 0), (original, 0), original.size)
         event = cl.enqueue_nd_range_kernel(queue, kernel, items, group)
         event.wait()
         return event.profile.end - event.profile.start
