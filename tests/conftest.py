@@ -60,7 +60,28 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def open_backend(monkeypatch):
+def profile(monkeypatch):
+    """Lays the named profile over the driver, once. A rule that was broken fails the test."""
+    drivers = {}
+
+    def install(name, dma_bufs=False, cached=False):
+        from profiles import PROFILES, DmaBufs
+        from support import shares_host_memory
+
+        if not shares_host_memory():
+            pytest.skip("the profiles make their buffers on host memory")
+        if name not in drivers:
+            drivers[name] = PROFILES[name](monkeypatch)
+            if dma_bufs:
+                DmaBufs(monkeypatch, drivers[name], cached)
+        return drivers[name]
+
+    yield install
+    assert [rule for driver in drivers.values() for rule in driver.broken] == []
+
+
+@pytest.fixture
+def open_backend(monkeypatch, profile):
     """`ac.open_backend`, which also takes a setup's name. Checks the books at the end."""
     opened = []
 
@@ -77,7 +98,9 @@ def open_backend(monkeypatch):
             # Only memory that is really shared can be made to go through the driver's map.
             if shares_host_memory():
                 monkeypatch.setattr(SharingProbe, "sharing", lambda *_: Sharing.MAPPED)
-        opened.append(ac.open_backend(name, allocator or named_allocator, **options))
+        elif behaviour:
+            profile(behaviour, dma_bufs=setup.endswith("-dmabuf"))
+        opened.append(ac.open_backend(name, allocator or named_allocator or None, **options))
         return opened[-1]
 
     yield open_one
