@@ -3,15 +3,13 @@
 moderngl's context stays current on this thread throughout.
 """
 
-import time
-import timeit
 from collections.abc import Callable, Iterator
 
 import moderngl
 import numpy as np
 
 import allocator_core as ac
-from harness import Row, compare, from_samples, with_allowance
+from harness import Row, compare, with_allowance
 
 GROUP = 64
 BUFFERS = f"""
@@ -21,10 +19,7 @@ layout(std430, binding = 1) buffer Result {{ uvec4 result[]; }};
 #define AT gl_GlobalInvocationID.x
 """
 INVERT = BUFFERS + "void main() { result[AT] = ~source[AT]; }"
-ACCUMULATE = BUFFERS + "uniform uint gain; void main() { result[AT] += gain * source[AT]; }"
-TINY, FULL_HD = (64, 64, 4), (1080, 1920, 4)
-LAUNCHES = 500
-PAUSE_SECONDS = 0.005
+FULL_HD = (1080, 1920, 4)
 READ, READ_INTO = "moderngl write, run, read", "the same with read_into"
 OWN_ARRAYS = "the same, from and into arrays of its own"
 
@@ -55,7 +50,7 @@ def round_trip(peer: moderngl.Context, backend: ac.Backend, shape: tuple[int, ..
     def ours() -> int:
         with source.map("discard") as pixels:
             pixels[:] = frame
-        invert(items, source, result)
+        invert(items, source.region, result.region)
         with result.map("r") as pixels:
             return pixels.max()
 
@@ -86,62 +81,18 @@ def rows(work: str, sides: Sides, *peers: str, target: float | None = None) -> l
     return [compare(work, sides[0], peer, sides[1][peer], target=target) for peer in peers]
 
 
-def after_a_pause(work: str, sides: Sides) -> Row:
-    """As in a camera's stream, every thread is asleep when a frame comes."""
-    ours, theirs = [], []
-    for _ in range(60):
-        for side, samples in ((sides[0], ours), (sides[1][READ], theirs)):
-            time.sleep(PAUSE_SECONDS)
-            samples.append(timeit.timeit(side, number=1))
-    return from_samples(work, READ, ours, theirs)
-
-
-def launches(peer: moderngl.Context, backend: ac.Backend, work: str) -> Row:
-    """Many launches of one work group, each with a new number and on the last one's result."""
-    start = np.arange(4 * GROUP, dtype=np.uint32)
-    source, result = (backend.tensor(start.shape, np.uint32) for _ in range(2))
-    accumulate = backend.kernel("#version 310 es" + ACCUMULATE, "main")
-    shader = peer.compute_shader("#version 430" + ACCUMULATE)
-    buffers, uniform = bound_buffers(peer, start.nbytes), shader["gain"]
-    for tensor, buffer in zip((source, result), buffers, strict=True):
-        tensor.copy_from(start)
-        buffer.write(start)
-
-    def ours() -> None:
-        for gain in range(LAUNCHES):
-            accumulate(GROUP, source, result, gain)
-        backend.finish()
-
-    def by_hand() -> None:
-        for gain in range(LAUNCHES):
-            uniform.value = gain
-            shader.run(1)
-            peer.memory_barrier()
-        peer.finish()
-
-    ours()
-    by_hand()
-    assert result.numpy().tobytes() == buffers[1].read() != start.tobytes()
-    return compare(work, ours, "moderngl run, barrier", by_hand, operations=LAUNCHES)
-
-
 def run() -> Iterator[Row]:
     peer = moderngl.create_standalone_context(
         require=430, backend="egl", libgl="libGL.so.1", libegl="libEGL.so.1"
     )
     with ac.open_backend("gles") as backend, ac.open_backend("gles", "aligned_malloc") as staged:
         assert backend.renderer == peer.info["GL_RENDERER"]
-        full_hd, tiny = "1080p RGBA round trip", "64 x 64 RGBA round trip"
+        full_hd = "1080p RGBA round trip"
         yield from rows(full_hd, round_trip(peer, backend, FULL_HD), READ, READ_INTO, target=1)
         yield from rows("4K RGBA round trip", round_trip(peer, backend, (2160, 3840, 4)), READ)
-        sides = round_trip(peer, backend, TINY)
-        yield from map(with_allowance, rows(tiny, sides, READ))
-        yield with_allowance(after_a_pause(f"{tiny}, after a pause", sides))
-        for work, shape in ((full_hd, FULL_HD), (tiny, TINY)):
-            sides = round_trip(peer, staged, shape)
-            yield from map(with_allowance, rows(f"{work}, staged", sides, READ, OWN_ARRAYS))
-        yield with_allowance(launches(peer, backend, "launch"))
-        yield with_allowance(launches(peer, staged, "launch, staged"))
+        sides = round_trip(peer, staged, FULL_HD)
+        yield from rows(f"{full_hd}, staged", sides, READ)
+        yield from map(with_allowance, rows(f"{full_hd}, staged", sides, OWN_ARRAYS))
         for label, size in (("4 KiB", 4096), ("a 1080p frame", int(np.prod(FULL_HD)))):
             yield compare(
                 f"allocate and drop {label}",

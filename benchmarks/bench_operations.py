@@ -17,7 +17,6 @@ LAUNCHES = 100
 
 
 def launch_row(backend: ac.Backend, queue: cl.CommandQueue, size: int, work: str) -> Row:
-    """`bench_gles` has the same against moderngl."""
     a, b = (backend.tensor(size // 4, np.float32) for _ in range(2))
     touch = operations.touch_kernel(backend)
     buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size) for _ in range(2)]

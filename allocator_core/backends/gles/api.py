@@ -66,7 +66,8 @@ egl = _Api(
     _libraries[0],
     *("EGL.VERSION.EGL_1_0", "EGL.VERSION.EGL_1_2", "EGL.VERSION.EGL_1_4"),
     *("EGL.EXT.device_base", "EGL.EXT.platform_base", "EGL.EXT.platform_device"),
-    *("EGL.KHR.create_context", "EGL.EXT.create_context_robustness"),
+    *("EGL.KHR.create_context", "EGL.EXT.create_context_robustness", "EGL.KHR.fence_sync"),
+    "EGL.KHR.reusable_sync",
 )
 gl = _Api(
     _libraries[1],

@@ -9,7 +9,7 @@ from typing import Any
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl
 from allocator_core.backends.gles.commands import WORD, Command, Copy
-from allocator_core.backends.gles.context import Context
+from allocator_core.backends.gles.context import Context, Loan
 from allocator_core.backends.gles.kernel import Kernel, Shader
 from allocator_core.backends.gles.storage import BufferStorage, GLBuffers, MirroredStorage
 from allocator_core.backends.gles.timeline import GLTimeline
@@ -78,7 +78,7 @@ class GLESBackend(Backend):
         """The driver's name for the device."""
         self.view_alignment = max(context.offset_alignment, WORD)
         self.alignment = max(self.view_alignment, Backend.alignment)
-        self._buffers = GLBuffers(context)
+        self._buffers = GLBuffers(timeline)
         self._shader = functools.lru_cache(_MOST_CACHED_SHADERS)(
             functools.partial(Shader, timeline)
         )
@@ -104,7 +104,8 @@ class GLESBackend(Backend):
         They keep their order with the backend's commands. Other threads wait for the block to end.
         """
         self._pool.prepare()
-        return self._context.lent()
+        self._timeline.finish_downloads()
+        return Loan(self._context)
 
     def export_gl_buffer(self, region: MemoryRegion) -> GLBuffer:
         (name, offset, size), pin = region._expose()
@@ -121,7 +122,7 @@ class GLESBackend(Backend):
         self, target: Place, source: Place, size: int, baseline: Any | None
     ) -> Command:
         if baseline is None:
-            return self._timeline.enqueue(Copy(target, source, size))
+            return self._timeline.enqueue(Copy(target, source, size), (target[0][0], source[0][0]))
         return self._shader(_COPY_CHANGES).enqueue(
             (-(-size // _COPY_GROUP), 1, 1),
             [0, 1, 2, "place"],

@@ -1,64 +1,55 @@
 cimport cython
 
 from allocator_core.backends.gles.entry_points cimport SetMatrices, SetVectors, calls
-from allocator_core.backends.gles.shared_copy cimport WORTH_SHARING, SharedCopy
 
-cdef unsigned _STORAGE, _SOURCE, _TARGET, _READ, _REPLACE, _READ_ONCE, _ALL_BARRIERS, _OUT_OF_MEMORY, _INVALID_OPERATION
+cdef unsigned _STORAGE, _SOURCE, _TARGET, _READ, _READ_ONCE, _ALL_BARRIERS, _OUT_OF_MEMORY, _INVALID_OPERATION
+cdef unsigned _FENCE
+cdef int _TIMEOUT, _SLICE_NANOSECONDS
+cdef bint _is_forked
 
 cpdef Py_ssize_t whole_words(Py_ssize_t size) noexcept
 cdef unsigned take_error() noexcept nogil
 cdef void set_callers_commands_apart() noexcept nogil
 
 cdef class Command:
-    cdef long long number
-    cdef double work
-    cdef unsigned error
-    cdef list prerequisites
+    cdef public long long number
+    cdef public object failure, prerequisites
+    cdef size_t display, fence
 
-    cdef void execute(self, SharedCopy copier) noexcept nogil
-
-cdef struct Binding:
-    unsigned index, name
-    Py_ssize_t offset, size
-
-cdef struct Setting:
-    size_t setter
-    int location, length
-    bint is_matrix
-    const char *values
+    cdef long execute(self) except -1
+    cdef void make_fence(self, size_t display) noexcept
+    cpdef bint is_reached(self) noexcept
+    @cython.locals(reached=bint)
+    cpdef wait(self)
+    cdef bint _ask(self, unsigned long long nanoseconds) noexcept nogil
 
 cdef class Dispatch(Command):
     cdef unsigned program, x, y, z
-    cdef Binding *bindings
-    cdef Setting *settings
-    cdef int binding_count, setting_count
-    cdef object kept
+    cdef list bindings, uniforms
 
-    cdef void execute(self, SharedCopy copier) noexcept nogil
-    cdef int bind(self, unsigned index, tuple view) except -1
-    cdef int set_uniform(self, object uniform, bytes values) except -1
-
-@cython.locals(dispatch=Dispatch, uniforms=dict)
-cdef Dispatch make_dispatch(object program, tuple groups, list targets, list values)
+    @cython.locals(index=cython.uint, name=cython.uint, offset=Py_ssize_t, size=Py_ssize_t, setter=size_t, location=int, length=int, values=bytes)
+    cdef long execute(self) except -1
 
 cdef class Copy(Command):
     cdef unsigned target, source
     cdef Py_ssize_t target_offset, source_offset, size
 
-    cdef void execute(self, SharedCopy copier) noexcept nogil
+    cdef long execute(self) except -1
 
 cdef class Transfer(Command):
-    cdef unsigned name
-    cdef Py_ssize_t offset, size
+    cdef readonly unsigned name
+    cdef readonly Py_ssize_t offset, size
     cdef void *host
 
-    cdef void copy_through_a_mapping(self, SharedCopy copier, Py_ssize_t offset, unsigned access) noexcept nogil
+    cdef void make_fence(self, size_t display) noexcept
 
 cdef class Upload(Transfer):
-    cdef void execute(self, SharedCopy copier) noexcept nogil
+    cdef long execute(self) except -1
 
 cdef class Download(Transfer):
-    cdef bint is_small_part
+    cdef readonly bint is_small_part
+    cdef readonly object after
 
-    cdef void execute(self, SharedCopy copier) noexcept nogil
-    cdef bint _read_through_a_copy(self, SharedCopy copier) noexcept nogil
+    cdef long execute(self) except -1
+    cdef bint _copy_to(self, unsigned scratch) noexcept nogil
+    cdef unsigned _read(self, unsigned name, Py_ssize_t offset) noexcept nogil

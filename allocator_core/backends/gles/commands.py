@@ -1,19 +1,26 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 # cython: auto_pickle=False
-"""What the backend asks of the device, written down so that a thread with no GIL can do it."""
+"""The GL calls of each command.
+
+They are compiled so that no Python code runs among them. A signal handler would cut a command in
+half, and a finaliser's GL calls, meant for the caller's context, would go to ours.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cython
-from cython.cimports.cpython.mem import PyMem_Free, PyMem_Malloc
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.string import memcpy
 
-from allocator_core.backends.gles.api import gl
+from allocator_core.backends.gles import forking
+from allocator_core.backends.gles.api import egl, gl
+from allocator_core.system import lifecycle
 
-if not cython.compiled:  # the .pxd imports these
+if not cython.compiled:  # the .pxd imports it
     from allocator_core.backends.gles.entry_points import calls
-    from allocator_core.backends.gles.shared_copy import WORTH_SHARING, SharedCopy
 
 Range: TypeAlias = tuple[int, int, int]
 """A buffer's name, an offset and a size."""
@@ -22,10 +29,11 @@ Groups: TypeAlias = tuple[int, int, int]
 WORD = 4
 _STORAGE = gl.GL_SHADER_STORAGE_BUFFER
 _SOURCE, _TARGET = gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER
-_READ, _ALL_BARRIERS = gl.GL_MAP_READ_BIT, gl.GL_ALL_BARRIER_BITS
-_REPLACE = gl.GL_MAP_WRITE_BIT | gl.GL_MAP_INVALIDATE_RANGE_BIT
-_READ_ONCE = gl.GL_STREAM_READ
+_READ, _READ_ONCE, _ALL_BARRIERS = gl.GL_MAP_READ_BIT, gl.GL_STREAM_READ, gl.GL_ALL_BARRIER_BITS
 _OUT_OF_MEMORY, _INVALID_OPERATION = gl.GL_OUT_OF_MEMORY, gl.GL_INVALID_OPERATION
+_FENCE, _TIMEOUT = egl.EGL_SYNC_FENCE_KHR, egl.EGL_TIMEOUT_EXPIRED_KHR
+_SLICE_NANOSECONDS = 10_000_000
+_is_forked = False  # in C, as a command can outlive every module
 
 
 def whole_words(size: int) -> int:
@@ -48,112 +56,86 @@ def set_callers_commands_apart() -> None:
     take_error()
 
 
-@cython.no_gc
-@cython.cclass
 class Command:
     """Also the timeline's event. By itself a marker, which ends after all that came before."""
 
     action = "mark its commands"
 
     if TYPE_CHECKING:
-        number: int  # its place in the queue, from 1
-        work: float  # roughly, in work groups; 0 if it is over once `execute` returns
-        error: int
-        prerequisites: list[Command] | None  # it fails if one of them did
+        number: int  # its place on the timeline, from 1
+        failure: str | None
+        prerequisites: Sequence[Command] | None  # it fails if one of them did
 
-    def __init__(self) -> None:
-        self.work = 1
+    def __dealloc__(self) -> None:
+        if self.fence and not _is_forked:
+            calls.eglDestroySyncKHR(self.display, self.fence)
 
-    def execute(self, copier: SharedCopy) -> None:
-        """Make the GL calls, in the current context, and set `error`."""
+    def execute(self) -> int:
+        """Make the GL calls in the current context, and return GL's error or 0."""
+        return 0
+
+    def make_fence(self, display: int) -> None:
+        """It is EGL's kind and not GL's, so that any thread can wait for it with no context."""
+        self.display = display
+        self.fence: int = calls.eglCreateSyncKHR(display, _FENCE, cython.NULL)
+        if self.fence:
+            calls.glFlush()  # A fence that never gets to the device is never reached.
+        else:
+            with cython.nogil:
+                calls.glFinish()
+
+    def is_reached(self) -> bool:
+        """Whether the device has got past the command."""
+        return not self.fence or self._ask(0)
+
+    def wait(self) -> None:
+        """The driver wakes us the moment that it ends. Between slices, Ctrl-C gets through."""
+        reached = self.is_reached()
+        while not reached:
+            PyErr_CheckSignals()
+            with cython.nogil:
+                reached = self._ask(_SLICE_NANOSECONDS)
+
+    def _ask(self, nanoseconds: int) -> bool:
+        status = calls.eglClientWaitSyncKHR(self.display, self.fence, 0, nanoseconds)
+        if not status:
+            with cython.gil:
+                self.failure = self.failure or "the driver refused to wait for the device."
+        return status != _TIMEOUT  # type: ignore[no-any-return]
 
 
-@cython.no_gc
-@cython.cclass
 class Dispatch(Command):
     action = "launch a kernel"
 
-    if TYPE_CHECKING:
-        program: int
-        x: int
-        y: int
-        z: int
-        bindings: Any
-        binding_count: int
-        settings: Any
-        setting_count: int
-        kept: object  # the program, and the bytes that `settings` point into
+    def __init__(
+        self,
+        program: int,
+        groups: Groups,
+        bindings: list[tuple[int, Range]],
+        uniforms: list[tuple[Any, bytes]],
+    ) -> None:
+        self.program, self.bindings, self.uniforms = program, bindings, uniforms
+        self.x, self.y, self.z = groups
 
-    def __dealloc__(self) -> None:
-        PyMem_Free(self.bindings)
-        PyMem_Free(self.settings)
-
-    def bind(self, index: int, view: Range | None) -> int:
-        binding = cython.address(self.bindings[self.binding_count])
-        binding.index, binding.name = index, 0
-        if view is not None:
-            binding.name, binding.offset, binding.size = view[0], view[1], whole_words(view[2])
-        self.binding_count += 1
-        return 0
-
-    def set_uniform(self, uniform: Any, values: bytes) -> int:
-        setting = cython.address(self.settings[self.setting_count])
-        setting.setter, setting.is_matrix = uniform.setter, uniform.is_matrix
-        setting.location, setting.length = uniform.location, uniform.length
-        setting.values = values
-        self.setting_count += 1
-        return 0
-
-    def execute(self, copier: SharedCopy) -> None:
+    def execute(self) -> int:
         calls.glUseProgram(self.program)
-        for index in range(self.binding_count):
-            to = cython.address(self.bindings[index])
-            if to.name:
-                calls.glBindBufferRange(_STORAGE, to.index, to.name, to.offset, to.size)
+        for index, (name, offset, size) in self.bindings:
+            calls.glBindBufferRange(_STORAGE, index, name, offset, size)
+        for uniform, values in self.uniforms:
+            setter, location, length = uniform.setter, uniform.location, uniform.length
+            if uniform.is_matrix:
+                cython.cast("SetMatrices", setter)(location, length, False, values)
             else:
-                calls.glBindBufferBase(_STORAGE, to.index, 0)
-        for index in range(self.setting_count):
-            at = cython.address(self.settings[index])
-            if at.is_matrix:
-                cython.cast("SetMatrices", at.setter)(at.location, at.length, False, at.values)
-            else:
-                cython.cast("SetVectors", at.setter)(at.location, at.length, at.values)
+                cython.cast("SetVectors", setter)(location, length, values)
         # A dispatch after a refused binding would run on the last launch's memory.
-        self.error = take_error()
-        if not self.error:
+        if error := take_error():
+            return error
+        with cython.nogil:
             calls.glDispatchCompute(self.x, self.y, self.z)
-            calls.glMemoryBarrier(_ALL_BARRIERS)
-            self.error = take_error()
+        calls.glMemoryBarrier(_ALL_BARRIERS)
+        return take_error()
 
 
-def make_dispatch(program: Any, groups: Groups, targets: list[Any], values: list[Any]) -> Dispatch:
-    """A target is a `Range`'s binding, or the name of the uniform that takes some bytes."""
-    dispatch = Dispatch.__new__(Dispatch)
-    dispatch.kept = program, values
-    dispatch.program = program.name
-    dispatch.x, dispatch.y, dispatch.z = groups
-    dispatch.work = max(1.0, 1.0 * dispatch.x * dispatch.y * dispatch.z)
-    count = len(targets)
-    dispatch.bindings = cython.cast(
-        "Binding *", PyMem_Malloc(count * cython.sizeof(dispatch.bindings[0]))
-    )
-    dispatch.settings = cython.cast(
-        "Setting *", PyMem_Malloc(count * cython.sizeof(dispatch.settings[0]))
-    )
-    if not dispatch.bindings or not dispatch.settings:
-        raise MemoryError
-    uniforms = program.uniforms
-    for index in range(count):
-        target = targets[index]
-        if type(target) is int:
-            dispatch.bind(target, values[index])
-        elif target in uniforms:
-            dispatch.set_uniform(uniforms[target], values[index])
-    return dispatch
-
-
-@cython.no_gc
-@cython.cclass
 class Copy(Command):
     action = "copy between buffers"
 
@@ -161,19 +143,17 @@ class Copy(Command):
         self.target, self.target_offset = target[0][0], target[0][1] + target[1]
         self.source, self.source_offset = source[0][0], source[0][1] + source[1]
         self.size = size
-        self.work = 1 + size / 1024
 
-    def execute(self, copier: SharedCopy) -> None:
-        calls.glBindBuffer(_SOURCE, self.source)
-        calls.glBindBuffer(_TARGET, self.target)
-        calls.glCopyBufferSubData(
-            _SOURCE, _TARGET, self.source_offset, self.target_offset, self.size
-        )
-        self.error = take_error()
+    def execute(self) -> int:
+        with cython.nogil:
+            calls.glBindBuffer(_SOURCE, self.source)
+            calls.glBindBuffer(_TARGET, self.target)
+            calls.glCopyBufferSubData(
+                _SOURCE, _TARGET, self.source_offset, self.target_offset, self.size
+            )
+        return take_error()
 
 
-@cython.no_gc
-@cython.cclass
 class Transfer(Command):
     """A copy between a range of a buffer and the host's bytes at `address`."""
 
@@ -181,59 +161,69 @@ class Transfer(Command):
         self.name, self.offset, self.size = name, offset, size
         self.host = cython.cast(cython.p_void, cython.cast(cython.size_t, address))
 
-    def copy_through_a_mapping(self, copier: SharedCopy, offset: int, access: int) -> None:
-        """Of the buffer that is bound as the target."""
-        mapped = calls.glMapBufferRange(_TARGET, offset, self.size, access)
-        if not mapped:
-            self.error = take_error() or _OUT_OF_MEMORY
-            return
-        if access == _READ:
-            copier.copy(self.host, mapped, self.size)
-        else:
-            copier.copy(mapped, self.host, self.size)
-        if not calls.glUnmapBuffer(_TARGET):  # The contents were lost while mapped.
-            self.error = take_error() or _INVALID_OPERATION
+    def make_fence(self, display: int) -> None:
+        """It needs none: the driver is done with the host's bytes when its calls return."""
 
 
-@cython.no_gc
-@cython.cclass
 class Upload(Transfer):
     action = "write to a buffer"
 
-    def execute(self, copier: SharedCopy) -> None:
-        calls.glBindBuffer(_TARGET, self.name)
-        if self.size >= WORTH_SHARING:
-            self.copy_through_a_mapping(copier, self.offset, _REPLACE)
-        else:
+    def execute(self) -> int:
+        with cython.nogil:
+            calls.glBindBuffer(_TARGET, self.name)
             calls.glBufferSubData(_TARGET, self.offset, self.size, self.host)
-            self.error = take_error()
+        return take_error()
 
 
-@cython.no_gc
-@cython.cclass
 class Download(Transfer):
     action = "read from a buffer"
 
-    def __init__(self, name: int, offset: int, size: int, address: int, whole: int) -> None:
+    def __init__(
+        self, name: int, offset: int, size: int, address: int, whole: int, after: Command | None
+    ) -> None:
         Transfer.__init__(self, name, offset, size, address)
         # To map any part for reading, NVIDIA's driver may move the whole buffer.
         self.is_small_part = 16 * size <= whole
+        self.after = after
 
-    def execute(self, copier: SharedCopy) -> None:
-        if not (self.is_small_part and self._read_through_a_copy(copier)):
-            calls.glBindBuffer(_TARGET, self.name)
-            self.copy_through_a_mapping(copier, self.offset, _READ)
-
-    def _read_through_a_copy(self, copier: SharedCopy) -> bool:
-        """False if the device has no room for one."""
+    def execute(self) -> int:
+        if not self.host:  # Made already, so the memory may have gone.
+            return 0
         scratch = cython.declare(cython.uint, 0)
-        calls.glGenBuffers(1, cython.address(scratch))
+        with cython.nogil:
+            if self.is_small_part:
+                calls.glGenBuffers(1, cython.address(scratch))
+            if scratch and self._copy_to(scratch):
+                error = self._read(scratch, 0)
+            else:
+                error = self._read(self.name, self.offset)
+            if scratch:
+                calls.glDeleteBuffers(1, cython.address(scratch))
+        self.host = cython.NULL
+        return error
+
+    def _copy_to(self, scratch: int) -> bool:
+        """False if the device has no room for a copy."""
         calls.glBindBuffer(_SOURCE, self.name)
         calls.glBindBuffer(_TARGET, scratch)
         calls.glBufferData(_TARGET, self.size, cython.NULL, _READ_ONCE)
         calls.glCopyBufferSubData(_SOURCE, _TARGET, self.offset, 0, self.size)
-        is_copied = not take_error()
-        if is_copied:
-            self.copy_through_a_mapping(copier, 0, _READ)
-        calls.glDeleteBuffers(1, cython.address(scratch))
-        return is_copied
+        return not take_error()
+
+    def _read(self, name: int, offset: int) -> int:
+        calls.glBindBuffer(_TARGET, name)
+        mapped = calls.glMapBufferRange(_TARGET, offset, self.size, _READ)
+        if not mapped:
+            return take_error() or _OUT_OF_MEMORY
+        memcpy(self.host, mapped, self.size)
+        if not calls.glUnmapBuffer(_TARGET):  # The contents were lost while mapped.
+            return take_error() or _INVALID_OPERATION
+        return 0
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = forking.is_forked()
+
+
+lifecycle.at_fork(in_child=_note_fork)

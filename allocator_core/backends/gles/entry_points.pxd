@@ -1,4 +1,4 @@
-# An EGL handle or a GL sync object is a pointer, passed here as the integer of the same size.
+# An EGL handle is a pointer, passed here as the integer of the same size.
 cdef struct Calls:
     unsigned (*eglQueryAPI)() noexcept nogil
     unsigned (*eglBindAPI)(unsigned api) noexcept nogil
@@ -6,13 +6,12 @@ cdef struct Calls:
     size_t (*eglGetCurrentDisplay)() noexcept nogil
     size_t (*eglGetCurrentSurface)(int which) noexcept nogil
     unsigned (*eglMakeCurrent)(size_t display, size_t draw, size_t read, size_t context) noexcept nogil
-    unsigned (*eglReleaseThread)() noexcept nogil
+    size_t (*eglCreateSyncKHR)(size_t display, unsigned kind, const int *attributes) noexcept nogil
+    int (*eglClientWaitSyncKHR)(size_t display, size_t sync, int flags, unsigned long long nanoseconds) noexcept nogil
+    unsigned (*eglDestroySyncKHR)(size_t display, size_t sync) noexcept nogil
     unsigned (*glGetError)() noexcept nogil
     void (*glFlush)() noexcept nogil
     void (*glFinish)() noexcept nogil
-    size_t (*glFenceSync)(unsigned condition, unsigned flags) noexcept nogil
-    unsigned (*glClientWaitSync)(size_t sync, unsigned flags, unsigned long long nanoseconds) noexcept nogil
-    void (*glDeleteSync)(size_t sync) noexcept nogil
     void (*glGenBuffers)(int count, unsigned *names) noexcept nogil
     void (*glDeleteBuffers)(int count, const unsigned *names) noexcept nogil
     void (*glBufferData)(unsigned target, Py_ssize_t size, void *data, unsigned usage) noexcept nogil
@@ -23,7 +22,6 @@ cdef struct Calls:
     unsigned char (*glUnmapBuffer)(unsigned target) noexcept nogil
     void (*glMemoryBarrier)(unsigned barriers) noexcept nogil
     void (*glUseProgram)(unsigned program) noexcept nogil
-    void (*glBindBufferBase)(unsigned target, unsigned binding, unsigned name) noexcept nogil
     void (*glBindBufferRange)(unsigned target, unsigned binding, unsigned name, Py_ssize_t offset, Py_ssize_t size) noexcept nogil
     void (*glDispatchCompute)(unsigned x, unsigned y, unsigned z) noexcept nogil
 

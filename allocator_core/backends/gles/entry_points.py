@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False
-"""The functions that commands and switches call, as C pointers: those need no GIL."""
+"""The functions that commands and switches call, as C pointers: those run no Python code."""
 
 from typing import Any
 
@@ -18,13 +18,12 @@ def load() -> None:
     _store(cython.address(calls.eglGetCurrentDisplay), egl.eglGetCurrentDisplay)
     _store(cython.address(calls.eglGetCurrentSurface), egl.eglGetCurrentSurface)
     _store(cython.address(calls.eglMakeCurrent), egl.eglMakeCurrent)
-    _store(cython.address(calls.eglReleaseThread), egl.eglReleaseThread)
+    _store(cython.address(calls.eglCreateSyncKHR), egl.eglCreateSyncKHR)
+    _store(cython.address(calls.eglClientWaitSyncKHR), egl.eglClientWaitSyncKHR)
+    _store(cython.address(calls.eglDestroySyncKHR), egl.eglDestroySyncKHR)
     _store(cython.address(calls.glGetError), gl.glGetError)
     _store(cython.address(calls.glFlush), gl.glFlush)
     _store(cython.address(calls.glFinish), gl.glFinish)
-    _store(cython.address(calls.glFenceSync), gl.glFenceSync)
-    _store(cython.address(calls.glClientWaitSync), gl.glClientWaitSync)
-    _store(cython.address(calls.glDeleteSync), gl.glDeleteSync)
     _store(cython.address(calls.glGenBuffers), gl.glGenBuffers)
     _store(cython.address(calls.glDeleteBuffers), gl.glDeleteBuffers)
     _store(cython.address(calls.glBufferData), gl.glBufferData)
@@ -35,7 +34,6 @@ def load() -> None:
     _store(cython.address(calls.glUnmapBuffer), gl.glUnmapBuffer)
     _store(cython.address(calls.glMemoryBarrier), gl.glMemoryBarrier)
     _store(cython.address(calls.glUseProgram), gl.glUseProgram)
-    _store(cython.address(calls.glBindBufferBase), gl.glBindBufferBase)
     _store(cython.address(calls.glBindBufferRange), gl.glBindBufferRange)
     _store(cython.address(calls.glDispatchCompute), gl.glDispatchCompute)
 

@@ -1,16 +1,16 @@
 """Keeps a forked child away from the driver, whose connection to the device is the parent's."""
 
 import ctypes
-import os
 
 from allocator_core.errors import BackendUnavailableError
+from allocator_core.system import lifecycle
 
 _libc = ctypes.CDLL(None)
 _started_in: int | None = None
 
 
 def is_forked() -> bool:
-    return _started_in not in (None, os.getpid())
+    return _started_in not in (None, lifecycle.generation)
 
 
 def refuse_if_forked() -> None:
@@ -25,7 +25,7 @@ def start_driver() -> None:
     """Call before the first call to EGL."""
     global _started_in
     refuse_if_forked()
-    _started_in = os.getpid()
+    _started_in = lifecycle.generation
 
 
 def _skip_inherited_exit_handlers() -> None:
@@ -38,4 +38,4 @@ def _skip_inherited_exit_handlers() -> None:
         _libc["__cxa_atexit"](_libc.fflush, None, None)
 
 
-os.register_at_fork(after_in_child=_skip_inherited_exit_handlers)
+lifecycle.at_fork(in_child=_skip_inherited_exit_handlers)

@@ -1,31 +1,22 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Launches a compute shader."""
-
-from __future__ import annotations
 
 import itertools
 import struct
-from typing import TYPE_CHECKING, Any
-
-import cython
+from typing import Any
 
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl
+from allocator_core.backends.gles.commands import Command, Dispatch, Groups, Range, whole_words
 from allocator_core.backends.gles.programs import Program
 from allocator_core.backends.gles.signature import signatures
+from allocator_core.backends.gles.timeline import GLTimeline
+from allocator_core.backends.parameters import sort_arguments
+from allocator_core.backends.work_size import work_sizes
 from allocator_core.errors import format_bytes
+from allocator_core.regions.region import MemoryRegion
 from allocator_core.tensors.tensor import Tensor
 
-if not cython.compiled:  # the .pxd imports these
-    from allocator_core.backends.gles.commands import Command, Groups, Range, make_dispatch
-    from allocator_core.backends.gles.timeline import GLTimeline
-    from allocator_core.backends.parameters import sort_arguments
-    from allocator_core.backends.submission import submit
-    from allocator_core.backends.work_size import work_sizes
-    from allocator_core.regions.region import MemoryRegion
-
 _MOST_ITEMS_ON_AN_AXIS = 1 << 32
-_Tensor = Tensor
 
 
 class Shader:
@@ -44,43 +35,39 @@ class Shader:
         most = self.context.most_groups
         if groups[0] > most[0] or groups[1] > most[1] or groups[2] > most[2]:
             return self._enqueue_in_parts(groups, targets, values)
-        return self._timeline.enqueue(make_dispatch(self._program, groups, targets, values))
+        return self._timeline.enqueue(*self._dispatch(self._program, groups, targets, values))
+
+    def _dispatch(
+        self, program: Program, groups: Groups, targets: list[Any], values: list[Any]
+    ) -> tuple[Dispatch, list[int]]:
+        """The command, and the buffers that it uses."""
+        bindings, uniforms = [], []
+        for target, value in zip(targets, values, strict=True):
+            if type(target) is int:
+                bindings.append((target, self._bound_range(value)))
+            elif target in program.uniforms:
+                uniforms.append((program.uniforms[target], value))
+        buffers = [view[0] for _, view in bindings]
+        return Dispatch(program.name, groups, bindings, uniforms), buffers
+
+    def _bound_range(self, view: Range | None) -> Range:
+        return (view[0], view[1], whole_words(view[2])) if view else self.context.placeholder
 
     def _enqueue_in_parts(self, groups: Groups, targets: list[Any], values: list[Any]) -> Command:
         context, timeline, most = self.context, self._timeline, self.context.most_groups
         if self._program_in_parts is None:
             code = glsl.in_parts(self._program.code, self.group)
             self._program_in_parts = context.run(Program, context, code)
-        parts = []
         for first in itertools.product(*map(range, (0, 0, 0), groups, most)):
             x, y, z = [min(most[axis], groups[axis] - first[axis]) for axis in range(3)]
-            part = make_dispatch(
+            part, buffers = self._dispatch(
                 self._program_in_parts,
                 (x, y, z),
                 [*targets, glsl.FIRST_GROUP, glsl.ALL_GROUPS],
                 [*values, struct.pack("=3I", *first), struct.pack("=3I", *groups)],
             )
-            parts.append(timeline.push(part))
-        timeline.prerequisites += parts
+            timeline.require(timeline.push(part, buffers))
         return timeline.enqueue(Command())
-
-
-@cython.no_gc
-@cython.freelist(4)
-@cython.cclass
-class _Launch:
-    """What `submit` calls with the views. It costs less to make than a `partial`."""
-
-    if TYPE_CHECKING:
-        shader: Shader
-        groups: Groups
-        targets: list[Any]
-        values: list[Any]
-
-    def __call__(self, views: list[Range | None]) -> Command:
-        for index in range(len(views)):
-            self.values[index] = views[index]
-        return self.shader.enqueue(self.groups, self.targets, self.values)
 
 
 class Kernel:
@@ -101,7 +88,7 @@ class Kernel:
         memory: list[Any] = []
         numbers: list[Any] = []
         for argument in args:
-            is_memory = type(argument) is MemoryRegion or issubclass(type(argument), _Tensor)
+            is_memory = issubclass(type(argument), (MemoryRegion, Tensor))
             (memory if is_memory else numbers).append(argument)
         signature = self._shader.signatures.get((len(memory), len(numbers)))
         if signature is None:
@@ -115,10 +102,11 @@ class Kernel:
                     f"a shader can take at most {format_bytes(largest)} in one argument on this "
                     f"device, not {format_bytes(region.size)}. Launch on its subregions in turn."
                 )
-        launch = cython.declare(_Launch, _Launch.__new__(_Launch))
-        launch.shader, launch.groups = self._shader, groups
-        launch.targets, launch.values = targets, values
-        submit(self._backend, launch, regions, writes)
+
+        def launch(views: list[Range | None]) -> Command:
+            return self._shader.enqueue(groups, targets, views + values[len(views) :])
+
+        self._backend.submit(launch, regions, writes)
 
     def _count_groups(self, global_size: Any, local_size: Any) -> Groups:
         items, asked = work_sizes(global_size, local_size)

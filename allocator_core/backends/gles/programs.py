@@ -1,5 +1,6 @@
 """Compiles a compute shader, and asks the driver what it takes."""
 
+import collections
 import ctypes
 import functools
 from typing import Any, NamedTuple
@@ -9,6 +10,13 @@ from allocator_core.backends.gles.context import Context
 from allocator_core.errors import KernelError
 
 _LONGEST_TEXT = 1 << 14
+
+
+class Block(NamedTuple):
+    name: str
+    binding: int
+    scalars: set[str | None]
+    """The `struct` code of each member's components, or None for an extension's type."""
 
 
 class Uniform(NamedTuple):
@@ -49,18 +57,17 @@ class Program:
     """Made inside `Context.run`. `blocks` and `uniforms` hold those that the shader uses."""
 
     def __init__(self, context: Context, code: str) -> None:
-        self._dropped = context.dropped_programs
         self.code = code
-        self.name: int = gl.glCreateProgram()
-        while self._dropped:
-            gl.glDeleteProgram(self._dropped.pop())
+        self.name = context.create_program(self)
         self._link()
         group = integers(0, 0, 0)
         gl.glGetProgramiv(self.name, gl.GL_COMPUTE_WORK_GROUP_SIZE, group)
         self.group: tuple[int, ...] = tuple(group)
+        scalars = self._scalars_by_block()
+        blocks = self._resources(gl.GL_SHADER_STORAGE_BLOCK, gl.GL_BUFFER_BINDING)
         self.blocks = [
-            (name.partition("[")[0], binding)
-            for name, binding in self._resources(gl.GL_SHADER_STORAGE_BLOCK, gl.GL_BUFFER_BINDING)
+            Block(name.partition("[")[0], binding, scalars[index])
+            for index, (name, binding) in enumerate(blocks)
         ]
         properties = gl.GL_LOCATION, gl.GL_TYPE, gl.GL_ARRAY_SIZE
         self.uniforms = {
@@ -68,8 +75,12 @@ class Program:
             for name, *values in self._resources(gl.GL_UNIFORM, *properties)
         }
 
-    def __del__(self) -> None:
-        self._dropped.append(getattr(self, "name", 0))
+    def _scalars_by_block(self) -> dict[int, set[str | None]]:
+        """The driver sees through macros and structs."""
+        scalars, known = collections.defaultdict(set), _uniform_types()
+        for _, index, kind in self._resources(gl.GL_BUFFER_VARIABLE, gl.GL_BLOCK_INDEX, gl.GL_TYPE):
+            scalars[index].add(known[kind][1] if kind in known else None)
+        return scalars
 
     def _link(self) -> None:
         shader = gl.glCreateShader(gl.GL_COMPUTE_SHADER)

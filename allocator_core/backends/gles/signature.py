@@ -7,8 +7,10 @@ the source, and a launch means the same on every driver.
 import struct
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from allocator_core.backends.gles import glsl
-from allocator_core.backends.gles.programs import Program, Uniform
+from allocator_core.backends.gles.programs import Block, Program, Uniform
 from allocator_core.backends.parameters import Parameter
 from allocator_core.errors import KernelError
 
@@ -45,18 +47,27 @@ def _readings(program: Program, entries: list[tuple[Parameter, Any]]) -> list[An
 
 def _bindings(program: Program, declared: list[glsl.Declaration]) -> list[tuple[Parameter, Any]]:
     readonly = {block.name for block in declared} - {b.name for b in declared if not b.readonly}
-    used: dict[int, list[str]] = {}
-    for name, binding in program.blocks:
-        used.setdefault(binding, []).append(name)
+    used: dict[int, list[Block]] = {}
+    for active in program.blocks:
+        used.setdefault(active.binding, []).append(active)
     entries: dict[int, tuple[Parameter, Any]] = {}
     for block in declared:
-        if block.slot is not None and not any(block.name in names for names in used.values()):
+        if block.slot is not None and all(block.name != active.name for active in program.blocks):
             label = f"buffer {block.name} (binding {block.slot})"
             entries[block.slot] = Parameter(label, writable=False), None
-    for binding, names in used.items():
+    for binding, blocks in used.items():
+        names = [active.name for active in blocks]
         label = f"buffer {' and '.join(names)} (binding {binding})"
-        entries[binding] = Parameter(label, writable=not readonly.issuperset(names)), binding
+        writable = not readonly.issuperset(names)
+        entries[binding] = Parameter(label, writable=writable, scalar=_scalar(blocks)), binding
     return [entries[binding] for binding in sorted(entries)]
+
+
+def _scalar(blocks: list[Block]) -> np.dtype[Any] | None:
+    """What the blocks at one binding are made of, if that is one type."""
+    codes = {code for block in blocks for code in block.scalars}
+    code = codes.pop() if len(codes) == 1 else None
+    return None if code is None else np.dtype(code)
 
 
 def _uniforms(program: Program, written: list[glsl.Declaration]) -> list[tuple[Parameter, Any]]:

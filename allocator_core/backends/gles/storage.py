@@ -39,7 +39,7 @@ def _create_buffer(context: Context, size: int, mapped: bool) -> tuple[int, int]
     except BaseException:
         gl.glDeleteBuffers(1, names)
         raise
-    context.users += 1
+    context.buffers += 1
     return names[0], address
 
 
@@ -54,13 +54,13 @@ def _map(context: Context, size: int) -> int:
 class GLBuffers(ICustomAllocator):
     """The default allocator. `EXT_buffer_storage` keeps each buffer mapped until it is deleted."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, timeline: GLTimeline) -> None:
+        self._timeline = timeline
         self.places: dict[int, tuple[int, int]] = {}
         """For each address handed out, the buffer's name and the offset in it."""
 
     def allocate(self, size: int, alignment: int) -> int | mmap.mmap:
-        context = self._context
+        context = self._timeline.context
         # OpenGL ES says nothing of a mapping's alignment.
         name, address = context.run(_create_buffer, context, size + alignment, True)
         origin = -address % max(alignment, 1)
@@ -73,7 +73,7 @@ class GLBuffers(ICustomAllocator):
 
     def free(self, handle: int | mmap.mmap) -> None:
         if isinstance(handle, int):
-            self._context.delete_buffer(self.places.pop(handle)[0])
+            self._timeline.delete_buffer(self.places.pop(handle)[0])
         else:
             handle.close()
 
@@ -115,13 +115,13 @@ class MirroredStorage(BufferStorage):
 
     def upload(self, offset: int, size: int, after: Command | None) -> Command:
         address = self.memory.host.address + offset
-        return self._timeline.transfer(Upload(self._name, offset, size, address))
+        return self._timeline.upload(Upload(self._name, offset, size, address))
 
     def download(self, offset: int, size: int, after: Command | None) -> Command:
         address = self.memory.host.address + offset
-        download = Download(self._name, offset, size, address, self.memory.size)
-        return self._timeline.transfer(download)
+        download = Download(self._name, offset, size, address, self.memory.size, after)
+        return self._timeline.download(download)
 
     def release(self) -> None:
         super().release()
-        self._context.delete_buffer(self._name)
+        self._timeline.delete_buffer(self._name)

@@ -14,5 +14,3 @@ cdef class Switch:
     cpdef bind_es(self)
     cdef bint enter(self, size_t display, size_t context) except -1
     cpdef leave(self)
-
-cdef bint _make_current(size_t display, size_t draw, size_t read, size_t context) noexcept

@@ -49,28 +49,24 @@ class Switch:
             self.display = calls.eglGetCurrentDisplay()
             self.draw = calls.eglGetCurrentSurface(_DRAW)
             self.read = calls.eglGetCurrentSurface(_READ)
-        if not _make_current(display, 0, 0, context):
+        if not calls.eglMakeCurrent(display, 0, 0, context):
             code = egl.eglGetError()
             self.restore_glx = _release_glx()
-            if not (self.restore_glx and _make_current(display, 0, 0, context)):
+            if not (self.restore_glx and calls.eglMakeCurrent(display, 0, 0, context)):
                 raise BackendUnavailableError(
                     f"the backend's GL context can't be made current (EGL error {code:#x})."
                 )
         return True
 
     def leave(self) -> None:
-        if self.display and not _make_current(self.display, self.draw, self.read, self.context):
+        display = self.display
+        if display and not calls.eglMakeCurrent(display, self.draw, self.read, self.context):
             # Theirs was destroyed while current. Ours can't stay, or no other thread could take it.
-            _make_current(calls.eglGetCurrentDisplay(), 0, 0, 0)
+            calls.eglMakeCurrent(calls.eglGetCurrentDisplay(), 0, 0, 0)
         if self.api:
             calls.eglBindAPI(self.api)
         if self.restore_glx is not None:
             self.restore_glx()
-
-
-def _make_current(display: int, draw: int, read: int, context: int) -> bool:
-    with cython.nogil:
-        return calls.eglMakeCurrent(display, draw, read, context)  # type: ignore[no-any-return]
 
 
 def current_context() -> int | None:

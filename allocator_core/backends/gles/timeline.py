@@ -1,117 +1,144 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""The GLES timeline, whose events are the commands in its context's queue."""
+"""The GLES timeline. The driver gets each command at once, on the caller's thread.
 
-from __future__ import annotations
+The exception is a download. GL can't queue one, and mapping a buffer blocks until the device is
+done with it. So it is put off until that is so, and made by whoever asks next.
+"""
 
-import cython
-from cython.cimports.cpython.exc import PyErr_CheckSignals
+import itertools
+from collections.abc import Iterable
 
-if not cython.compiled:  # the .pxd imports these
-    from allocator_core.backends.gles.commands import Command, Transfer
-    from allocator_core.backends.gles.context import Context
-    from allocator_core.ordering.timeline import Timeline
+from allocator_core.backends.gles.commands import Command, Download, Upload
+from allocator_core.backends.gles.context import Context
+from allocator_core.errors import KernelError
+from allocator_core.ordering.timeline import Timeline
+
+_MOST_UNFINISHED = 1024
 
 
 class GLTimeline(Timeline):
     survives_fork = False
 
     def __init__(self, shared: bool) -> None:
-        Timeline.__init__(self)
+        super().__init__()
         self.context = Context(shared, self.lock)
         self.has_foreign_queues = shared
-        self._queue = self.context.queue
-        self._last_transfer: Command | None = None
+        self._numbers = itertools.count(1)
+        self._newest = self._checkpoint = Command()
+        self._confirmed = 0  # Commands up to this number ended with no reset of the device.
+        self._last_use: dict[int, Command] = {}  # by a buffer's name
+        self._downloads: dict[Download, None] = {}  # those put off, oldest first
+        self._shared_buffers: set[int] = set()  # those that the caller's context knows by name
 
-    def push(self, command: Command) -> Command:
-        """Put a command after all earlier ones. The caller holds the lock."""
-        while not self._queue.has_ended(self._queue.blocker()):
-            self._wait(self._queue.blocker(), False)
-        if not command.work:
-            self._last_transfer = command
-        self._queue.push(command)
-        if self.context.worker.serves_this_thread():
-            self.context.worker.bell.ring()
-        else:
-            self.context.catch_up(False)
+    def push(self, command: Command, buffers: Iterable[int] = ()) -> Command:
+        """Put a command on these buffers after all earlier ones. The caller holds the lock."""
+        command.number = next(self._numbers)
+        if command.number >= self._checkpoint.number + _MOST_UNFINISHED // 2:
+            self._wait(self._checkpoint)
+            self._checkpoint = command
+        self._try_downloads(command.number)
+        self.context.execute(command)
+        self._newest = command
+        for name in buffers:
+            self._last_use[name] = command
         return command
 
-    def enqueue(self, command: Command) -> Command:
+    def enqueue(self, command: Command, buffers: Iterable[int] = ()) -> Command:
         """`push`, for a command that takes a ticket."""
         self.context.refuse_if_lost()
-        if self.prerequisites:
-            command.prerequisites = self.take_prerequisites()
-        return self.push(command)
-
-    def transfer(self, command: Transfer) -> Command:
-        """`push`, for an upload or a download."""
-        self.push(command)
-        if command.name in self.context.shared_buffers:
-            self._wait(command.number, True)
-        return command
-
-    def share(self, name: int) -> None:
-        """From now on, end a buffer's transfers before returning to the caller.
-
-        A transfer may map it, and GL refuses the other context's commands on a mapped buffer.
-        """
-        if self.has_foreign_queues and name not in self.context.shared_buffers:
-            with self.lock:
-                for transfer in self.pending_transfers():
-                    self._wait(cython.cast(Command, transfer).number, True)
-                self.context.shared_buffers.add(name)
-
-    def pending_transfers(self) -> list[Command]:
-        last = self._last_transfer
-        return [] if last is None or self._queue.is_over(last.number, True) else [last]
+        command.prerequisites = self.take_prerequisites()
+        return self.push(command, buffers)
 
     def enqueue_marker(self, wait_for: list[Command]) -> Command | None:
         if self.context.handle is None or self.context.is_finalizing():
             return None
-        if not (wait_for or self.events or self._may_have_unseen_work()):
-            return None
         marker = Command()
         marker.prerequisites = wait_for
-        self.push(marker)
-        self.context.was_lent = False
+        marker.number = next(self._numbers)
+        self.context.execute(marker)
+        self._newest = marker
         return marker
 
-    def _may_have_unseen_work(self) -> bool:
-        """If not, a marker would wake the worker for nothing."""
-        callers = self.context.was_lent or self.context.worker.loans > 0 or self.has_foreign_queues
-        return callers or self._queue.is_busy() or self._queue.lost
+    def upload(self, upload: Upload) -> Command:
+        for download in list(self._downloads):
+            if _overlap(download, upload):
+                self._wait(download)
+        self.context.execute(upload)
+        return upload
+
+    def download(self, download: Download) -> Command:
+        download.number = next(self._numbers)
+        self._downloads[download] = None
+        # The caller's own GL commands would overtake it, or find the buffer mapped.
+        if self.context.loans or download.name in self._shared_buffers:
+            self._wait(download)
+        else:
+            self._try_downloads(download.number)
+        return download
+
+    def finish_downloads(self) -> None:
+        for download in list(self._downloads):
+            self._wait(download)
+
+    def share(self, name: int) -> None:
+        """From now on, put off none of this buffer's downloads."""
+        if self.has_foreign_queues and name not in self._shared_buffers:
+            with self.lock:
+                self.finish_downloads()
+                self._shared_buffers.add(name)
+
+    def delete_buffer(self, name: int) -> None:
+        self._last_use.pop(name, None)
+        self._shared_buffers.discard(name)
+        self.context.delete_buffer(name)
+
+    def pending_transfers(self) -> list[Command]:
+        return list(self._downloads)
 
     def is_done(self, event: Command) -> bool:
-        command = event
-        if not self._queue.is_over(command.number, not command.work):
-            if not self.context.worker.serves_this_thread():
-                self.context.catch_up(False)
-            if not self._queue.is_over(command.number, not command.work):
-                return False
-        self._queue.forget_ended()
-        for earlier in command.prerequisites or ():
-            if earlier.error:
-                raise self.context.failure(earlier.error, earlier.action)
-        if command.error:
-            raise self.context.failure(command.error, command.action)
+        if not (event.is_reached() and self._try_downloads(event.number)):
+            return False
+        if event.number > self._confirmed and not isinstance(event, Download):
+            newest = self._newest
+            ended = newest if newest.is_reached() else event
+            self.context.check_for_reset()
+            self._confirmed = max(event.number, ended.number)
+        for command in (*(event.prerequisites or ()), event):
+            if command.failure:
+                raise KernelError(command.failure)
         return True
 
     def wait_for(self, event: Command) -> None:
-        command = event
-        self._wait(command.number, not command.work)
-        self.is_done(command)
+        self._wait(event)
+        self.is_done(event)
 
-    def _wait(self, number: int, is_transfer: bool) -> int:
-        while True:
-            seen = self._queue.progress.count()
-            if self._queue.is_over(number, is_transfer):
-                return 0
-            if self.context.worker.serves_this_thread():
-                with cython.nogil:
-                    self._queue.copier.help()
-                    self._queue.progress.wait(seen)
-            else:
-                self.context.catch_up(True)
-            PyErr_CheckSignals()
+    def _wait(self, command: Command) -> None:
+        command.wait()
+        for download in self._downloads_until(command.number):
+            for blocker in self._blockers(download):
+                blocker.wait()
+            self._make(download)
+
+    def _try_downloads(self, number: int) -> bool:
+        """Make those up to `number` that wouldn't block, and tell whether that was all of them."""
+        for download in self._downloads_until(number):
+            if not all(blocker.is_reached() for blocker in self._blockers(download)):
+                return False
+            self._make(download)
+        return True
+
+    def _downloads_until(self, number: int) -> Iterable[Download]:
+        return itertools.takewhile(lambda each: each.number <= number, list(self._downloads))
+
+    def _blockers(self, download: Download) -> list[Command]:
+        """What the driver would wait for. A small part is copied first, behind all else."""
+        last = self._newest if download.is_small_part else self._last_use.get(download.name)
+        return [command for command in (download.after, last) if command is not None]
+
+    def _make(self, download: Download) -> None:
+        with self.lock:
+            if download in self._downloads:
+                self.context.execute(download)
+                self._downloads.pop(download, None)
 
     def mark_foreign_queues(self) -> list[Command]:
         self.context.finish_partner()
@@ -122,3 +149,11 @@ class GLTimeline(Timeline):
 
     def end(self) -> None:
         self.context.end()
+
+
+def _overlap(download: Download, upload: Upload) -> bool:
+    return (
+        download.name == upload.name
+        and download.offset < upload.offset + upload.size
+        and upload.offset < download.offset + download.size
+    )

@@ -42,11 +42,13 @@ class EdgeJob:
         source = backend.tensor(self._padded.shape, np.uint8)
         result = backend.tensor(self._expected.shape, np.uint8)
         kernel = backend.kernel(EDGE_FILTERS[backend.name], "edges")
+        # GLSL has no bytes, so its filter reads the pixels as words.
+        arguments = (source.region, result.region) if backend.name == "gles" else (source, result)
 
         def frame() -> None:
             with source.map("discard") as pixels:
                 pixels[:] = self._padded
-            kernel(self._work_items, source, result)
+            kernel(self._work_items, *arguments)
             with result.map("r") as edges:
                 edges.max()
 

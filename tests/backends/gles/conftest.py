@@ -1,10 +1,10 @@
 import contextlib
 import ctypes
-import time
+import threading
 
 import pytest
 
-_stand_ins = []  # A worker may still be inside one when its test ends.
+_stand_ins = []  # The background thread may still be inside one when its test ends.
 
 
 @pytest.fixture(params=["gles", "gles-aligned_malloc"])
@@ -44,27 +44,35 @@ def intercept(egl, gl):
 
 
 @pytest.fixture
-def busy_device(intercept, gl):
-    """A block in which no fence is reached, as on a busy GPU. Nothing may wait for one."""
-    until = 0
+def busy_device(intercept, egl, gl):
+    """A block whose fences are reached only at its end, as on a busy GPU. Nothing may wait."""
+    held, busy = [], threading.Event()
 
-    def wait(real, sync, flags, nanoseconds):
-        if time.monotonic() > until:
-            return real(sync, flags, nanoseconds)
-        time.sleep(nanoseconds / 1e9)
-        return gl.GL_TIMEOUT_EXPIRED
+    def create(real, display, kind, attributes):
+        if not busy.is_set():
+            return real(display, kind, attributes)
+        gl.glFinish()
+        held.append((display, real(display, egl.EGL_SYNC_REUSABLE_KHR, None)))
+        return held[-1][1]
+
+    def let_go():
+        busy.clear()
+        while held:
+            egl.eglSignalSyncKHR(*held.pop(), egl.EGL_SIGNALED_KHR)
 
     @contextlib.contextmanager
     def block():
-        nonlocal until
-        until = time.monotonic() + 10
+        busy.set()
+        watchdog = threading.Timer(10, let_go)
+        watchdog.start()
         try:
             yield
-            assert time.monotonic() < until, "something waited for the device"
+            assert busy.is_set(), "something waited for the device"
         finally:
-            until = 0
+            watchdog.cancel()
+            let_go()
 
-    intercept("glClientWaitSync", wait)
+    intercept("eglCreateSyncKHR", create)
     return block
 
 
@@ -75,5 +83,5 @@ def reset(gles):
 
     statuses = []
     _stand_ins.append(ctypes.CFUNCTYPE(ctypes.c_uint)(lambda: statuses.pop() if statuses else 0))
-    gles._context.queue.reset_status = address_of(_stand_ins[-1])
+    gles._context.reset_status = address_of(_stand_ins[-1])
     return lambda: statuses.append(1)

@@ -3,8 +3,6 @@ import gc
 import os
 import shutil
 import subprocess
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -96,33 +94,31 @@ def test_a_shared_context_uses_the_buffers_directly(open_backend, egl, gl, alloc
 
 @pytest.mark.parametrize("name_first", [True, False])
 def test_a_shared_context_never_finds_its_buffer_mapped(
-    open_backend, egl, gl, intercept, name_first
+    open_backend, egl, busy_device, intercept, name_first
 ):
-    mapped = threading.Event()
-
-    def slow_unmap(real, target):
-        mapped.set()
-        time.sleep(0.1)
-        return real(target)
-
     with callers_context(egl, open_backend("gles")._context.display):
-        backend = open_backend("gles", "aligned_malloc", share_context=True)
-        backend.allocate(4 * MIB).free()
-        mine, neighbour = backend.allocate(4096), backend.allocate(MIB)
-        place = mine.gl_buffer if name_first else None
-        kernel(backend, "fill")(16, neighbour, 1)
-        intercept("glUnmapBuffer", slow_unmap)
-        mapping = neighbour.map("r", blocking=False)
-        assert mapped.wait(10)
-        place = place or mine.gl_buffer
-        gl.glBindBuffer(gl.GL_COPY_READ_BUFFER, place.name)
-        gl.glCopyBufferSubData(*[gl.GL_COPY_READ_BUFFER] * 2, place.offset, place.offset + 64, 64)
-        assert not gl.glGetError()
+        backend, maps = open_backend("gles", "aligned_malloc", share_context=True), []
+        region = backend.allocate(8192)
+        place = region.gl_buffer if name_first else None
+        intercept("glMapBufferRange", lambda real, *call: maps.append(call) or real(*call))
+        kernel(backend, "fill")(16, region, 1)
+        with contextlib.nullcontext() if name_first else busy_device():
+            mapping = region.subregion(0, 64).map("r", blocking=False)
+        place = place or region.subregion(4096, 4096).gl_buffer
+        made_before_the_name_is_used = len(maps)
         assert mapping.array[0] == 1
-        assert neighbour.gl_buffer.name == place.name
+        assert len(maps) == made_before_the_name_is_used > 0
 
 
-def test_a_context_that_cannot_come_back_does_not_keep_ours_from_the_worker(gles, egl):
+def test_a_closed_backend_leaves_nothing_in_a_shared_context(open_backend, egl, gl):
+    with callers_context(egl, open_backend("gles")._context.display):
+        with ac.open_backend("gles", share_context=True) as backend:
+            work(backend)
+            assert any(map(gl.glIsProgram, range(1, 20)))
+        assert not any(gl.glIsProgram(name) or gl.glIsBuffer(name) for name in range(1, 20))
+
+
+def test_a_context_that_cannot_come_back_does_not_leave_ours_current(gles, egl):
     display = gles._context.display
     with callers_context(egl, display) as (context, _):
         egl.eglDestroyContext(display, context)  # It lasts until it is no longer current.
@@ -181,6 +177,41 @@ def test_the_callers_commands_keep_their_order_with_ours(gles, gl):
         gl.glEnable(0)
     assert read(region)[-1] == 20
     work(gles)
+
+
+@pytest.mark.parametrize("gles", ["gles-aligned_malloc"], indirect=True)
+def test_the_callers_commands_do_not_overtake_a_download(gles, gl, busy_device):
+    region = gles.allocate(64)
+    place = region.gl_buffer
+    with busy_device():
+        kernel(gles, "fill")(16, region, 1)
+        mapping = region.map("r", blocking=False)
+    with gles.make_current():
+        overwrite(gl, place, 2)
+    assert set(mapping.array.view("u4")) == {1}
+
+
+def test_launches_and_waits_work_while_the_context_is_lent(gles):
+    region, add = gles.allocate(64), kernel(gles, "add")
+    write(region, 0)
+    with gles.make_current():
+        add(16, region, region, 1)
+        with gles.make_current():
+            assert set(read(region)) == {1}
+        add(16, region, region, 1)
+    assert set(read(region)) == {2}
+
+
+def test_another_thread_can_wait_and_trim_between_calls(gles):
+    region, add = gles.allocate(64), kernel(gles, "add")
+    write(region, 0)
+    with ThreadPoolExecutor(1) as other:
+        for _ in range(5):
+            add(16, region, region, 1)
+            add(16, region, gles.allocate(4 * MIB), 1)
+            other.submit(lambda: (gles.finish(), gles.trim())).result(10)
+            assert gles.stats().reserved_bytes < 4 * MIB
+    assert set(read(region)) == {5}
 
 
 def test_a_gl_buffer_keeps_its_memory_past_free(gles, gl):
@@ -244,6 +275,63 @@ def test_exit_with_work_queued_and_an_array_alive():
         region = backend.allocate(MIB)
         for value in range(5):
             kernel(backend, "fill")(MIB // 4, region, value)
+    """)
+
+
+def test_commands_still_run_in_an_exit_handler():
+    output = run_python("""
+        import atexit
+        atexit.register(lambda: (add(16, region, region, 1), print(read(region)[0])))
+        backend = ac.open_backend("gles")
+        region, add = backend.allocate(64), kernel(backend, "add")
+        kernel(backend, "fill")(16, region, 1)
+    """)
+    assert output.split() == ["2"]
+
+
+@pytest.mark.parametrize("allocator", [None, "aligned_malloc"])
+def test_random_interrupts_leave_no_object_and_no_context(allocator):
+    run_python(f"""
+        import random, sys, timeit
+        from allocator_core.backends.gles.api import egl, gl
+        from allocator_core.backends.gles.commands import Command
+        sys.unraisablehook = lambda failure: None
+        backend = ac.open_backend("gles", {allocator!r})
+        context, add, armed = backend._context, kernel(backend, "add"), []
+        def work():
+            region = backend.allocate(5000)
+            write(region, 1)
+            add(4, region, region, 1)
+            assert read(region.subregion(0, 16))[0] == 2
+            with backend.make_current():
+                add(4, region, region, 1)
+            region.free()
+        def handler(*_):
+            if armed:
+                raise armed.pop()
+        def objects():
+            gc.collect()
+            backend.finish()
+            backend.trim()
+            buffers = context.run(lambda: sum(map(gl.glIsBuffer, range(1, 20_000))))
+            return buffers, backend.stats().reserved_bytes
+        signal.signal(signal.SIGALRM, handler)
+        lap, before, chance = min(timeit.repeat(work, number=1)), objects(), random.Random(0)
+        work()
+        for _ in range(1000):
+            try:
+                armed.append(KeyboardInterrupt)
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, lap))
+                while armed:
+                    work()
+            except KeyboardInterrupt:
+                pass
+            assert not egl.eglGetCurrentContext()
+        work()
+        assert objects() == before, (objects(), before)
+        # Each holds a fence. The timeline remembers its newest, and one to bound the backlog.
+        commands = [each for each in gc.get_objects() if issubclass(type(each), Command)]
+        assert len(commands) < 10, commands
     """)
 
 

@@ -191,3 +191,50 @@ def test_launches_see_each_others_writes(gles):
         add(1024, first, second, 1)
         first, second = second, first
     assert set(read(first)) == {100}
+
+
+def block(members):
+    pair = "struct Pair { float a; vec2 b; };"
+    return f"{pair}\nlayout(std430, binding = 0) buffer B {{ {members} }};"
+
+
+@pytest.mark.parametrize(
+    ("members", "accepted", "refused"),
+    [
+        ("float v[];", ["f4"], ["f8", "f2", "i4", "u1"]),
+        ("highp vec4 v[];", ["f4", "c8"], ["f8", "u4"]),
+        ("mat2 v[];", ["f4"], ["f8"]),
+        ("uint v[];", ["u4", "i4"], ["u1", "u2", "i8"]),
+        ("ivec2 v[];", ["i4", "u4"], ["f4", "i8"]),
+        ("\n#define REAL float\nREAL v[];", ["f4"], ["f8"]),
+        ("Pair v[];", ["f4"], ["f8"]),
+        ("uint count; float v[];", ["u1", "f8"], []),
+    ],
+)
+def test_a_tensor_must_have_its_blocks_type(open_backend, members, accepted, refused):
+    backend = open_backend("gles")
+    body = "v[0] = v[1];" + "count++;" * ("count" in members)
+    copy = backend.kernel(shader(block(members), body))
+    for dtype in accepted:
+        copy(1, backend.tensor(64, dtype))
+    for dtype in refused:
+        tensor = backend.tensor(64, dtype)
+        with pytest.raises(TypeError, match=rf"buffer B .*32 elements.* {np.dtype(dtype)}\."):
+            copy(1, tensor)
+        copy(1, tensor.region)
+    backend.finish()
+
+
+def test_an_empty_tensor_has_length_0_and_touching_it_harms_nothing(gles, intercept):
+    source = shader(
+        RESULT + "layout(std430, binding = 1) buffer Found { uint found[]; };",
+        "result[0] = uint(found.length()); found[gl_GlobalInvocationID.x] = 9u;",
+    )
+    earlier, bound = gles.allocate(256), []
+    assert launch(gles, source, 1, earlier) == [64]
+    write(earlier, 1)
+    intercept("glBindBufferRange", lambda real, *call: bound.append(call[2]) or real(*call))
+    assert launch(gles, source, 1, gles.tensor((0, 4), np.uint32), size=64) == [0]
+    assert set(read(earlier)) == {1}
+    assert len(bound) == 2
+    assert all(bound)

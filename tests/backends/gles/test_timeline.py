@@ -1,11 +1,7 @@
-import ctypes
-import threading
-import time
-
 import pytest
 
 import allocator_core as ac
-from support import eventually, interrupt, kernel, read, soon, write
+from support import MIB, interrupt, kernel, read, soon, write
 
 
 def count_calls(intercept, name):
@@ -14,7 +10,7 @@ def count_calls(intercept, name):
     return made
 
 
-def test_more_launches_than_the_queue_holds_all_run_in_order(gles):
+def test_many_launches_all_run_in_order(gles):
     region, add = gles.allocate(64), kernel(gles, "add")
     write(region, 0)
     for value in range(3000):
@@ -22,42 +18,82 @@ def test_more_launches_than_the_queue_holds_all_run_in_order(gles):
     assert set(read(region)) == {sum(range(3000))}
 
 
-@pytest.mark.parametrize(("items", "fences"), [(16, range(1, 8)), (1024, [50])])
-def test_only_small_launches_in_a_backlog_share_a_fence(gles, intercept, items, fences):
-    region, fill, go = gles.allocate(4 * items), kernel(gles, "fill"), threading.Event()
-    intercept("glUseProgram", lambda real, name: go.wait(10) and real(name))
-    made = count_calls(intercept, "glFenceSync")
-    deleted = count_calls(intercept, "glDeleteSync")
+def test_a_launch_reaches_the_device_with_no_further_call(gles, intercept):
+    region, fill = gles.allocate(64), kernel(gles, "fill")
+    flushes = count_calls(intercept, "glFlush")
+    fill(16, region, 1)
+    assert flushes
+
+
+def test_fences_are_destroyed(gles, intercept):
+    region, fill = gles.allocate(64), kernel(gles, "fill")
+    made = count_calls(intercept, "eglCreateSyncKHR")
+    destroyed = count_calls(intercept, "eglDestroySyncKHR")
     for value in range(50):
-        fill(items, region, value)
-    go.set()
-    assert set(read(region)) == {49}
-    assert len(made) == len(deleted) in fences
+        fill(16, region, value)
+    gles.finish()
+    assert len(destroyed) >= len(made) - 2 >= 48
+
+
+def test_a_round_trip_takes_the_context_twice(open_backend, intercept):
+    backend = open_backend("gles")
+    region, add = backend.allocate(64), kernel(backend, "add")
+    switches = count_calls(intercept, "eglMakeCurrent")
+    write(region, 1)
+    add(16, region, region, 1)
+    assert set(read(region)) == {2}
+    assert 1 <= len([call for call in switches if call[-1]]) <= 2
 
 
 def test_a_frame_is_read_while_the_next_one_runs(gles, busy_device):
-    first, second, fill = gles.allocate(64), gles.allocate(64), kernel(gles, "fill")
-    fill(16, first, 1)
-    gles.finish()
+    first, second, fill = gles.allocate(8 * MIB), gles.allocate(8 * MIB), kernel(gles, "fill")
+    fill(2 * MIB, first, 1)
     with busy_device():
         fill(16, second, 2)
-        assert set(read(first)) == {1}
-    assert set(read(second)) == {2}
+        assert (read(first) == 1).all()
+    assert read(second)[0] == 2
 
 
-def test_waits_for_the_device_start_short_after_each_command(gles, busy_device, intercept):
-    region, fill = gles.allocate(64), kernel(gles, "fill")
-    waits = count_calls(intercept, "glClientWaitSync")
+def test_growing_and_building_do_not_wait_for_the_device(gles, busy_device):
+    region = gles.allocate(64)
     with busy_device():
-        for _ in range(2):
-            waits.clear()
-            fill(16, region, 1)
-            eventually(lambda: {50_000, 800_000, 1_000_000} <= {call[2] for call in waits})
+        kernel(gles, "fill")(16, region, 1)
+        slabs = gles.stats().upstream_allocations
+        gles.allocate(8 * MIB)
+        assert gles.stats().upstream_allocations > slabs
+        kernel(gles, "add")(16, region, region, 1)
+    assert set(read(region)) == {2}
+
+
+@pytest.mark.parametrize("size", [64, 8 * MIB])
+def test_no_buffer_is_mapped_while_the_driver_would_block(
+    open_backend, busy_device, intercept, size
+):
+    backend = open_backend("gles", "aligned_malloc")
+    region, fill = backend.allocate(2 * size), kernel(backend, "fill")
+    fill(size // 4, region.subregion(0, size), 1)
+    backend.finish()
+    maps = count_calls(intercept, "glMapBufferRange")
+    with busy_device():
+        fill(16, region.subregion(size, size), 2)
+        mapping = region.subregion(0, size).map("r", blocking=False)
+        backend.stats()
+        assert not maps
+    assert (mapping.array.view("u4") == 1).all()
+
+
+def test_a_context_that_cannot_be_made_current_fails_the_launch(gles, intercept):
+    region, fill, refusing = gles.allocate(64), kernel(gles, "fill"), True
+    intercept("eglMakeCurrent", lambda real, *call: not refusing and real(*call))
+    fill(16, region, 1)
+    refusing = False
+    with pytest.raises(ac.KernelError, match="can't be made current"):
+        read(region)
 
 
 def test_a_driver_that_makes_no_fence_is_waited_for(gles, intercept):
     region = gles.allocate(64)
-    intercept("glFenceSync", lambda *_: None)
+    intercept("eglCreateSyncKHR", lambda *_: None)
     finished = count_calls(intercept, "glFinish")
     kernel(gles, "fill")(16, region, 3)
     assert set(read(region)) == {3}
@@ -69,7 +105,8 @@ def test_a_signal_ends_a_wait_for_the_device(gles, busy_device, full_queue):
     region, fill = gles.allocate(64), kernel(gles, "fill")
 
     def wait():
-        fill(16, region, 1)
+        for _ in range(1000 if full_queue else 1):
+            fill(16, region, 1)
         soon(interrupt)
         while full_queue:
             fill(16, region, 1)
@@ -128,7 +165,7 @@ def test_a_refused_part_fails_the_whole_launch(gles, intercept):
 def test_the_driver_is_asked_to_tell_of_resets(gles, gl):
     from allocator_core.backends.gles.api import integers
 
-    if not gles._context.queue.reset_status:
+    if not gles._context.reset_status:
         pytest.skip("this driver can't tell")
     strategy = integers(0)
     gles._context.run(gl.glGetIntegerv, gl.GL_RESET_NOTIFICATION_STRATEGY_KHR, strategy)
@@ -157,69 +194,26 @@ def test_a_reset_after_a_kernel_spoils_its_download(gles, reset):
         read(region)
 
 
-def test_finish_asks_the_device_only_if_it_may_have_work(gles, intercept):
-    fences = count_calls(intercept, "glFenceSync")
-    gles.finish()
-    assert not fences
-    with gles.make_current():
-        gles.finish()
-        assert len(fences) == 1
-    gles.finish()
-    gles.finish()
-    assert len(fences) == 2
+def test_finish_waits_for_the_callers_own_commands(gles, busy_device):
+    with busy_device():
+        with gles.make_current():
+            pass
+        soon(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            gles.finish()
 
 
-def test_a_fence_that_failed_is_not_blamed_on_the_next_launch(gles, intercept):
-    region, fill = gles.allocate(64), kernel(gles, "fill")
-    intercept("glFenceSync", lambda real, condition, flags: real(0, flags))
-    for value in range(2):
-        fill(16, region, value)
-        assert set(read(region)) == {value}
-
-
-def test_an_interrupted_map_leaves_no_download_for_the_next_owner(open_backend, intercept):
+def test_an_interrupted_map_leaves_no_download_for_the_next_owner(open_backend, busy_device):
     backend = open_backend("gles", "aligned_malloc")
-    other, region, fill = backend.allocate(64), backend.allocate(4096), kernel(backend, "fill")
-    for offset in (0, 2048):
-        fill(16, region.subregion(offset, 64), 1)
-    backend.finish()
-    go = threading.Event()
-    intercept("glUseProgram", lambda real, name: go.wait(10) and real(name))
-    intercept("glMapBufferRange", lambda real, *call: time.sleep(0.05) or real(*call))
-    for _ in range(1023):  # That leaves room for the first of the two downloads.
-        fill(16, other, 1)
-    soon(lambda: (interrupt(), time.sleep(0.2), go.set()))
-    with pytest.raises(KeyboardInterrupt):
-        region.map("r")
-    region.free()
+    region, fill = backend.allocate(4096), kernel(backend, "fill")
+    with busy_device():
+        for offset in (0, 2048):
+            fill(16, region.subregion(offset, 64), 1)
+        soon(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            region.map("r")
+        region.free()
     with backend.allocate(4096).map("discard") as array:
         array[:] = 7
         backend.finish()
         assert set(array) == {7}
-
-
-def test_a_signal_ends_the_backlog_that_make_current_runs(gles, gl):
-    from allocator_core.backends.gles import entry_points
-
-    region, fill = gles.allocate(16_000), kernel(gles, "fill")
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            # A stand-in written in Python would take the signal. This sleeps for each group.
-            patch.setattr(gl, "glDispatchCompute", ctypes.CDLL(None).usleep)
-            entry_points.load()
-        for _ in range(1000):
-            fill(4000, region, 1)
-        start = time.monotonic()
-        soon(interrupt)
-        with pytest.raises(KeyboardInterrupt), gles.make_current():
-            pass
-        assert time.monotonic() - start < 2
-        with pytest.MonkeyPatch.context() as patch:
-            # Really running the rest would take gigabytes under AddressSanitizer.
-            patch.setattr(gl, "glDispatchCompute", ctypes.CDLL(None).getpid)
-            entry_points.load()
-        gles.finish()
-    finally:
-        entry_points.load()
-    fill(4000, region, 2)
-    assert set(read(region)) == {2}
