@@ -1,7 +1,10 @@
 import re
+import struct
+import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import ExifTags, Image
 from typer.testing import CliRunner
 
@@ -81,6 +84,47 @@ def test_deep_images_keep_their_shades(file, dtype, scale, tmp_path):
     ramp = np.arange(256).reshape(16, 16)
     Image.fromarray((ramp * scale).astype(dtype)).save(file)
     np.testing.assert_array_equal(pictures.read_grey(tmp_path / file), ramp)
+
+
+def save_deep_png(path, samples):
+    """Pillow writes no 16-bit colour."""
+
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    height, width, bands = samples.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, [0, 4, 2, 6][bands - 1], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples))
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA"])
+def test_camera_data_in_a_16_bit_png_keeps_its_shades(mode, bits, tmp_path):
+    ramp = np.arange(256).reshape(8, 32)
+    bands = [np.full_like(ramp, 2**bits - 1) if b == "A" else ramp << bits - 8 for b in mode]
+    save_deep_png(tmp_path / "in.png", np.dstack(bands))
+    np.testing.assert_array_equal(pictures.read_grey(tmp_path / "in.png"), ramp)
+
+
+@pytest.mark.parametrize("byte_order", "<>")
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_camera_data_in_a_16_bit_colour_tiff_keeps_its_shades(byte_order, compression, tmp_path):
+    ramp = np.arange(256).reshape(8, 32)
+    samples = np.dstack([ramp << 4] * 3).astype(np.uint16)
+    tifffile.imwrite("in.tiff", samples, byteorder=byte_order, compression=compression)
+    np.testing.assert_array_equal(pictures.read_grey(tmp_path / "in.tiff"), ramp)
+
+
+def test_a_stuck_pixel_does_not_darken_the_rest(tmp_path):
+    ramp = np.tile(np.arange(256), (16, 1))
+    samples = (ramp << 2).astype(np.uint16)
+    samples[3, 255] = 65535
+    Image.fromarray(samples).save("in.png")
+    np.testing.assert_array_equal(pictures.read_grey(tmp_path / "in.png"), ramp)
 
 
 def test_floats_that_are_not_finite_do_no_harm(tmp_path):

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageDraw, ImageFile, ImageOps, UnidentifiedImageError
 
+from allocator_core.cli.demo import depth
 from allocator_core.cli.demo.filters import Picture
 from allocator_core.system.files import replacing
 
@@ -24,11 +25,7 @@ def read_grey(path: Path) -> Picture:
         with warnings.catch_warnings(action="ignore"), _decoders_silenced():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path) as image:
-                image.load()
-                # Damaged EXIF data spoils only the rotation.
-                with contextlib.suppress(Exception):
-                    ImageOps.exif_transpose(image, in_place=True)
-                return _grey(image)
+                return _grey(_eight_bits_a_colour(image))
     except UnidentifiedImageError:
         raise PictureError(f"cannot read {path}: it isn't an image of a known format") from None
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
@@ -82,9 +79,26 @@ def _decoders_silenced() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
+def _eight_bits_a_colour(image: ImageFile.ImageFile) -> Image.Image:
+    opened = depth.open_low_bytes(image)
+    if opened is None:
+        return _upright(image)
+    low_bytes, channels = opened
+    low = np.asarray(_upright(low_bytes))[..., channels]
+    return Image.fromarray(depth.narrowed_colours(np.asarray(_upright(image)), low))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    # Damaged EXIF data spoils only the rotation.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
 def _grey(image: Image.Image) -> Picture:
     if image.mode.startswith("I;16"):
-        return np.asarray(np.asarray(image) >> 8, dtype=np.uint8)
+        return depth.narrowed(np.asarray(image))
     if image.mode in ("I", "F"):
         return _stretched(image)
     if image.mode == "LAB":
