@@ -4,7 +4,6 @@ import functools
 import os
 import shlex
 import time
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,8 @@ import numpy as np
 import pyopencl as cl
 
 from allocator_core.backends.opencl.driver import driver_link, load_platforms
-from allocator_core.errors import BackendUnavailableError
+from allocator_core.backends.opencl.programs import build_quietly
+from allocator_core.errors import BackendUnavailableError, KernelError
 
 _PROBE = """
 kernel void probe(global int *values) {
@@ -172,9 +172,7 @@ def _fault(device: cl.Device) -> str | None:
         buffer = cl.Buffer(
             context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values
         )
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program = cl.Program(context, _PROBE).build()
-        kernel = cl.Kernel(program, "probe")
+        kernel = cl.Kernel(build_quietly(context, device, _PROBE), "probe")
         kernel.set_arg(0, buffer)
         launch = cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None)
         queue.flush()
@@ -186,6 +184,6 @@ def _fault(device: cl.Device) -> str | None:
             time.sleep(0.001)
         launch.wait()
         cl.enqueue_copy(queue, values, buffer)
-    except cl.Error as error:
+    except (cl.Error, KernelError) as error:
         return f"can't run a kernel: {' '.join(str(error).split())[:300]}"
     return None if np.array_equal(values, expected) else "ran a kernel and gave a wrong answer"

@@ -1,10 +1,24 @@
 """Builds OpenCL programs, once per source."""
 
-import warnings
-
 import pyopencl as cl
 
 from allocator_core.errors import KernelError
+
+
+def build_quietly(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
+    """Raises `KernelError` with the compiler's log.
+
+    `Program.build` warns of any log, and no thread can safely filter a warning for a while. It also
+    caches binaries, which wouldn't tell their parameters' types. So this goes one level below it.
+    """
+    options, _ = cl.Program._process_build_options(context, ["-cl-kernel-arg-info"])
+    program = cl._cl._Program(context, source)
+    try:
+        program._build(options=options, devices=[device])
+    except cl.Error as error:
+        log = program.get_build_info(device, cl.program_build_info.LOG)
+        raise KernelError(f"the kernel source failed to build: {error}\n{log}".strip()) from None
+    return cl.Program(program)
 
 
 class Programs:
@@ -21,14 +35,9 @@ class Programs:
             # A driver would take a NUL for the end, and pyopencl only valid UTF-8.
             if "\0" in source:
                 raise KernelError("the kernel source has a NUL character. Is its file UTF-16?")
-            program = cl.Program(self._context, source.encode(errors="replace").decode())
-            try:
-                with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                    # A program from pyopencl's cache of binaries wouldn't tell its parameters'
-                    # types, so caching across runs is left to the driver.
-                    program.build(["-cl-kernel-arg-info"], [self._device], cache_dir=False)  # type: ignore[arg-type]
-            except cl.Error as error:
-                raise KernelError(f"the kernel source failed to build: {error}") from None
+            program = build_quietly(
+                self._context, self._device, source.encode(errors="replace").decode()
+            )
             self._built[source] = program
         return program
 
