@@ -10,6 +10,17 @@ from allocator_core.errors import BackendUnavailableError, PluginError
 
 _BEST_FIRST = ("opencl", "gles", "host")
 _COMMON_OPTIONS = inspect.signature(Backend.__init__).parameters.keys()
+# With their defaults. Reading these from the classes would load each one's driver library.
+_OWN_OPTIONS: dict[str, dict[str, object]] = {
+    "opencl": {
+        "device": None,
+        "queue": None,
+        "profiling": False,
+        "tuning": "none",
+        "tuning_file": None,
+    },
+    "gles": {"share_context": False},
+}
 
 
 def open_backend(
@@ -20,7 +31,8 @@ def open_backend(
     `"auto"` takes the best backend that works with the allocator; a named one never falls back.
     Every backend takes `allocator_options`, `limit`, `cache_limit`, `pool`, `require_zero_copy`,
     `debug` and `protected_mode`. `"opencl"` also takes `device` or `queue`, `profiling`, `tuning`
-    and `tuning_file`, and `"gles"` takes `share_context`.
+    and `tuning_file`, and `"gles"` takes `share_context`. Setting one of those makes `"auto"` take
+    that backend.
     """
     if name != "auto":
         backend = registry.find_factory("backend", name)(allocator, **options)
@@ -29,9 +41,11 @@ def open_backend(
                 f"the factory of backend {name!r} returned {backend!r}, not a Backend."
             )
         return backend
-    if options.keys() - _COMMON_OPTIONS:
+    asked = _asked_of_devices(options)
+    options = {option: value for option, value in options.items() if option in _COMMON_OPTIONS}
+    for owner, own in asked.items():
         # Falling back would ignore what was asked of the device.
-        return open_backend(_BEST_FIRST[0], allocator, **options)
+        return open_backend(owner, allocator, **options, **own)
     reasons = []
     for candidate in _BEST_FIRST:
         if candidate == "gles" and allocator is not None and options.get("require_zero_copy"):
@@ -41,3 +55,22 @@ def open_backend(
         except BackendUnavailableError as error:
             reasons.append(f"{candidate}: {error}")
     raise BackendUnavailableError(f"no backend works. {' '.join(reasons)}")
+
+
+def _asked_of_devices(options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The one backend, if any, whose own options are set to other than their defaults."""
+    asked: dict[str, dict[str, Any]] = {}
+    for option in sorted(options.keys() - _COMMON_OPTIONS):
+        owner = next((name for name, own in _OWN_OPTIONS.items() if option in own), None)
+        if owner is None:
+            raise TypeError(
+                f"no built-in backend has the option {option!r}. If it is a plugin's, name that "
+                "backend."
+            )
+        value, default = options[option], _OWN_OPTIONS[owner][option]
+        if type(value) is not type(default) or value != default:
+            asked.setdefault(owner, {})[option] = value
+    if len(asked) > 1:
+        owners = " and ".join(f"{', '.join(own)} is for {name!r}" for name, own in asked.items())
+        raise TypeError(f"no backend takes all of these options: {owners}.")
+    return asked

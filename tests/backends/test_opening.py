@@ -1,7 +1,10 @@
+import inspect
+
 import numpy as np
 import pytest
 
 import allocator_core as ac
+from allocator_core.backends import opening
 from support import Ledger, run_python
 
 
@@ -63,3 +66,43 @@ def test_a_host_kernel_is_python(open_backend):
         assert values.tolist() == [[1.5, 1.5], [1.5, 1.5]]
     with pytest.raises(ac.KernelError, match="OpenCL C needs"):
         backend.kernel("kernel void k(global int *a) {}", "k")
+
+
+@pytest.mark.parametrize("name", ["gles"])
+def test_share_context_makes_auto_take_gles(name):
+    with pytest.raises((ac.AllocatorError, ValueError)) as named:
+        ac.open_backend(name, share_context=True)
+    with pytest.raises(named.type) as chosen:
+        ac.open_backend(share_context=True)
+    assert str(chosen.value) == str(named.value)
+
+
+def test_an_option_left_at_its_default_asks_for_no_backend():
+    with ac.open_backend(share_context=False, profiling=True) as backend:
+        assert (backend.name, backend.profile()) == ("opencl", [])
+    run_python("""
+        os.environ["PYOPENCL_CTX"] = "no such platform"
+        assert ac.open_backend(device=None, profiling=False).name != "opencl"
+    """)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"limt": 1}, "no built-in backend has the option 'limt'"),
+        ({"device": 0, "share_context": True}, "device is for 'opencl' and share_context is for"),
+    ],
+)
+def test_auto_names_options_that_no_backend_takes(options, message):
+    with pytest.raises(TypeError, match=message):
+        ac.open_backend(**options)
+
+
+def test_auto_knows_each_backends_own_options(open_backend, backend_name):
+    parameters = inspect.signature(type(open_backend(backend_name))).parameters.values()
+    own = {
+        each.name: each.default
+        for each in parameters
+        if each.kind is each.KEYWORD_ONLY and each.name not in opening._COMMON_OPTIONS
+    }
+    assert own == opening._OWN_OPTIONS.get(backend_name, {})
