@@ -114,7 +114,11 @@ class TensorInfo:
         return functools.partial(TensorInfo, **self._arguments()), ()
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value}" for name, value in self._arguments().items())
+        shown = self._arguments()
+        # Arm NN's only names for small integers are those of quantised types.
+        if self.scale is None and self.data_type is data_type_of(self.dtype):
+            shown["dtype"] = self.dtype
+        arguments = ", ".join(f"{name}={value}" for name, value in shown.items())
         return f"TensorInfo({arguments})"
 
 

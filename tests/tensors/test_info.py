@@ -154,3 +154,13 @@ def test_ml_dtypes_loads_only_for_bfloat16():
         "assert ac.TensorInfo(1, 'bfloat16').nbytes == 2"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "float32"])
+def test_a_plain_type_prints_as_numpy_names_it(dtype):
+    assert repr(TensorInfo(4, dtype)) == f"TensorInfo(shape=(4,), dtype={dtype})"
+
+
+def test_a_quantised_type_prints_as_arm_nn_names_it():
+    assert "QAsymmU8" in repr(TensorInfo(4, np.uint8, scale=0.5))
+    assert "QSymmS8" in repr(TensorInfo(4, DataType.QSymmS8))
