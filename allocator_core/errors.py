@@ -4,6 +4,10 @@
 class AllocatorError(Exception):
     """The base of every error that this package defines."""
 
+    # The built-in exceptions have no signature for `inspect` to find.
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+
 
 class OutOfMemoryError(AllocatorError, MemoryError):
     """A request can't be met, even after cached memory was given back."""

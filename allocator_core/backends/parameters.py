@@ -1,6 +1,7 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Matches the arguments of a launch to a kernel's parameters, and packs numbers as declared."""
 
+import inspect
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,15 @@ if not cython.compiled:  # the .pxd imports this
     from allocator_core.regions.region import MemoryRegion
 
 _Tensor, _BOOL = Tensor, np.bool_
+
+# For a compiled kernel's `__signature__`: `inspect` can't read that of a compiled `__call__`.
+LAUNCH_SIGNATURE = inspect.Signature(
+    [
+        inspect.Parameter("global_size", inspect.Parameter.POSITIONAL_OR_KEYWORD),
+        inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL),
+        inspect.Parameter("local_size", inspect.Parameter.KEYWORD_ONLY, default=None),
+    ]
+)
 
 
 class Parameter:

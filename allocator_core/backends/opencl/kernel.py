@@ -11,6 +11,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.backends.opencl.context import Runtime
 from allocator_core.backends.opencl.parameters import describe
 from allocator_core.backends.opencl.typedefs import typedefs
+from allocator_core.backends.parameters import LAUNCH_SIGNATURE
 from allocator_core.errors import KernelError
 
 if not cython.compiled:  # the .pxd imports these
@@ -29,6 +30,8 @@ class Kernel:
     It returns once the launch is enqueued. Declare inputs `const`: where memory is staged, what
     a kernel can't write is never copied back.
     """
+
+    __signature__ = LAUNCH_SIGNATURE
 
     def __init__(self, backend: Backend, runtime: Runtime, source: str, name: str) -> None:
         program = runtime.programs.build(source)
