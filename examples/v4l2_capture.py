@@ -2,11 +2,14 @@
 
     python examples/v4l2_capture.py [/dev/video0] [--frames 10]
 
-With no camera at hand, `modprobe vivid` makes a virtual one. The layouts are 64-bit Linux's.
+The camera may be single- or multi-planar, and its rows padded. It keeps the format that it is set
+to, if that is 8-bit YUV or grey. With no camera at hand, `modprobe vivid` makes a virtual one.
+The layouts are 64-bit Linux's.
 """
 
 import argparse
 import ctypes
+import errno
 import fcntl
 import os
 import select
@@ -19,23 +22,58 @@ import numpy as np
 import allocator_core as ac
 
 ROW_BRIGHTNESS = """
-kernel void row_brightness(global const uchar *yuyv, int pitch, int width, global float *rows) {
-    global const uchar *row = yuyv + get_global_id(0) * pitch;
+kernel void row_brightness(
+    global const uchar *plane, int start, int step, int pitch, int width, global float *rows
+) {
+    global const uchar *row = plane + start + get_global_id(0) * pitch;
     uint sum = 0;
-    for (int x = 0; x < width; x++) sum += row[2 * x];
+    for (int x = 0; x < width; x++) sum += row[step * x];
     rows[get_global_id(0)] = (float)sum / width;
 }
 """
-CAPTURE, MMAP, BUFFER_FLAG_ERROR = 1, 1, 0x40
-YUYV = int.from_bytes(b"YUYV", "little")
+# Where a row of the first plane has its first brightness, and how many bytes apart they are.
+LUMA = {
+    **dict.fromkeys(["YUYV", "YVYU"], (0, 2)),
+    **dict.fromkeys(["UYVY", "VYUY"], (1, 2)),
+    **dict.fromkeys(["GREY", "NV12", "NV21", "NV16", "NV61", "YU12", "YV12", "422P"], (0, 1)),
+    **dict.fromkeys(["NM12", "NM21", "NM16", "NM61", "YM12", "YM21", "YM16"], (0, 1)),
+}
+CAPTURE, CAPTURE_PLANES, MMAP, MOST_PLANES, BUFFER_FLAG_ERROR = 1, 9, 1, 8, 0x40
+CAN_CAPTURE, CAN_CAPTURE_PLANES = 0x1, 0x1000
 
 
 def words(names: str) -> list[tuple[str, type]]:
     return [(name, c_uint32) for name in names.split()]
 
 
+class Capabilities(ctypes.Structure):
+    _fields_ = (("names", ctypes.c_char * 80), *words("version all device"), ("rest", c_uint32 * 3))
+
+
+class Offer(ctypes.Structure):
+    _fields_ = (
+        *words("index type flags"),
+        ("description", ctypes.c_char * 32),
+        ("code", c_uint32),
+        ("rest", c_uint32 * 4),
+    )
+
+
 class Format(ctypes.Structure):
     _fields_ = (*words("type _ width height code field pitch size"), ("rest", c_uint64 * 22))
+
+
+class PlanarFormat(ctypes.Structure):
+    """`size` and `pitch` are the first plane's."""
+
+    _fields_ = (
+        *words("type _ width height code field colours size pitch"),
+        ("rest", c_uint32 * 43),
+    )
+
+
+class Plane(ctypes.Structure):
+    _fields_ = (*words("used length"), ("memory", c_uint64), *words("start"), ("_", c_uint32 * 11))
 
 
 class Request(ctypes.Structure):
@@ -47,7 +85,8 @@ class Buffer(ctypes.Structure):
         *words("index type used flags field"),
         ("times", c_uint64 * 4),
         *words("sequence memory"),
-        ("rest", c_uint64 * 3),
+        ("planes", ctypes.POINTER(Plane)),
+        *words("length _ request"),
     )
 
 
@@ -55,8 +94,14 @@ class Export(ctypes.Structure):
     _fields_ = (*words("type index plane flags"), ("descriptor", c_int32), ("rest", c_uint32 * 11))
 
 
-GET_FORMAT, SET_FORMAT, REQUEST_BUFFERS = 0xC0D05604, 0xC0D05605, 0xC0145608
-QUEUE, EXPORT, DEQUEUE, STREAM_ON = 0xC058560F, 0xC0405610, 0xC0585611, 0x40045612
+QUERY, LIST_FORMATS, GET_FORMAT, SET_FORMAT = 0x80685600, 0xC0405602, 0xC0D05604, 0xC0D05605
+REQUEST_BUFFERS, QUEUE, EXPORT = 0xC0145608, 0xC058560F, 0xC0405610
+DEQUEUE, STREAM_ON = 0xC0585611, 0x40045612
+
+
+def name_of(code: int) -> str:
+    """A format's four characters. The top bit marks a big-endian one."""
+    return (code & 0x7FFFFFFF).to_bytes(4, "little").decode("latin-1").strip()
 
 
 class Camera:
@@ -64,32 +109,78 @@ class Camera:
 
     def __init__(self, path: str) -> None:
         self.device = os.open(path, os.O_RDWR)
-        self.format = Format(type=CAPTURE)
-        fcntl.ioctl(self.device, GET_FORMAT, self.format)
-        self.format.code, self.format.pitch = YUYV, 0
-        fcntl.ioctl(self.device, SET_FORMAT, self.format)
-        if self.format.code != YUYV:
-            raise OSError("it offers no YUYV frames")
-        request = Request(count=4, type=CAPTURE, memory=MMAP)
+        self.descriptors: list[int] = []
+        try:
+            self.type = self._buffer_type()
+            self.format = self._choose_format()
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _buffer_type(self) -> int:
+        capabilities = Capabilities()
+        fcntl.ioctl(self.device, QUERY, capabilities)
+        if not capabilities.device & (CAN_CAPTURE | CAN_CAPTURE_PLANES):
+            raise OSError("it captures no video. Try the camera's other /dev/video nodes.")
+        return CAPTURE if capabilities.device & CAN_CAPTURE else CAPTURE_PLANES
+
+    def _offered_codes(self) -> list[int]:
+        codes: list[int] = []
+        while True:
+            offer = Offer(index=len(codes), type=self.type)
+            try:
+                fcntl.ioctl(self.device, LIST_FORMATS, offer)
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # the end of the list
+                    return codes
+                raise
+            codes.append(offer.code)
+
+    def _choose_format(self) -> Format | PlanarFormat:
+        layout = Format if self.type == CAPTURE else PlanarFormat
+        chosen, offered = layout(type=self.type), self._offered_codes()
+        fcntl.ioctl(self.device, GET_FORMAT, chosen)
+        for code in offered:
+            if name_of(chosen.code) not in LUMA and name_of(code) in LUMA:
+                # The driver fills in the rest, and may answer with another format.
+                chosen = layout(type=self.type, width=chosen.width, height=chosen.height, code=code)
+                fcntl.ioctl(self.device, SET_FORMAT, chosen)
+        if name_of(chosen.code) not in LUMA:
+            names = ", ".join(map(name_of, offered)) or "no format"
+            raise OSError(f"it offers {names}, and this program needs one of {', '.join(LUMA)}.")
+        return chosen
+
+    def _start(self) -> None:
+        request = Request(count=4, type=self.type, memory=MMAP)
         fcntl.ioctl(self.device, REQUEST_BUFFERS, request)
-        self.descriptors = []
         for index in range(request.count):
-            export = Export(type=CAPTURE, index=index, flags=os.O_RDWR | os.O_CLOEXEC)
+            export = Export(type=self.type, index=index, plane=0, flags=os.O_RDWR | os.O_CLOEXEC)
             fcntl.ioctl(self.device, EXPORT, export)
             self.descriptors.append(export.descriptor)
-            fcntl.ioctl(self.device, QUEUE, Buffer(index=index, type=CAPTURE, memory=MMAP))
-        fcntl.ioctl(self.device, STREAM_ON, c_int32(CAPTURE))
+            fcntl.ioctl(self.device, QUEUE, self._buffer(index))
+        fcntl.ioctl(self.device, STREAM_ON, c_int32(self.type))
 
-    def frames(self, count: int) -> Iterator[int]:
-        """Each frame's descriptor. The camera gets it back when the next one is asked for."""
+    def _buffer(self, index: int = 0) -> Buffer:
+        buffer = Buffer(index=index, type=self.type, memory=MMAP)
+        if self.type == CAPTURE_PLANES:
+            buffer.planes, buffer.length = (Plane * MOST_PLANES)(), MOST_PLANES
+        return buffer
+
+    def frames(self, count: int) -> Iterator[tuple[int, int]]:
+        """The descriptor of each frame's first plane, and where in it the picture starts.
+
+        The camera gets a frame back when the next one is asked for.
+        """
         while count > 0:
             if not select.select([self.device], [], [], 10)[0]:
                 raise TimeoutError("no frame came for 10 seconds")
-            buffer = Buffer(type=CAPTURE, memory=MMAP)
+            buffer = self._buffer()
             fcntl.ioctl(self.device, DEQUEUE, buffer)
             if not buffer.flags & BUFFER_FLAG_ERROR:
                 count -= 1
-                yield self.descriptors[buffer.index]
+                start = buffer.planes[0].start if self.type == CAPTURE_PLANES else 0
+                yield self.descriptors[buffer.index], start
             fcntl.ioctl(self.device, QUEUE, buffer)
 
     def close(self) -> None:
@@ -99,12 +190,13 @@ class Camera:
 
 def brightness(backend: ac.Backend, camera: Camera, count: int) -> Iterator[float]:
     width, height, pitch = camera.format.width, camera.format.height, camera.format.pitch
+    first, step = LUMA[name_of(camera.format.code)]
     row_brightness = backend.kernel(ROW_BRIGHTNESS, "row_brightness")
-    frame = backend.tensor((height, pitch), np.uint8, import_flags=ac.MemorySource.DmaBuf)
+    plane = backend.tensor(camera.format.size, np.uint8, import_flags=ac.MemorySource.DmaBuf)
     rows = backend.tensor(height, np.float32)
-    for descriptor in camera.frames(count):
-        frame.import_memory(descriptor, ac.MemorySource.DmaBuf)
-        row_brightness((height,), frame, pitch, width, rows)
+    for descriptor, start in camera.frames(count):
+        plane.import_memory(descriptor, ac.MemorySource.DmaBuf)
+        row_brightness((height,), plane, start + first, step, pitch, width, rows)
         # This waits for the kernel, so the camera can't refill the frame under it.
         with rows.map("r") as values:
             yield float(values.mean())

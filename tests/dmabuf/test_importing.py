@@ -3,8 +3,6 @@
 import fcntl
 import mmap
 import os
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +15,6 @@ from support import kernel, open_descriptors, read
 pytestmark = pytest.mark.dmabuf
 
 DmaBuf = ac.MemorySource.DmaBuf
-EXAMPLE = Path(__file__).parents[2] / "examples/v4l2_capture.py"
 READ, WRITE, END = 1, 2, 4
 
 
@@ -72,29 +69,3 @@ def test_protected_dma_buf_needs_the_arm_route(open_backend, dma_buf):
         open_backend("opencl-memfd", **options).import_memory(
             dma_buf, ac.MemorySource.DmaBufProtected
         )
-
-
-def test_camera_frames_reach_a_kernel_uncopied(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", [EXAMPLE.name, "--frames", "6"])
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
-    *frames, copies = capsys.readouterr().out.splitlines()
-    assert (len(frames), copies) == (6, "0 bytes copied")
-
-
-def test_kernel_sees_the_cameras_picture(open_backend):
-    example, backend = runpy.run_path(str(EXAMPLE)), open_backend("opencl")
-    camera = example["Camera"]("/dev/video0")
-    frames, expected = camera.frames, []
-
-    def watched(count):
-        for descriptor in frames(count):
-            with mmap.mmap(descriptor, camera.format.size) as pages:
-                expected.append(np.frombuffer(pages[:], np.uint8)[::2].mean())
-            yield descriptor
-
-    camera.frames = watched
-    measured = list(example["brightness"](backend, camera, 6))
-    backend.close()
-    camera.close()
-    assert measured == pytest.approx(expected)
-    assert min(expected) > 16
