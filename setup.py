@@ -1,11 +1,15 @@
 """Compiles every module whose first line is a `# cython:` directive."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+
+if sys.maxsize < 1 << 32:
+    sys.exit("allocator-core needs a 64-bit Python, and this one is 32-bit.")
 
 # The last, because one wide load of two counters that were stored apart stalls the processor.
 FLAGS = ["-g0", "-fno-plt", "-fno-semantic-interposition", "-fno-tree-slp-vectorize"]

@@ -4,6 +4,7 @@ PYTEST_DONT_REWRITE: pytest would warn that this was imported first, as under `a
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from allocator_core.contract import Handle, ICustomAllocator, MemorySource, can_purge
@@ -19,6 +20,12 @@ from allocator_core.errors import (
     RegionFreedError,
     SharingError,
 )
+
+if sys.maxsize < 1 << 32:
+    raise ImportError(
+        "allocator-core needs a 64-bit Python, and this one is 32-bit. On a Raspberry Pi, install "
+        "the 64-bit system: a 64-bit kernel alone is not enough."
+    )
 
 if TYPE_CHECKING:
     from allocator_core.backends.base import Backend

@@ -64,3 +64,11 @@ def test_wheel_built_from_a_git_url_runs_the_demo_outside_the_checkout(tmp_path)
     report = succeed(venv / "bin/allocator-core", "demo", cwd=venv)
     copies = "yes +0 B" if shares_host_memory() else "no "
     assert re.search(rf"on opencl.*aligned_malloc +correct +{copies}", report, re.S)
+
+
+@pytest.mark.parametrize("step", ["import allocator_core", "runpy.run_path('setup.py')"])
+def test_a_32_bit_python_is_refused(step):
+    program = f"import runpy, sys; sys.maxsize = 2**31 - 1; {step}"
+    done = run(sys.executable, "-c", program, cwd=ROOT)
+    assert done.returncode
+    assert "needs a 64-bit Python" in done.stderr
