@@ -9,11 +9,15 @@ import griffe
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
 Generated from the docstrings by `make docs`. Import names from `allocator_core`, but
-`AllocatorConformance` from `allocator_core.testing` and `AllocatorPlugin` from
+the conformance suites from `allocator_core.testing` and `AllocatorPlugin` from
 `allocator_core.interop.dask`. Returned types, such as `Stats`, need no import.\
 """
 # Users import these from their own modules.
-SEPARATE = ["interop.dask.AllocatorPlugin", "testing.suite.AllocatorConformance"]
+SEPARATE = [
+    "interop.dask.AllocatorPlugin",
+    "testing.suite.AllocatorConformance",
+    "testing.suite.BackendConformance",
+]
 # Users get these from a call and never import them.
 RETURNED = [
     "backends.base.Stats",
@@ -42,6 +46,7 @@ CONSTRUCTED = {
 # Other modules of the package use these, which is why they have no underscore.
 INTERNAL = {
     "AllocatorConformance": "conformance_runner pytest_generate_tests test_rule",
+    "BackendConformance": "conformance_runner pytest_generate_tests test_rule",
     "AllocatorPlugin": "name setup teardown",
     "Backend": "export_cl_buffer export_gl_buffer inspect_buffer",
     "ContextControl": "runtime",

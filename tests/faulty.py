@@ -8,6 +8,7 @@ import time
 
 import allocator_core as ac
 from allocator_core.system import memfd
+from realistic import CarveOut, PosixShm, address_of
 
 
 class Sound(ac.ICustomAllocator):
@@ -131,3 +132,184 @@ class OneBufferForAll(Sound):
 
     def GetMemorySourceType(self):
         return ac.MemorySource.Gralloc
+
+
+class NeverTakesBack(CarveOut):
+    def __init__(self):
+        super().__init__(4 << 30)
+        self.at = 0
+
+    def allocate(self, size, alignment):
+        start = self.at + -self.at % (alignment or 64)
+        if start + size > self.size:
+            raise MemoryError
+        self.at = start + size
+        return self.base + start
+
+    def free(self, handle):
+        pass
+
+
+class KeepsLargeSpans(CarveOut):
+    def __init__(self):
+        super().__init__(1 << 30)
+
+    def free(self, handle):
+        self.used = [(a, b) for a, b in self.used if a != handle - self.base or b - a > 8 << 20]
+
+
+class OverrunsItsArena(CarveOut):
+    def __init__(self, size=64 << 20):
+        super().__init__(size)
+        self.size = 1 << 50
+
+
+class OverrunsALargeArena(OverrunsItsArena):
+    def __init__(self):
+        super().__init__(512 << 20)
+
+
+class WrapsAround(OverrunsItsArena):
+    def allocate(self, size, alignment):
+        offset = super().allocate(size, alignment) - self.base
+        return self.base + (offset if offset + size <= len(self.pages) else 0)
+
+
+class CutsItsSize(Sound):
+    """With no `argtypes`, ctypes passes an int."""
+
+    def __init__(self):
+        self.libc = ctypes.CDLL(None)
+        self.libc.memalign.restype = ctypes.c_void_p
+
+    def allocate(self, size, alignment):
+        address = self.libc.memalign(alignment or 16, size)
+        if not address:
+            raise MemoryError
+        return address
+
+    def free(self, handle):
+        self.libc.free(ctypes.c_void_p(handle))
+
+
+class CutsItsFile(Descriptors):
+    def allocate(self, size, alignment):
+        return super().allocate(size & 0xFFFFFFFF, alignment)
+
+
+class LeaksIfItCannotMap(Sound):
+    def allocate(self, size, alignment):
+        descriptor = memfd.empty_memfd()
+        try:
+            os.ftruncate(descriptor, size)
+        except OSError:
+            os.close(descriptor)
+            raise
+        pages = mmap.mmap(descriptor, size)
+        os.close(descriptor)
+        return pages
+
+
+class LeaksOverItsQuota(PosixShm):
+    def allocate(self, size, alignment):
+        descriptor = super().allocate(min(size, 1 << 30), alignment)
+        if size > 1 << 30:
+            raise MemoryError
+        return descriptor
+
+
+class KeepsLargeBlocks(KeepsMemory):
+    threshold = 8 << 20
+
+    def free(self, handle):
+        if len(handle) > self.threshold:
+            self.kept.append(handle)
+
+
+class KeepsHugeBlocks(KeepsLargeBlocks):
+    threshold = 128 << 20
+
+
+class SharesItsArena(CarveOut):
+    arena = mmap.mmap(-1, 16 << 20, flags=mmap.MAP_PRIVATE)
+
+    def __init__(self):
+        super().__init__()
+        self.base = address_of(self.arena)
+
+
+class SharesItsFile(CarveOut):
+    """Each instance has addresses of its own, on the same pages."""
+
+    file = None
+
+    def __init__(self):
+        super().__init__()
+        SharesItsFile.file = self.file or Descriptors().allocate(self.size, 0)
+        self.pages = mmap.mmap(self.file, self.size)
+        self.base = address_of(self.pages)
+
+
+class OverstatesItsCapacity(CarveOut):
+    def __init__(self):
+        super().__init__()
+        self.capacity *= 2
+
+
+class CapacityInWords(Sound):
+    capacity = "64 MiB"
+
+
+class ReusableAsAMethod(Sound):
+    def reusable(self):
+        return False
+
+
+class PurgesFromTheStart(Sound):
+    def purge(self, handle, offset, size):
+        handle.madvise(mmap.MADV_DONTNEED, 0, size)
+
+
+class PurgesToTheEnd(Sound):
+    def purge(self, handle, offset, size):
+        handle.madvise(mmap.MADV_DONTNEED, offset)
+
+
+class PurgesAnotherHandle(CarveOut):
+    def purge(self, handle, offset, size):
+        self.pages.madvise(mmap.MADV_DONTNEED, offset, size)
+
+
+class PurgesNothing(Sound):
+    def purge(self, handle, offset, size):
+        pass
+
+
+class PurgesByProtecting(Sound):
+    def purge(self, handle, offset, size):
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(handle) + offset), size, 0)
+
+
+class PurgesSharedPages(Sound):
+    def allocate(self, size, alignment):
+        return mmap.mmap(-1, size)
+
+    def purge(self, handle, offset, size):
+        handle.madvise(mmap.MADV_DONTNEED, offset, size)
+
+
+class PopulatesWhatItPurges(Sound):
+    def allocate(self, size, alignment):
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+    purge = PurgesSharedPages.purge
+
+
+class DescriptorAsAddress(Descriptors):
+    GetMemorySourceType = Sound.GetMemorySourceType
+
+
+class PointerObject(Sound):
+    def allocate(self, size, alignment):
+        self.pages = super().allocate(size, alignment)
+        return ctypes.c_void_p(address_of(self.pages))

@@ -1,5 +1,7 @@
 """`allocator-core check`."""
 
+import contextlib
+import sys
 from typing import Annotated
 
 import typer
@@ -9,7 +11,9 @@ from allocator_core.cli.options import allocator_options
 
 
 def check(
-    name: Annotated[str, typer.Argument(help="An installed allocator.")],
+    name: Annotated[
+        str, typer.Argument(help="An installed allocator, module:Class or file.py:Class.")
+    ],
     option: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="An option of the allocator. May be repeated."),
@@ -22,11 +26,13 @@ def check(
     from allocator_core.testing.subject import Subject
 
     subject = Subject(name, allocator_options(option or []))
-    rules, broken = rules_for(subject), []
     with Runner(subject, timeout) as runner:
         verdict = runner.judge(START)
         if verdict.outcome != "passed":
             fail(f"{name} can't be checked: {verdict.reason}")
+        # Only now is the plugin known to be safe to import here.
+        with contextlib.redirect_stdout(sys.stderr):
+            rules, broken = rules_for(subject), []
         for rule in rules:
             verdict = runner.judge(rule)
             reason = " ".join(verdict.reason.split())

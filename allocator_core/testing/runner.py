@@ -1,46 +1,45 @@
 """Runs rules in another process, so that a crash or a hang is a verdict like any other."""
 
 import contextlib
-import dataclasses
 import faulthandler
+import gc
 import multiprocessing
+import os
 import pickle
 import resource
 import signal
 import sys
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Literal, Self
+from typing import Self
 
 from allocator_core.discovery import describe
 from allocator_core.errors import AllocatorError, BackendUnavailableError
-from allocator_core.testing.rules import rules_for
-from allocator_core.testing.subject import Subject, Violation
+from allocator_core.testing import backend_rules, rules
+from allocator_core.testing.backend_rules import BackendSubject
+from allocator_core.testing.subject import Subject
+from allocator_core.testing.verdict import Inapplicable, Verdict, Violation
 
 DEFAULT_TIMEOUT = 60
 START = "start"
-"""Not a rule: whether the allocator can be built at all."""
+"""Not a rule: whether the allocator can be built, and gives a handle of the right kind."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    outcome: Literal["passed", "skipped", "failed", "crashed", "hung"]
-    reason: str = ""
-
-    @property
-    def is_fault(self) -> bool:
-        return self.outcome not in ("passed", "skipped")
+def rules_of(subject: Subject | BackendSubject) -> dict[str, rules.Rule]:
+    if isinstance(subject, BackendSubject):
+        return backend_rules.rules_for(subject)
+    return rules.rules_for(subject)
 
 
 class Runner:
     """One process serves rule after rule, until a fault may have spoilt it."""
 
-    def __init__(self, subject: Subject, timeout: float) -> None:
+    def __init__(self, subject: Subject | BackendSubject, timeout: float) -> None:
         try:
             self._subject = pickle.dumps(subject)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
-                "the rules run in another process, so the allocator must be an installed name, or "
+                "the rules run in another process, so the plugin must be an installed name, or "
                 f"a class at the top of a module, with options that can be pickled ({error})"
             ) from None
         self._timeout = timeout
@@ -70,18 +69,20 @@ class Runner:
             process.start()
         return process, ours
 
-    def _stop(self) -> None:
+    def _stop(self, grace: float = 0) -> None:
         if self._worker is not None:
             (process, connection), self._worker = self._worker, None
+            connection.close()
+            process.join(grace)
             process.kill()
             process.join()
-            connection.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        # The plugin may have files to remove as the process ends.
+        self._stop(0 if any(exception) else 5)
 
 
 def _cause_of_death(status: int) -> str:
@@ -95,6 +96,8 @@ def _serve(subject: bytes, connection: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Ctrl-C is for the parent, which ends this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # What a plugin prints is no part of the report.
+    os.dup2(2, 1)
     with contextlib.suppress(EOFError):
         while True:
             connection.send(_apply(connection.recv(), subject))
@@ -105,12 +108,13 @@ def _apply(rule: str, pickled_subject: bytes) -> Verdict:
     unraisable: list[BaseException | None] = []
     sys.unraisablehook = lambda report: unraisable.append(report.exc_value)
     try:
-        subject: Subject = pickle.loads(pickled_subject)
+        subject = pickle.loads(pickled_subject)
         if rule == START:
-            subject.open().close()
+            rules.start(subject)
         else:
-            rules_for(subject)[rule](subject)
-    except BackendUnavailableError as error:
+            rules_of(subject)[rule]()
+        gc.collect()  # The next rule's instance may need what this one holds.
+    except (Inapplicable, BackendUnavailableError) as error:
         return Verdict("skipped", str(error))
     except (Violation, AllocatorError) as error:
         return Verdict("failed", str(error))

@@ -1,79 +1,78 @@
-"""The allocator under test, and how the rules reach its memory."""
+"""The allocator under test."""
 
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+import os
+import sys
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from allocator_core import registry
+from allocator_core import entry_points, registry
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opening import open_backend
-from allocator_core.contract import ICustomAllocator
+from allocator_core.contract import MemorySource
+from allocator_core.discovery import PLUGIN_FAULTS, Factory, Kind, describe
 from allocator_core.errors import BackendUnavailableError, PluginError
-from allocator_core.regions.region import MemoryRegion
-
-
-class Violation(Exception):
-    """The allocator broke a rule."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    allocator: str | Callable[..., ICustomAllocator]
+    allocator: str | Factory
     options: Mapping[str, object]
 
     @property
     def needs_opencl(self) -> bool:
         """Whether it allocates from a backend's context, so that no other backend can take it."""
-        factory = self.allocator
         # Building the allocator will say what is wrong with its name.
         with contextlib.suppress(PluginError, ValueError):
-            if isinstance(factory, str):
-                factory = registry.find_factory("allocator", factory)
+            factory = factory_of("allocator", self.allocator)
             context = inspect.signature(factory).parameters.get("context")
             return context is not None and context.default is context.empty
         return False
 
-    def open(self, backend: str | None = None) -> Backend:
-        """A new allocator on a backend with no pool, so that each region is one plugin call."""
+    def open(self, backend: str | None = None, pool: bool = False) -> Backend:
+        """A new allocator on a backend. With no pool, each region is one plugin call."""
         if backend is None:
             try:
-                return self.open("host")
+                return self.open("host", pool)
             except BackendUnavailableError:
-                return self.open("opencl")
-        if isinstance(self.allocator, str):
-            return open_backend(backend, self.allocator, allocator_options=self.options, pool=False)
-        factory = self.allocator
-        if "context" not in inspect.signature(factory).parameters or not (
-            backend == "opencl" or self.needs_opencl
-        ):
-            return open_backend(backend, factory(**self.options), pool=False)
-        if backend != "opencl":
-            raise BackendUnavailableError("an allocator that takes a context needs OpenCL.")
-        with open_backend("opencl") as lender:
-            queue = lender.queue  # type: ignore[attr-defined]
-        allocator = factory(context=queue.context, **self.options)
-        return open_backend("opencl", allocator, queue=queue, pool=False)
+                return self.open("opencl", pool)
+        options: dict[str, Any] = {}
+        if backend == "opencl":
+            with open_backend("opencl", "aligned_malloc") as lender:
+                options["queue"] = lender.queue  # type: ignore[attr-defined]
+        allocator = registry.build_allocator(
+            getattr(self.allocator, "__name__", str(self.allocator)),
+            self.options,
+            options["queue"].context if options else None,
+            factory_of("allocator", self.allocator),
+        )
+        if allocator.GetMemorySourceType() == MemorySource.DmaBufProtected:
+            options["protected_mode"] = True
+        return open_backend(backend, allocator, pool=pool, **options)
 
 
-def pattern(size: int, seed: int) -> NDArray[np.uint8]:
-    """Bytes that differ from those of any other seed, or of another place in the same one."""
-    return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
-
-
-def write_pattern(backend: Any, region: MemoryRegion, seed: int) -> None:
-    with region.map("discard") as array:
-        array[:] = pattern(region.size, seed)
-    if not region.zero_copy:
-        # Otherwise the bytes would stay in our staging memory, and never meet the plugin's.
-        region.cl_buffer(backend.queue)
-        backend.finish()
-
-
-def holds_pattern(region: MemoryRegion, seed: int) -> bool:
-    with region.map("r") as array:
-        return np.array_equal(array, pattern(region.size, seed))
+def factory_of(kind: Kind, plugin: str | Factory) -> Factory:
+    """`plugin` is a factory, an installed name, `module:Class` or `file.py:Class`."""
+    if not isinstance(plugin, str):
+        return plugin
+    try:
+        return registry.find_factory(kind, plugin)
+    except PluginError as error:
+        if ":" not in plugin:
+            raise
+        not_installed = error
+    module, _, attribute = plugin.rpartition(":")
+    folder, module = os.path.split(module.removesuffix(".py"))
+    if (folder := os.path.abspath(folder)) not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        factory: Factory = entry_points.load(f"{module}:{attribute}")
+    except PLUGIN_FAULTS as fault:
+        is_absent = isinstance(fault, ModuleNotFoundError) and fault.name == module
+        hint = f" Nor is it an installed name: {not_installed}" if is_absent else ""
+        raise PluginError(f"cannot import {plugin}: {describe(fault)}.{hint}") from fault
+    if not callable(factory):
+        raise PluginError(f"{plugin} is a {type(factory).__name__}, not a class or a function.")
+    return factory

@@ -2,33 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pytest
 
+from allocator_core.backends.base import Backend
 from allocator_core.contract import ICustomAllocator
-from allocator_core.testing.rules import rules_for
-from allocator_core.testing.runner import DEFAULT_TIMEOUT, Runner
+from allocator_core.tensors.tensor import Tensor
+from allocator_core.testing.backend_rules import BackendSubject
+from allocator_core.testing.runner import DEFAULT_TIMEOUT, Runner, rules_of
 from allocator_core.testing.subject import Subject
 
 
-class AllocatorConformance:
-    """Subclass this as `Test...` and set `allocator`, to get one test for each rule."""
-
-    allocator: ClassVar[str | Callable[..., ICustomAllocator]]
-    """An installed name, or a class or factory that another process can import."""
-    allocator_options: ClassVar[Mapping[str, object]] = MappingProxyType({})
-    """Keywords for the allocator's factory."""
+class _Conformance:
     timeout: ClassVar[float] = DEFAULT_TIMEOUT
     """The seconds that one rule may take."""
 
     @classmethod
-    def _subject(cls) -> Subject:
-        return Subject(cls.allocator, dict(cls.allocator_options))
+    def _subject(cls) -> Subject | BackendSubject:
+        raise NotImplementedError
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "conformance_rule" in metafunc.fixturenames:
-            metafunc.parametrize("conformance_rule", rules_for(self._subject()))
+            metafunc.parametrize("conformance_rule", rules_of(self._subject()))
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -42,3 +38,38 @@ class AllocatorConformance:
             pytest.fail(f"{conformance_rule} {verdict.outcome}: {verdict.reason}", pytrace=False)
         if verdict.outcome == "skipped":
             pytest.skip(verdict.reason)
+
+
+class AllocatorConformance(_Conformance):
+    """Subclass this as `Test...` and set `allocator`, to get one test for each rule.
+
+    `timeout` is the seconds that one rule may take.
+    """
+
+    allocator: ClassVar[str | Callable[..., ICustomAllocator]]
+    """An installed name, `module:Class`, or a class or factory that another process can import."""
+    allocator_options: ClassVar[Mapping[str, object]] = MappingProxyType({})
+    """Keywords for the allocator's factory."""
+
+    @classmethod
+    def _subject(cls) -> Subject:
+        return Subject(cls.allocator, dict(cls.allocator_options))
+
+
+class BackendConformance(_Conformance):
+    """Subclass this as `Test...` and set `backend`, to get one test for each rule.
+
+    `timeout` is the seconds that one rule may take.
+    """
+
+    backend: ClassVar[str | Callable[..., Backend]]
+    """An installed name, `module:Class`, or a class or factory that another process can import."""
+    backend_options: ClassVar[Mapping[str, object]] = MappingProxyType({})
+    """Keywords for the backend's factory."""
+    invert: ClassVar[Callable[[Any, Tensor], object] | None] = None
+    """A static method `invert(backend, tensor)` that launches a kernel to flip every bit of a flat
+    `uint32` tensor. Without one, the rules only move bytes to the device and back."""
+
+    @classmethod
+    def _subject(cls) -> BackendSubject:
+        return BackendSubject(cls.backend, dict(cls.backend_options), cls.invert)

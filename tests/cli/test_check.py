@@ -1,6 +1,6 @@
 import pytest
 
-from installing import COMMAND, ROOT, install_plugin, offering, run
+from installing import COMMAND, ROOT, run
 
 
 def outcomes(done):
@@ -14,9 +14,17 @@ def test_a_sample_passes_with_its_options():
     assert found["overlap"] == found["kernel_on_host"] == found["kernel_on_opencl"] == "passed"
 
 
-def test_a_crash_is_one_line_of_the_report(tmp_path):
-    install_plugin(tmp_path, "bad", "import faulty" + offering("{'bad': faulty.Crashes}"))
-    done = run(COMMAND, "check", "bad", PYTHONPATH=f"{tmp_path}:{ROOT / 'tests'}")
+@pytest.mark.parametrize("name", ["mine:Mine", "mine.py:Mine"])
+def test_a_class_is_checked_where_it_lies(tmp_path, name):
+    source = "print('imported')\nfrom faulty import Sound\nclass Mine(Sound):\n"
+    (tmp_path / "mine.py").write_text(source + "    def allocate(self, size, alignment): return 0")
+    done = run(COMMAND, "check", name, cwd=tmp_path, PYTHONPATH=ROOT / "tests")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "'Mine' returned 0" in done.stderr
+
+
+def test_a_crash_is_one_line_of_the_report():
+    done = run(COMMAND, "check", "faulty:Crashes", cwd=ROOT / "tests")
     assert done.returncode == 1
     assert (outcomes(done)["sizes"], outcomes(done)["threads"]) == ("crashed", "passed")
     assert done.stderr.endswith("rules: sizes\n")
@@ -26,6 +34,9 @@ def test_a_crash_is_one_line_of_the_report(tmp_path):
     ("arguments", "reason"),
     [
         (["nonesuch"], "unknown allocator 'nonesuch'"),
+        (["nonesuch:memfd"], "No module named 'nonesuch'. Nor is it an installed name"),
+        (["os:Absent"], "no attribute 'Absent'"),
+        (["os:sep"], "not a class"),
         (["memfd", "--option", "size=3"], "Its options: protected"),
         (["memfd", "--option", "size"], "KEY=VALUE"),
         (["dmabuf", "--option", "heap=absent"], "no heap 'absent'"),

@@ -1,10 +1,12 @@
 import pytest
 
 import faulty
+import realistic
 from allocator_core.testing import AllocatorConformance
 from allocator_core.testing.rules import rules_for
-from allocator_core.testing.runner import Runner, Verdict
+from allocator_core.testing.runner import START, Runner
 from allocator_core.testing.subject import Subject
+from allocator_core.testing.verdict import Verdict
 
 
 class TestAlignedMalloc(AllocatorConformance):
@@ -19,14 +21,39 @@ class TestClMem(AllocatorConformance):
     allocator = "cl_mem"
 
 
-class TestTheBaseOfTheFaultyOnes(AllocatorConformance):
-    allocator = faulty.Sound
+@pytest.mark.parametrize(
+    ("allocator", "options", "skipped"),
+    [
+        (faulty.Sound, {}, "capacity purge"),
+        (realistic.Purging, {}, "capacity"),
+        (realistic.PurgingLazily, {}, "capacity"),
+        (realistic.Mimalloc, {}, "capacity purge"),
+        (realistic.Locked, {}, "capacity purge"),
+        (realistic.DiskSpill, {}, "purge"),
+        (realistic.PurgingDiskSpill, {}, ""),
+        (realistic.PosixShm, {}, "capacity purge"),
+        (realistic.CarveOut, {"size": 4 << 20}, "purge"),
+        (realistic.Exclusive, {}, "instances purge"),
+        (realistic.Counting, {"inner": "cl_mem"}, "capacity purge"),
+        (realistic.Quarantining, {"inner": "memfd"}, "capacity purge"),
+    ],
+)
+def test_a_correct_allocator_raises_no_alarm(allocator, options, skipped):
+    subject = Subject(allocator, options)
+    with Runner(subject, 60) as runner:
+        if (start := runner.judge(START)).outcome == "skipped":
+            pytest.skip(start.reason)
+        verdicts = {rule: runner.judge(rule) for rule in rules_for(subject) if "kernel" not in rule}
+    assert {rule: verdict for rule, verdict in verdicts.items() if verdict.is_fault} == {}
+    # Whether the machine has room for `huge_size` varies.
+    found = {rule for rule, verdict in verdicts.items() if verdict.outcome == "skipped"}
+    assert found - {"huge_size"} == set(skipped.split())
 
 
 @pytest.mark.parametrize(
     ("allocator", "rule", "reason"),
     [
-        (faulty.AlignsTo64, "alignment", "not aligned to 128"),
+        (faulty.AlignsTo64, "alignment", "not aligned to"),
         (faulty.CapsItsSize, "sizes", "where 5242883 were asked for"),
         (faulty.ReusesLiveBlocks, "overlap", "1000 bytes changed"),
         (faulty.OneBufferForAll, "overlap", "changed"),
@@ -36,11 +63,37 @@ class TestTheBaseOfTheFaultyOnes(AllocatorConformance):
         (faulty.KeepsDescriptors, "descriptor_leaks", "32 descriptors"),
         (faulty.KnowsOneThread, "threads", "freeing raised AttributeError"),
         (faulty.AliasesItsPages, "kernel_on_opencl", "wrong result"),
+        (faulty.NeverTakesBack, "reuse", "free doesn't give them back"),
+        (faulty.KeepsLargeSpans, "reuse", "blocks of 12.0 MiB"),
+        (faulty.OverrunsItsArena, "exhaustion", "writable memory lie there"),
+        (faulty.OverrunsALargeArena, "exhaustion", "writable memory lie there"),
+        (faulty.WrapsAround, "exhaustion", "memory that is in use"),
+        (faulty.CutsItsSize, "huge_size", "32 bits"),
+        (faulty.CutsItsFile, "huge_size", "32 bits"),
+        (faulty.Descriptors, "descriptor_leaks", "made to fail"),
+        (faulty.LeaksIfItCannotMap, "descriptor_leaks", "made to fail"),
+        (faulty.LeaksOverItsQuota, "descriptor_leaks", "made to fail"),
+        (faulty.KeepsLargeBlocks, "memory_leaks", "blocks of 12.0 MiB"),
+        (faulty.KeepsHugeBlocks, "memory_leaks", "blocks of 136.0 MiB"),
+        (faulty.SharesItsArena, "instances", "gave the same memory"),
+        (faulty.SharesItsFile, "instances", "changed another"),
+        (faulty.OverstatesItsCapacity, "capacity", "32.0 MiB, and it ran out with 16.0 MiB"),
+        (faulty.CapacityInWords, "capacity", "64 MiB"),
+        (faulty.ReusableAsAMethod, "capacity", "reusable"),
+        (faulty.PurgesFromTheStart, "purge", "outside that range"),
+        (faulty.PurgesToTheEnd, "purge", "outside that range"),
+        (faulty.PurgesAnotherHandle, "purge", "another handle"),
+        (faulty.PurgesNothing, "purge", "gave up only"),
+        (faulty.PurgesByProtecting, "purge", "must stay valid"),
+        (faulty.PurgesSharedPages, "purge", "MADV_REMOVE"),
+        (faulty.PopulatesWhatItPurges, "purge", "leave pages untouched"),
     ],
 )
 def test_each_fault_fails_its_rule(allocator, rule, reason):
     with Runner(Subject(allocator, {}), 60) as runner:
         verdict = runner.judge(rule)
+    if verdict.outcome == "skipped" and "too little memory" in verdict.reason:
+        pytest.skip(verdict.reason)
     assert verdict.outcome == "failed"
     assert reason in verdict.reason
 
