@@ -2,29 +2,49 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo test test-dmabuf test-asan test-oclgrind lint docs bench clean
+.PHONY: install driver demo wheel test test-dmabuf test-asan test-oclgrind lint docs bench clean
 
 COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
+
+PIP := $(BIN)/python -m pip install --quiet
 
 $(VENV)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing and compiling. The first time takes a few minutes."
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(PIP) --editable .
 	touch $@ $(VENV)/compiled
 
-# Recompiles what changed, so that no test runs a stale extension module.
+# Asked for by name, the installed package gains an extra's dependencies and isn't compiled again.
+$(VENV)/extra-%: $(VENV)/installed
+	$(PIP) "allocator-core[$*]"
+	touch $@
+
+# Recompiles what changed, so that nothing runs a stale extension module.
 $(VENV)/compiled: $(COMPILED) | $(VENV)/installed
+	@$(MAKE) --no-print-directory --silent $(VENV)/extra-build
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
-install: $(VENV)/installed
+install: $(VENV)/extra-dev
 	@$(MAKE) --no-print-directory --silent $(VENV)/compiled
 
 driver: install
 	$(BIN)/allocator-core install-driver
 
-demo: driver
+# The driver's installer is itself installed only where no OpenCL device works.
+demo: $(VENV)/installed
+	@$(MAKE) --no-print-directory --silent $(VENV)/compiled
+	@$(BIN)/allocator-core install-driver >/dev/null 2>&1 \
+		|| { $(MAKE) --no-print-directory $(VENV)/extra-driver && $(BIN)/allocator-core install-driver; }
 	$(BIN)/allocator-core demo
+
+# For this machine's Python and glibc. cibuildwheel makes the others: see pyproject.toml.
+wheel:
+	rm -rf build/wheel build/lib* build/temp* build/bdist*
+	$(PYTHON) -m venv build/wheel/tools
+	build/wheel/tools/bin/pip install --quiet auditwheel patchelf
+	build/wheel/tools/bin/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH="$(CURDIR)/build/wheel/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 test: driver
 	$(BIN)/pytest
@@ -59,10 +79,9 @@ lint: install
 docs: install
 	$(BIN)/python docs/make_api.py
 
-bench: driver
-	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+bench: driver $(VENV)/extra-bench
 	$(BIN)/python benchmarks/run.py
 
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) build dist *.egg-info
 	find allocator_core -name '*.so' -delete

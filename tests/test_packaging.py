@@ -1,11 +1,13 @@
+import os
 import re
 import shutil
 import sys
 import sysconfig
+import zipfile
 
 import pytest
 
-from installing import ROOT, output_of, run
+from installing import COMMAND, ROOT, output_of, run
 from support import shares_host_memory
 
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
@@ -39,6 +41,18 @@ def test_third_party_plugin_installs_and_loads_by_name(tmp_path):
     assert output_of(program, PYTHONPATH=tmp_path / "site") == "page-allocator\n[7 7 7 7] 0"
 
 
+def test_no_page_or_message_sends_pip_to_an_index_for_this_package():
+    texts = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]
+    texts += [*ROOT.glob("allocator_core/**/*.py"), *ROOT.glob("plugins/**/*.py")]
+    advice = re.compile(r"pip install\W+allocator.core")
+    assert [path for path in texts if advice.search(path.read_text())] == []
+
+
+def test_pytest_may_find_any_of_our_packages_imported_already():
+    for package in (ROOT / "allocator_core", *ROOT.glob("plugins/allocator_core_*")):
+        assert "PYTEST_DONT_REWRITE" in (package / "__init__.py").read_text(), package
+
+
 @pytest.mark.slow
 def test_wheel_built_from_a_git_url_runs_the_demo_outside_the_checkout(tmp_path):
     # A repository of the working tree, so that uncommitted changes count.
@@ -50,7 +64,11 @@ def test_wheel_built_from_a_git_url_runs_the_demo_outside_the_checkout(tmp_path)
     succeed(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message=Snapshot", cwd=ROOT)
     # `pip install git+...` makes this same wheel and installs it: one build covers both routes.
     pip("wheel", *OFFLINE, "-w", tmp_path, f"git+{repository.as_uri()}", CFLAGS="-O0")
-    (wheel,) = tmp_path.glob("*.whl")
+    tools = f"{COMMAND.parent}:{os.environ['PATH']}"
+    succeed("auditwheel", "repair", "-w", tmp_path / "dist", *tmp_path.glob("*.whl"), PATH=tools)
+    (wheel,) = tmp_path.glob("dist/*manylinux*.whl")
+    # A library bundled here would be a second copy of the user's driver or its loader.
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if ".libs/" in name]
 
     venv = tmp_path / "venv"
     succeed(sys.executable, "-m", "venv", "--without-pip", venv)
@@ -61,6 +79,12 @@ def test_wheel_built_from_a_git_url_runs_the_demo_outside_the_checkout(tmp_path)
 
     where = "import allocator_core as a, allocator_core_memfd as b; print(a.__file__, b.__file__)"
     assert succeed(venv / "bin/python", "-c", where, cwd=venv).count(str(site)) == 2
+    child = "import numpy; print(numpy._core.multiarray.get_handler_name(numpy.ones(9)))"
+    test = "import subprocess, sys\ndef test_it():\n"
+    test += f"    assert subprocess.check_output([sys.executable, '-c', {child!r}]) == b'allocator_core\\n'"
+    (venv / "test_it.py").write_text(test)
+    pytest_run = "--allocator", "aligned_malloc", "-m", "pytest", "-W", "error", "test_it.py"
+    succeed(venv / "bin/allocator-core", "run", *pytest_run, cwd=venv)
     report = succeed(venv / "bin/allocator-core", "demo", cwd=venv)
     copies = "yes +0 B" if shares_host_memory() else "no "
     assert re.search(rf"on opencl.*aligned_malloc +correct +{copies}", report, re.S)

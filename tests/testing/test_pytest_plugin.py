@@ -83,4 +83,4 @@ def test_an_author_enrols_a_class_beside_the_tests(run_tests):
         "-k",
         "alignment",
     )
-    assert "alignment failed: allocator 'Careless' returned 0" in report
+    assert "alignment failed: allocate returned 0x0, a null" in report
