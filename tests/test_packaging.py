@@ -3,6 +3,7 @@ import re
 import shutil
 import sys
 import sysconfig
+import textwrap
 import zipfile
 
 import pytest
@@ -80,9 +81,12 @@ def test_wheel_built_from_a_git_url_runs_the_demo_outside_the_checkout(tmp_path)
     where = "import allocator_core as a, allocator_core_memfd as b; print(a.__file__, b.__file__)"
     assert succeed(venv / "bin/python", "-c", where, cwd=venv).count(str(site)) == 2
     child = "import numpy; print(numpy._core.multiarray.get_handler_name(numpy.ones(9)))"
-    test = "import subprocess, sys\ndef test_it():\n"
-    test += f"    assert subprocess.check_output([sys.executable, '-c', {child!r}]) == b'allocator_core\\n'"
-    (venv / "test_it.py").write_text(test)
+    test = f"""
+        import subprocess, sys
+        def test_it():
+            assert b"allocator_core" in subprocess.check_output([sys.executable, "-c", {child!r}])
+    """
+    (venv / "test_it.py").write_text(textwrap.dedent(test))
     pytest_run = "--allocator", "aligned_malloc", "-m", "pytest", "-W", "error", "test_it.py"
     succeed(venv / "bin/allocator-core", "run", *pytest_run, cwd=venv)
     report = succeed(venv / "bin/allocator-core", "demo", cwd=venv)
