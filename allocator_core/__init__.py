@@ -3,6 +3,8 @@
 PYTEST_DONT_REWRITE: pytest would warn that this was imported first, as under `allocator-core run`.
 """
 
+import contextlib
+import ctypes
 import importlib
 import sys
 from typing import TYPE_CHECKING
@@ -49,6 +51,11 @@ if TYPE_CHECKING:
     from allocator_core.system.memfd import create_memfd
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
     from allocator_core.tensors.tensor import Tensor
+
+# `Gst.init()` makes libunwind global. pyopencl and the drivers load later, would unwind with half
+# of each library, and so crash at their first C++ exception. Of two global ones, the first wins.
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
 
 # These names load on first use: a plugin's module, for one, needs none of them but `hookimpl`.
 _ON_DEMAND: dict[str, str] = {

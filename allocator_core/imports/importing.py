@@ -303,7 +303,8 @@ class Request:
         if found.pin is not None:
             pin = found.pin
             if pin.pool is self.pool:
-                return self.region(pin.block, pin.start + self.offset, not pin.writable, None)
+                start = pin.start + found.pin_offset + self.offset
+                return self.region(pin.block, start, not pin.writable, None)
         space = (found.identity,)
         entry = self.book.find(space, 0, 1, _GRALLOC, found.root_is_read_only)
         if entry is None:

@@ -90,9 +90,9 @@ class Lender:
     """One pool's loans. A returned one stays pinned until it is lent again or the pool asks."""
 
     def __init__(self, pool: Pool) -> None:
-        from pyopencl import Buffer
+        from allocator_core.backends.opencl.exports import export
 
-        self.from_int_ptr = Buffer.from_int_ptr
+        self.from_int_ptr = export
         self.pool = pool
         self.returned: list[Loan] = []
         self.mapped: list[Loan] = []
@@ -134,10 +134,9 @@ class Lender:
         return None
 
     def _buffer_for(self, loan: Loan) -> Any:
-        buffer: Any = self.from_int_ptr(loan.handle)
+        buffer: Any = self.from_int_ptr(loan.view, loan.pin)
         receipt = Receipt.__new__(Receipt)
         receipt.lender, receipt.loan = self, loan
-        buffer._allocator_core_pin = loan.pin
         buffer._allocator_core_receipt = receipt
         return buffer
 

@@ -22,7 +22,6 @@ class ClMemAllocator(ICustomAllocator):
         import pyopencl as cl
 
         self._context = context
-        self._queue = cl.CommandQueue(context, context.devices[0])
         self._on_cpu = all(device.type & cl.device_type.CPU for device in context.devices)
         self._largest = min(device.max_mem_alloc_size for device in context.devices)
 
@@ -32,14 +31,10 @@ class ClMemAllocator(ICustomAllocator):
         if size > self._largest:
             raise MemoryError(f"the device's largest buffer is {self._largest} bytes")
         if self._on_cpu:
-            # Host memory is taken as the buffer is made, with no command to wait for.
+            # Host memory is taken as the buffer is made. The backend reserves a GPU's itself.
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
             return cl.Buffer(self._context, flags, size)
-        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
-        # A driver may put off allocating until first use, and fail only then.
-        no_contents = cl.mem_migration_flags.CONTENT_UNDEFINED
-        cl.enqueue_migrate_mem_objects(self._queue, [buffer], flags=no_contents).wait()
-        return buffer
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
 
     def free(self, handle: cl.Buffer) -> None:
         handle.release()

@@ -86,7 +86,7 @@ def test_queues_that_are_gone_are_forgotten(open_backend):
     # The driver lets go of a queue a moment after its last command has ended.
     time.sleep(0.2)
     backend.add_queue(cl.CommandQueue(backend.context))
-    assert len(backend._queues.foreign) < 10
+    assert len(backend._queues.others) < 10
 
 
 def test_a_map_outlives_its_array(opencl):
@@ -154,7 +154,8 @@ def test_a_command_on_an_unknown_queue_keeps_the_plugins_memory(ending):
         import time, pyopencl as cl, pyopencl.array as cl_array
         ledger = Ledger()
         backend = ac.open_backend("opencl", ledger)
-        unknown = cl.CommandQueue(backend.context)
+        from allocator_core.backends.opencl.queue_watch import private_queue
+        unknown = private_queue(backend.context, backend.device, 0)
         x = cl_array.empty(backend.queue, MIB, "u1", allocator=ac.pyopencl_allocator(backend))
         with held(unknown):
             x.with_queue(unknown).fill(7)

@@ -7,12 +7,13 @@ from typing import Any
 import pyopencl as cl
 
 from allocator_core.backends.base import Backend
+from allocator_core.backends.opencl import exports, queue_watch
 from allocator_core.backends.opencl.caller_buffers import CallerBuffer, inspect_buffer
 from allocator_core.backends.opencl.context import ContextControl, is_profiling
 from allocator_core.backends.opencl.device_copy import DeviceCopy
 from allocator_core.backends.opencl.import_routes import ImportRoutes
 from allocator_core.backends.opencl.kernel import Kernel
-from allocator_core.backends.opencl.mirror import MirroredStorage
+from allocator_core.backends.opencl.mirror import MirroredStorage, reserve
 from allocator_core.backends.opencl.profiling import Timing
 from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.backends.opencl.sharing_probe import SharingProbe
@@ -72,6 +73,8 @@ class OpenCLBackend(Backend):
         self._runtime = self._control.runtime
         self._queues, self._programs = self._runtime.queues, self._runtime.programs
         self._queues.main_is_private = queue is None
+        if queue is not None:
+            queue_watch.notice_existing(self._queues)
         self.context = self._control.context
         """The `pyopencl.Context` of every buffer and queue."""
         self.device = self._control.device
@@ -97,7 +100,7 @@ class OpenCLBackend(Backend):
         return Kernel(self, self._runtime, source, name)
 
     def add_queue(self, queue: cl.CommandQueue) -> None:
-        """Tell the backend of another queue on which its regions' buffers may be used."""
+        """Tell the backend of a queue that another library uses. It knows pyopencl's by itself."""
         self._pool.prepare()
         self._queues.add(queue)
 
@@ -118,12 +121,9 @@ class OpenCLBackend(Backend):
         self._control.clear_cache()
 
     def export_cl_buffer(self, region: MemoryRegion, queue: cl.CommandQueue) -> cl.Buffer:
-        if queue is not self.queue:
+        if queue is not self.queue or not self._queues.shares_buffers:
             self.add_queue(queue)
-        view, pin = region._expose()
-        buffer: cl.Buffer = cl.Buffer.from_int_ptr(view.int_ptr)  # type: ignore[assignment]
-        buffer._allocator_core_pin = pin  # type: ignore[attr-defined]
-        return buffer
+        return exports.export(*region._expose())
 
     @functools.cached_property
     def divides_slabs(self) -> bool:
@@ -137,7 +137,10 @@ class OpenCLBackend(Backend):
 
     def wrap(self, memory: Memory) -> Storage:
         if memory.source == MemorySource.Gralloc:
-            return MirroredStorage(memory, self._queues, *self._root_of(memory))
+            root, origin = self._root_of(memory)
+            if root == memory.handle and not self.device.type & cl.device_type.CPU:
+                reserve(self._queues, root)
+            return MirroredStorage(memory, self._queues, root, origin)
         return self._routes.wrap(memory)
 
     def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
@@ -148,6 +151,7 @@ class OpenCLBackend(Backend):
         return storage
 
     def inspect_buffer(self, buffer: Any) -> CallerBuffer:
+        self._queues.share_buffers()
         return inspect_buffer(buffer, self.context)
 
     def _root_of(self, memory: Memory) -> tuple[cl.Buffer, int]:

@@ -1,22 +1,22 @@
 """Looks over a `cl_mem` that a caller wants imported."""
 
+import ctypes
 import dataclasses
-import os
-import struct
 from typing import Any
 
 import pyopencl as cl
 
+from allocator_core.backends.opencl.exports import is_marked_released, pin_of
 from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
 from allocator_core.regions.storage import Memory
-from allocator_core.system.host import map_anonymous
+from allocator_core.system.host import PAGE, map_anonymous
 
+_libc = ctypes.CDLL(None)
+_MS_ASYNC = 1
 _READ_ONLY = cl.mem_flags.READ_ONLY | cl.mem_flags.HOST_READ_ONLY
 _UNREADABLE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.HOST_WRITE_ONLY | cl.mem_flags.HOST_NO_ACCESS
-_INSTANCE = struct.Struct("i")  # the offset of the C++ object, or of its address
-_MEMORY_OBJECT = struct.Struct("P?P")  # its virtual table, whether it is valid, and its handle
 
 
 @dataclasses.dataclass
@@ -28,7 +28,9 @@ class CallerBuffer:
     size: int
     read_only: bool
     pin: Any
-    """Set if it came from `region.cl_buffer`."""
+    """Set if it is one of our exports."""
+    pin_offset: int
+    """Where it starts in the pin's bytes."""
     owners: object
     """The Python objects that keep its host memory, if it has any."""
 
@@ -64,10 +66,11 @@ def inspect_buffer(buffer: Any, context: cl.Context) -> CallerBuffer:
         )
     else:
         root: Any = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or buffer
-        pin = getattr(buffer, "_allocator_core_pin", None)
         read_only = bool((buffer.flags | root.flags) & _READ_ONLY)
         owners = buffer, getattr(buffer, "hostbuf", None)
-        return CallerBuffer(own_reference(root), buffer.offset, buffer.size, read_only, pin, owners)
+        return CallerBuffer(
+            own_reference(root), buffer.offset, buffer.size, read_only, *pin_of(buffer), owners
+        )
     raise MemoryImportError(f"cannot import this {type(buffer).__name__}: {fault}.")
 
 
@@ -75,30 +78,27 @@ def _lacks_its_host_memory(buffer: cl.MemoryObjectHolder) -> bool:
     return bool(
         buffer.flags & cl.mem_flags.USE_HOST_PTR
         and buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
-        and not hasattr(buffer, "_allocator_core_pin")
+        and pin_of(buffer)[0] is None
     )
 
 
 def _is_released(buffer: Any, context: cl.Context) -> bool:
-    """pyopencl keeps this to itself, and any question to the driver would use a dangling handle."""
-    if not isinstance(buffer, cl.MemoryObject) or not _looks_released(buffer):
+    if not isinstance(buffer, cl.MemoryObject):
         return False
-    # Under another layout, live buffers could look so too.
-    return not _looks_released(cl.Buffer(context, cl.mem_flags.READ_WRITE, 1))
-
-
-def _looks_released(buffer: cl.MemoryObject) -> bool:
-    """Reads through the kernel, so that a wrong guess about the layout can't crash."""
-    try:
-        with open("/proc/self/mem", "rb", buffering=0) as memory:
-
-            def read(layout: struct.Struct, address: int) -> tuple[Any, ...]:
-                return layout.unpack(os.pread(memory.fileno(), layout.size, address))
-
-            (offset,) = read(_INSTANCE, id(buffer) + object.__basicsize__)
-            pointer, is_valid, handle = read(_MEMORY_OBJECT, id(buffer) + offset)
-            if handle != buffer.int_ptr:
-                _, is_valid, handle = read(_MEMORY_OBJECT, pointer)
-    except (OSError, OverflowError, struct.error):
+    if is_marked_released(buffer):
+        return True
+    # One that was released before the first backend opened has no mark. But by `cl_khr_icd` every
+    # live object starts with its driver's dispatch table, through which each call would jump.
+    if "cl_khr_icd" not in context.devices[0].platform.extensions:
         return False
-    return bool(handle == buffer.int_ptr and not is_valid)
+    table = _first_word(buffer.int_ptr)
+    if table == _first_word(context.int_ptr):
+        return False
+    live = cl.Buffer(context, cl.mem_flags.READ_WRITE, 1)
+    return table != _first_word(live.int_ptr)
+
+
+def _first_word(handle: int) -> int | None:
+    if _libc.msync(ctypes.c_void_p(handle - handle % PAGE), 1, _MS_ASYNC):
+        return None  # Its page is gone too.
+    return ctypes.c_void_p.from_address(handle).value

@@ -1,19 +1,20 @@
 """One device's context, its queues and its built programs."""
 
-import atexit
 import contextlib
 import os
 import weakref
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import pyopencl as cl
 
+from allocator_core.backends.opencl import queue_watch
 from allocator_core.backends.opencl.devices import choose_device, require_unforked
 from allocator_core.backends.opencl.programs import Programs
-from allocator_core.backends.opencl.queues import Queues, new_queue, own_reference
+from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.tuning import Tuner
 from allocator_core.errors import AllocatorError, BackendUnavailableError
+from allocator_core.system import lifecycle
 
 _PROPERTIES = cl.command_queue_properties
 _with_own_queue: "weakref.WeakSet[ContextControl]" = weakref.WeakSet()
@@ -83,9 +84,10 @@ class ContextControl:
         if self._runtime is None:
             queue = self._given_queue
             if queue is None:
-                queue = new_queue(cl.Context([self.device]), self.device, self._profiling)
+                properties: Any = _PROPERTIES.PROFILING_ENABLE if self._profiling else 0
+                queue = cl.CommandQueue(cl.Context([self.device]), self.device, properties)
                 _with_own_queue.add(self)
-            queues = Queues(own_reference(queue), self._profiling)
+            queues = Queues(queue_watch.private_reference(queue), self._profiling)
             programs = Programs(queue.context, self.device)
             self._runtime = Runtime(queue, queues, programs, self._tuner)
 
@@ -120,13 +122,16 @@ class ContextControl:
         self.unload()
 
 
-@atexit.register
 def _finish_all() -> None:
     """A kernel that outlives the interpreter would run on memory that is gone."""
     for control in list(_with_own_queue):
         with contextlib.suppress(AllocatorError, cl.Error):
             require_unforked()
-            control.queue.finish()
+            queues = control.runtime.queues
+            queues.wait_for(queues.enqueue_marker([]))
+
+
+lifecycle.at_exit(_finish_all)
 
 
 def is_profiling(queue: cl.CommandQueue) -> bool:

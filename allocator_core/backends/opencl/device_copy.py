@@ -1,13 +1,13 @@
 """Copies between buffers on the device, also where the driver's own copy command would fail."""
 
 import functools
-from typing import Any
+import struct
 
-import numpy as np
 import pyopencl as cl
 
 from allocator_core.backends.opencl import native_import
 from allocator_core.backends.opencl.programs import Programs
+from allocator_core.backends.opencl.pyopencl_internals import kernel_of, set_argument
 
 # Offsets are within a view's alignment. The embedded profile needn't have 64-bit integers.
 _SOURCE = """
@@ -18,6 +18,7 @@ kernel void copy_changes(global uchar *target, uint target_offset, global const 
     if (!baseline || value != baseline[index]) target[target_offset + index] = value;
 }
 """
+_OFFSET = struct.Struct("I")
 
 
 class DeviceCopy:
@@ -44,11 +45,11 @@ class DeviceCopy:
                 queue, target[0], source[0], byte_count=size, wait_for=wait_for, **offsets
             )
             return event
-        arguments: list[Any] = [target[0], np.uint32(target[1]), source[0], np.uint32(source[1])]
+        arguments = target[0], _OFFSET.pack(target[1]), source[0], _OFFSET.pack(source[1])
         for index, argument in enumerate([*arguments, baseline]):
-            self._kernel.set_arg(index, argument)
+            set_argument(self._kernel, index, argument)
         return cl.enqueue_nd_range_kernel(queue, self._kernel, (size,), None, wait_for=wait_for)
 
     @functools.cached_property
     def _kernel(self) -> cl.Kernel:
-        return cl.Kernel(self._programs.build(_SOURCE), "copy_changes")
+        return kernel_of(self._programs.build(_SOURCE), "copy_changes")

@@ -12,7 +12,9 @@ import pyopencl as cl
 
 from allocator_core.backends.opencl.driver import driver_link, load_platforms
 from allocator_core.backends.opencl.programs import build_quietly
+from allocator_core.backends.opencl.pyopencl_internals import kernel_of
 from allocator_core.errors import BackendUnavailableError, KernelError
+from allocator_core.system import lifecycle
 
 _PROBE = """
 kernel void probe(global int *values) {
@@ -29,7 +31,7 @@ _KINDS_BEST_FIRST = {
     "other": cl.device_type.ALL,
 }
 
-_driver_started_in: int | None = None
+_driver_started_in: int | None = None  # a `lifecycle.generation`
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class DeviceRecord:
 
 def require_unforked() -> None:
     """Raise in a child that was forked after the driver started, where a command would hang."""
-    if _driver_started_in is not None and _driver_started_in != os.getpid():
+    if _driver_started_in is not None and _driver_started_in != lifecycle.generation:
         raise BackendUnavailableError(
             "OpenCL can't be used in a process that was forked after the driver started. "
             "Start the process with spawn: multiprocessing.get_context('spawn')."
@@ -92,11 +94,11 @@ def choose_device(device: cl.Device | int | str | None = None) -> cl.Device:
 def _note_driver_start() -> None:
     global _driver_started_in
     if _driver_started_in is None and _pocl_lost_its_threads():
-        _driver_started_in = os.getppid()
+        _driver_started_in = lifecycle.generation - 1
     require_unforked()
     # With no driver there is nothing that a fork could break.
     if load_platforms():
-        _driver_started_in = os.getpid()
+        _driver_started_in = lifecycle.generation
 
 
 def _pocl_lost_its_threads() -> bool:
@@ -172,7 +174,7 @@ def _fault(device: cl.Device) -> str | None:
         buffer = cl.Buffer(
             context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values
         )
-        kernel = cl.Kernel(build_quietly(context, device, _PROBE), "probe")
+        kernel = kernel_of(build_quietly(context, device, _PROBE), "probe")
         kernel.set_arg(0, buffer)
         launch = cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None)
         queue.flush()

@@ -10,7 +10,7 @@ from allocator_core.regions.region cimport RegionSource
 cdef class Kernel:
     cdef readonly object name, _kernel
     cdef RegionSource _backend
-    cdef object _set_argument, _set_bytes, _choose_group
+    cdef object _choose_group
     cdef Queues _queues
     cdef list _parameters
     cdef object __weakref__

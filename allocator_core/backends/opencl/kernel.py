@@ -10,6 +10,7 @@ import pyopencl as cl
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opencl.context import Runtime
 from allocator_core.backends.opencl.parameters import describe
+from allocator_core.backends.opencl.pyopencl_internals import kernel_of, set_argument
 from allocator_core.backends.opencl.typedefs import typedefs
 from allocator_core.backends.parameters import LAUNCH_SIGNATURE
 from allocator_core.errors import KernelError
@@ -41,10 +42,7 @@ class Kernel:
         self.name = name
         self._backend = backend
         self._queues = runtime.queues
-        self._kernel = cl.Kernel(program, name)
-        self._set_argument = self._kernel.set_arg
-        # What pyopencl's own launches use: `set_arg` tries other types first, at 9 µs a number.
-        self._set_bytes = self._kernel._set_arg_buf  # type: ignore[attr-defined]
+        self._kernel = kernel_of(program, name)
         aliases = typedefs(source)
         self._parameters = [
             describe(self._kernel, i, aliases) for i in range(self._kernel.num_args)
@@ -103,11 +101,7 @@ class _Launch:
         wait_for = queues.take_prerequisites() if queues.prerequisites else None
         try:
             for index in range(len(arguments)):
-                argument = arguments[index]
-                if type(argument) is bytes:
-                    kernel._set_bytes(index, argument)
-                else:
-                    kernel._set_argument(index, argument)
+                set_argument(kernel._kernel, index, arguments[index])
             event = _enqueue_kernel(queues.main, kernel._kernel, items, group, None, wait_for)
         except BaseException as error:
             for prerequisite in wait_for or ():

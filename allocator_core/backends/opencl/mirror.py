@@ -4,14 +4,13 @@ import contextlib
 
 import pyopencl as cl
 
-from allocator_core.backends.opencl.queues import MirroredRange, Queues
+from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
 from allocator_core.regions.storage import Memory
 from allocator_core.system import machine
 
 # Pinning is slow and commits every page, so memory that mostly stays on the device is left alone.
 _PIN_AFTER_ONE_BYTE_IN = 64
-_MOST_PLACES = 512
 
 
 def has_own_memory(device: cl.Device) -> bool:
@@ -22,11 +21,16 @@ def has_own_memory(device: cl.Device) -> bool:
 
 
 def reserved_buffer(queues: Queues, size: int) -> cl.Buffer:
-    """Device memory that is really there. A driver may put off allocating until first use."""
+    """Device memory that is really there."""
     buffer = cl.Buffer(queues.context, cl.mem_flags.READ_WRITE, size)
+    reserve(queues, buffer)
+    return buffer
+
+
+def reserve(queues: Queues, buffer: cl.Buffer) -> None:
+    """A driver may put off allocating until first use, and fail only then."""
     no_contents = cl.mem_migration_flags.CONTENT_UNDEFINED
     cl.enqueue_migrate_mem_objects(queues.ready, [buffer], flags=no_contents).wait()
-    return buffer
 
 
 def pin(context: cl.Context, host: memoryview) -> cl.Buffer:
@@ -47,30 +51,20 @@ class MirroredStorage(BufferStorage):
         self.may_pin = not memory.read_only and has_own_memory(queues.device)
         self._pin: cl.Buffer | None = None
         self._bytes_until_pinning = memory.size // _PIN_AFTER_ONE_BYTE_IN
-        self._places: dict[tuple[int, int], MirroredRange] = {}
         self._bytes = memory.host.array(0, memory.size).data
 
     def download(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
-        return self._queues.download(self._place(offset, size), after)
+        return self._queues.download(*self._place(offset, size), after)
 
     def upload(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
-        return self._queues.upload(self._place(offset, size), after)
+        return self._queues.upload(*self._place(offset, size), after)
 
-    def _place(self, offset: int, size: int) -> MirroredRange:
-        """Get a range ready to be moved."""
+    def _place(self, offset: int, size: int) -> tuple[cl.Buffer, int, memoryview]:
+        """Get a range ready to be moved. Return its view, its offset there and the host's copy."""
         if self.may_pin:
             self._pin_when_due(size)
-        place = self._places.get((offset, size))
-        if place is None:
-            if len(self._places) >= _MOST_PLACES:
-                self._places.clear()
-            view, lead = self._view_around(offset, size)
-            place = self._places[offset, size] = view, lead, self._bytes[offset : offset + size]
-        return place
-
-    def _drop_unused_views(self) -> None:
-        self._places.clear()
-        super()._drop_unused_views()
+        view, lead = self._view_around(offset, size)
+        return view, lead, self._bytes[offset : offset + size]
 
     def _pin_when_due(self, size: int) -> None:
         self._bytes_until_pinning -= size
@@ -83,6 +77,5 @@ class MirroredStorage(BufferStorage):
 
     def release(self) -> None:
         self._queues.drop_finished_transfers()
-        self._places.clear()
         self._pin = None
         super().release()

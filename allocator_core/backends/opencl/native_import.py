@@ -9,6 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from allocator_core.backends.opencl.pyopencl_internals import loader
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
 from allocator_core.errors import KernelError, MemoryImportError
@@ -45,7 +46,6 @@ def extensions(device: cl.Device) -> set[str]:
 
 def entry_point(platform: cl.Platform, name: str) -> int | None:
     """A function's address, from the loader that pyopencl itself is linked to."""
-    loader = ctypes.CDLL(cl._cl.__file__)
     if not name.endswith(("ARM", "KHR")):
         return ctypes.cast(getattr(loader, name, 0), c_void_p).value
     look_up = loader.clGetExtensionFunctionAddressForPlatform

@@ -2,23 +2,19 @@
 
 import pyopencl as cl
 
+from allocator_core.backends.opencl.pyopencl_internals import build, source_program
 from allocator_core.errors import KernelError
 
 
 def build_quietly(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
-    """Raises `KernelError` with the compiler's log.
-
-    `Program.build` warns of any log, and no thread can safely filter a warning for a while. It also
-    caches binaries, which wouldn't tell their parameters' types. So this goes one level below it.
-    """
-    options, _ = cl.Program._process_build_options(context, ["-cl-kernel-arg-info"])
-    program = cl._cl._Program(context, source)
+    """Raises `KernelError` with the compiler's log."""
+    program = source_program(context, source)
     try:
-        program._build(options=options, devices=[device])
+        build(program, device, ["-cl-kernel-arg-info"])
     except cl.Error as error:
-        log = program.get_build_info(device, cl.program_build_info.LOG)
+        log = program.get_build_info(device, cl.program_build_info.LOG)  # type: ignore[no-untyped-call]
         raise KernelError(f"the kernel source failed to build: {error}\n{log}".strip()) from None
-    return cl.Program(program)
+    return program
 
 
 class Programs:

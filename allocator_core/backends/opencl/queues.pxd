@@ -1,20 +1,24 @@
 from allocator_core.ordering.timeline cimport Timeline
-from allocator_core.system.clock cimport now
 
 cdef object _get_info, _STATUS
 
 cdef class Queues(Timeline):
     cdef readonly object main, ready, waiting, uploads, context, device, profiler
-    cdef readonly object view_alignment, release_order_matters
-    cdef readonly list foreign
+    cdef readonly object view_alignment, release_order_matters, is_rusticl
+    cdef readonly dict others
+    cdef readonly bint shares_buffers
+    cdef list _dropped
     cdef public bint main_is_private
     cdef object flush, _transfers
     cdef set _failed
-    cdef double _polling_seconds
+    cdef double _polling_seconds, _main_polling_seconds
+    cdef unsigned long _main_thread
+    cdef object __weakref__
 
+    cpdef bint has_other_queues(self) except -1
     cpdef tuple side_queue(self, object after)
-    cpdef download(self, tuple place, object after)
-    cpdef upload(self, tuple place, object after)
+    cpdef download(self, object buffer, object offset, object host, object after)
+    cpdef upload(self, object buffer, object offset, object host, object after)
     cdef int _note_transfer(self, object event, str kind, object host) except -1
     cpdef drop_finished_transfers(self)
     cpdef bint is_done(self, object event) except -1

@@ -2,34 +2,32 @@
 """The OpenCL backend's queues, and how the shared code waits on them."""
 
 import collections
+import math
 import os
-from typing import Any, TypeAlias
+import threading
+from typing import Any
 
 import cython
 import pyopencl as cl
-from cython.cimports.allocator_core.system.threads import sched_yield
+from cython.cimports.allocator_core.backends.opencl.callbacks import poll_event, sleep_until_ended
+from cython.cimports.allocator_core.system.threads import pthread_self
 
-# What `enqueue_copy` calls, after checks that take longer than the driver does.
-from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
-
-from allocator_core.backends.opencl import release_order
+from allocator_core.backends.opencl import queue_watch, release_order
+from allocator_core.backends.opencl.other_queues import OtherQueue
 from allocator_core.backends.opencl.profiling import Profiler
+from allocator_core.backends.opencl.pyopencl_internals import enqueue_read as _enqueue_read_buffer
+from allocator_core.backends.opencl.pyopencl_internals import enqueue_write as _enqueue_write_buffer
 from allocator_core.errors import KernelError
 from allocator_core.ordering.timeline import Timeline
 
-if not cython.compiled:  # the .pxd imports this
-    from allocator_core.system.clock import now
-
 _get_info = cl.Event.get_info
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_ON_DEVICE = 1 << 2  # The host can enqueue nothing on a queue with this property.
 _TRANSFERS_KEPT = 4
 # A CPU driver puts a waiting thread to sleep, and waking it takes longer than a short command.
 _POLLING_SECONDS = 250e-6
 # Up to this size, handing over between queues costs more than overlapping could save.
 _MOST_INLINE_BYTES = 256 << 10
-
-MirroredRange: TypeAlias = tuple[cl.Buffer, int, memoryview]
-"""A buffer, an offset in it, and the host's copy of the bytes there."""
 
 
 class Queues(Timeline):
@@ -49,13 +47,21 @@ class Queues(Timeline):
         self.device = main.device
         self.view_alignment = self.device.mem_base_addr_align // 8
         self.release_order_matters = release_order.matters(self.device)
-        self.foreign: list[cl.CommandQueue] = []
+        self.is_rusticl = self.device.platform.name == "rusticl"
+        self.others: dict[int, OtherQueue] = {}
+        self._dropped: list[object] = []  # not empty when `others` needs a review
+        self.shares_buffers = False
+        """A caller has had a buffer on the backend's memory, so other queues matter."""
         self.main_is_private = False
         """Nobody else has the main queue, so it holds no command that the timeline doesn't know."""
         self.profiler = Profiler() if profiling else None
         self._transfers: collections.deque[cl.Event] = collections.deque()
         polls = self.device.type & cl.device_type.CPU and len(os.sched_getaffinity(0)) > 1
         self._polling_seconds = _POLLING_SECONDS if polls else 0
+        # NVIDIA's own wait spins, and its callbacks come from a thread that is slow to wake.
+        spins = "NVIDIA" in self.device.platform.name
+        self._main_polling_seconds = math.inf if spins else self._polling_seconds
+        self._main_thread = threading.main_thread().ident or 0
         self._failed: set[cl.Event] = set()
         self.ready = new_queue(self.context, self.device, profiling)
         """For commands that wait for nothing, so that a busy queue never delays them."""
@@ -63,13 +69,15 @@ class Queues(Timeline):
         """For transfers that follow an unfinished command."""
         self.uploads = new_queue(self.context, self.device, profiling)
         """Apart from downloads, as a device can move data both ways at once."""
+        queue_watch.listen(self)
 
     def side_queue(self, after: cl.Event | None) -> tuple[cl.CommandQueue, list[cl.Event]]:
         """The queue and the wait list for a transfer that must follow `after`."""
         return (self.ready, []) if after is None else (self.waiting, [after])
 
-    def download(self, place: MirroredRange, after: cl.Event | None) -> cl.Event:
-        buffer, offset, host = place
+    def download(
+        self, buffer: cl.Buffer, offset: int, host: memoryview, after: cl.Event | None
+    ) -> cl.Event:
         nothing_later = not self.events if after is None else after is self.events.get(self.issued)
         if nothing_later and self.main_is_private and len(host) <= _MOST_INLINE_BYTES:
             queue, wait_for = self.main, None
@@ -83,8 +91,9 @@ class Queues(Timeline):
         self._note_transfer(event, "download", host)
         return event
 
-    def upload(self, place: MirroredRange, after: cl.Event | None) -> cl.Event:
-        buffer, offset, host = place
+    def upload(
+        self, buffer: cl.Buffer, offset: int, host: memoryview, after: cl.Event | None
+    ) -> cl.Event:
         # `after` is on the main queue. So is the command that needs the bytes, which flushes it.
         queue = self.main if after is not None or len(host) <= _MOST_INLINE_BYTES else self.uploads
         try:
@@ -124,28 +133,55 @@ class Queues(Timeline):
         for transfer in list(self._transfers):
             self.wait_for(transfer)
 
+    def notice(self, queue: cl.CommandQueue) -> None:
+        """Take in a queue of the context, ahead of any command that it could get."""
+        if queue == self.main or queue.properties & _ON_DEVICE:
+            return
+        with self.lock:
+            other = self.others.get(queue.int_ptr)
+            is_new = other is None or other.is_dropped
+            other = other or OtherQueue(queue)
+            other.add_holder(queue, self._dropped.append)
+            if is_new and (earlier := self.published_event()) is not None:
+                other.hold(earlier)
+            self.others[queue.int_ptr] = other
+            self.has_foreign_queues = self.shares_buffers
+            if self._dropped:
+                self._review()
+
     def add(self, queue: cl.CommandQueue) -> None:
+        """`notice` for a queue that the caller names, who is about to share buffers with it."""
         if not isinstance(queue, cl.CommandQueue):
             raise TypeError(f"queue must be a pyopencl.CommandQueue, not {queue!r}")
+        if queue.context != self.context:
+            raise ValueError("the queue belongs to another context than backend.context")
         with self.lock:
-            if queue == self.main or queue in self.foreign:
-                return
-            if queue.context != self.context:
-                raise ValueError("the queue belongs to another context than backend.context")
-            earlier = self.published_event()
-            if earlier is not None:
-                self._kept(cl.enqueue_barrier(queue, wait_for=[earlier]))
-            self._forget_dropped_queues()
-            self.foreign.append(own_reference(queue))
-            self.has_foreign_queues = True
+            self.share_buffers()
+            self.notice(queue)
+            if (other := self.others.get(queue.int_ptr)) is not None:
+                other.is_named = True
 
-    def _forget_dropped_queues(self) -> None:
-        """Otherwise a program that keeps making queues would pay for each at every free."""
-        self.drop_finished_transfers()  # A kept marker holds its queue.
-        dropped = [queue for queue in self.foreign if queue.reference_count == 1]
-        for queue in dropped:
-            queue.finish()
-        self.foreign = [queue for queue in self.foreign if queue not in dropped]
+    def share_buffers(self) -> None:
+        self.shares_buffers = True
+        self.has_foreign_queues = bool(self.others)
+
+    def has_other_queues(self) -> bool:
+        if self._dropped:
+            self._review()
+        return self.has_foreign_queues
+
+    def _review(self) -> None:
+        """Forget each queue that its callers have dropped, once its work is over."""
+        seen = len(self._dropped)
+        is_settled = True
+        for handle, other in list(self.others.items()):
+            other.check_if_dropped()
+            if other.is_dropped and self.has_ended(other.marker()):
+                self.others.pop(handle, None)
+            elif other.is_dropped:
+                is_settled = False
+        del self._dropped[: seen if is_settled else seen - 1]
+        self.has_foreign_queues = self.shares_buffers and bool(self.others)
 
     def enqueue_marker(self, wait_for: list[cl.Event]) -> cl.Event:
         # On an in-order queue, even a marker with a wait list follows all earlier commands.
@@ -161,11 +197,13 @@ class Queues(Timeline):
         return status == 0
 
     def wait_for(self, event: cl.Event) -> None:
-        if self._polling_seconds:
-            deadline = now() + self._polling_seconds
-            while not self.is_done(event) and now() < deadline:
-                with cython.nogil:
-                    sched_yield()  # The driver's own threads may need this core.
+        if not self.is_done(event):
+            self.flush()
+            handle = cython.cast(cython.size_t, event.int_ptr)
+            if pthread_self() != self._main_thread:  # where no signal handler ever runs
+                poll_event(handle, self._polling_seconds)
+            elif not poll_event(handle, self._main_polling_seconds):
+                sleep_until_ended(handle)
         try:
             event.wait()
         except cl.Error as error:
@@ -180,17 +218,15 @@ class Queues(Timeline):
         return 0
 
     def mark_foreign_queues(self) -> list[cl.Event]:
-        return [self._kept(_flushed(queue, cl.enqueue_marker(queue))) for queue in self.foreign]
+        others = list(self.others.values()) if self.shares_buffers else []
+        markers = [other.marker() for other in others]
+        if any(other.is_dropped for other in others):
+            self._dropped.append(None)
+        return markers
 
     def hold_foreign_queues(self, event: cl.Event) -> None:
-        for queue in self.foreign:
-            self._kept(cl.enqueue_barrier(queue, wait_for=[event]))
-
-    def _kept(self, event: cl.Event) -> cl.Event:
-        """PoCL 3.1 aborts the process if a command fails after its event was released."""
-        self.drop_finished_transfers()
-        self._transfers.append(event)
-        return event
+        for other in list(self.others.values()):
+            other.hold(event)
 
 
 def refusal(transfer: str, error: cl.Error) -> KernelError:
@@ -199,15 +235,14 @@ def refusal(transfer: str, error: cl.Error) -> KernelError:
 
 
 def new_queue(context: cl.Context, device: cl.Device, profiling: bool) -> cl.CommandQueue:
-    if profiling:
-        return cl.CommandQueue(context, device, cl.command_queue_properties.PROFILING_ENABLE)
-    return cl.CommandQueue(context, device)
+    """For the package's own use: a backend doesn't count it among its callers' queues."""
+    properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
+    return queue_watch.private_queue(context, device, properties)
 
 
-def own_reference(handle: Any) -> Any:
-    """The same queue or buffer, unaffected when its other holder releases or closes it."""
-    kind = cl.CommandQueue if isinstance(handle, cl.CommandQueue) else cl.Buffer
-    return kind.from_int_ptr(handle.int_ptr)
+def own_reference(buffer: Any) -> Any:
+    """The same buffer, unaffected when its other holder releases it."""
+    return cl.Buffer.from_int_ptr(buffer.int_ptr)
 
 
 def _status(event: cl.Event) -> int:

@@ -15,6 +15,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from allocator_core.backends.opencl.programs import Programs
+from allocator_core.backends.opencl.pyopencl_internals import kernel_of
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.system import memfd
 from allocator_core.system.backing import Backing
@@ -100,17 +101,16 @@ class SharingProbe:
         return cl.Buffer(self._queues.context, flags, hostbuf=memory)
 
     def _run(self, memory: cl.Buffer, report: cl.Buffer) -> None:
-        kernel = cl.Kernel(self._programs.build(_SOURCE), "probe")
+        kernel = kernel_of(self._programs.build(_SOURCE), "probe")
         kernel.set_arg(0, memory)
         kernel.set_arg(1, report)
         cl.enqueue_nd_range_kernel(self._queues.ready, kernel, (1,), None).wait()
 
     def _is_cpu_with_svm(self) -> bool:
-        try:
-            capabilities = self._queues.device.svm_capabilities
-        except cl.Error:  # OpenCL 1.2 has no such query.
+        device = self._queues.device
+        if not self.is_cpu or device.version.startswith("OpenCL 1."):  # which has no such query
             return False
-        return self.is_cpu and bool(capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM)
+        return bool(device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM)
 
 
 def _scratch(backing: Backing) -> NDArray[np.uint8]:

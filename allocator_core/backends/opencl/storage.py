@@ -1,21 +1,27 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=True
 """Plugin memory as OpenCL buffers.
 
 Commands use sub-buffers only. Using a root buffer would conflict with every sub-buffer of it.
+It is compiled so that Ctrl-C can't come between a call to the driver and its record.
 """
 
 import sys
-from collections.abc import Callable
+import weakref
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from allocator_core.backends.opencl import release_order
+from allocator_core.backends.opencl.callbacks import DestructorWatch
+from allocator_core.backends.opencl.pyopencl_internals import enqueue_map as _enqueue_map
 from allocator_core.backends.opencl.queues import Queues, refusal
 from allocator_core.regions.storage import Memory, Storage
 from allocator_core.system.cpython import never_drop
 
-_enqueue_map: Callable[..., tuple[Any, cl.Event]] = cl.enqueue_map_buffer  # type: ignore[assignment]
-_VIEWS_KEPT = 512
+# PoCL 7 takes time in proportion to a root's sub-buffers to make or drop one.
+_VIEWS_KEPT = 1024
+_BYTE = np.dtype(np.uint8)
 _IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 _MAP_FLAGS = {
     "r": cl.map_flags.READ,
@@ -43,22 +49,40 @@ class BufferStorage(Storage):
         self._queues = queues
         self._root = root
         self._origin = origin
+        self._watch: DestructorWatch | None = None
 
-    def make_view(self, offset: int, size: int) -> cl.Buffer:
-        return self._root.get_sub_region(self._origin + offset, size)
+    def make_view(self, offset: int, size: int, flags: int = 0) -> cl.Buffer:
+        view: Any = self._root.get_sub_region(self._origin + offset, size, flags)
+        view.place = weakref.ref(self), offset
+        return view  # type: ignore[no-any-return]
 
     def view(self, offset: int, size: int) -> cl.Buffer:
         view: cl.Buffer | None = self._views.get((offset, size))
         if view is None:
-            # An unfinished command holds its views, and would release them oldest first.
-            if len(self._views) >= _VIEWS_KEPT and self._queues.is_idle():
-                self._drop_unused_views()
+            self._make_room()
             view = self._views[offset, size] = self.make_view(offset, size)
         return view
 
-    def _drop_unused_views(self) -> None:
-        while self._views and release_order.is_unheld(self._views, next(reversed(self._views))):
-            self._views.popitem()
+    def part(self, offset: int, size: int, flags: int) -> cl.Buffer:
+        """`view` for a slice that a caller takes of an export, with the caller's flags."""
+        key: Any = offset, size, flags
+        with self._queues.lock:
+            if key not in self._views:
+                self._make_room()
+                self._views[key] = self.make_view(*key)
+            return self._views[key]  # type: ignore[no-any-return]
+
+    def _make_room(self) -> None:
+        views = self._views
+        if len(views) < _VIEWS_KEPT:
+            return
+        if not self._queues.release_order_matters:
+            while views:
+                views.popitem()
+        # An unfinished command holds its views, and would release them oldest first.
+        elif self._queues.is_idle():
+            while views and release_order.is_unheld(views, next(reversed(views))):
+                views.popitem()
 
     def _view_around(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
         """A view that holds any range, and where in it the range starts."""
@@ -66,10 +90,17 @@ class BufferStorage(Storage):
         return self.view(offset - lead, size + lead), lead
 
     def release(self) -> None:
+        # Only a caller's commands can be out of our sight, and a copy is the driver's own memory.
+        # On rusticl a kernel keeps its last arguments, so that the callback might never come.
+        if self.zero_copy and self._queues.shares_buffers and not self._queues.is_rusticl:
+            self._watch = DestructorWatch(self._root)
         buffers = [self._root, *self._views.values()]
         self._views.clear()
         del self._root
         release_order.release(buffers, self._queues.release_order_matters)
+
+    def is_released(self) -> bool:
+        return self._watch is None or self._watch.has_fired()
 
     def __del__(self) -> None:
         # At exit, or after a Ctrl-C in `release`: the dictionary would drop its views oldest first.
@@ -87,26 +118,24 @@ class MappedStorage(BufferStorage):
         super().__init__(memory, queues, root)
         self._maps: dict[tuple[int, int], list[tuple[Any, cl.Event]]] = {}
         self._last_unmap: list[cl.Event] = []
+        self._not_yet_unmapped: list[tuple[Any, cl.Event]] = []
 
     def map(self, offset: int, size: int, mode: str, after: cl.Event | None) -> cl.Event:
+        if self._not_yet_unmapped:
+            self._unmap_late()
         view, lead = self._view_around(offset, size)
         queue, wait_for = self._queues.side_queue(after)
+        earlier = wait_for + self._last_unmap if wait_for else None
         # The specification has the returned pointer lie in the host memory that we already know.
+        # A shape that is no integer would make pyopencl throw: see `pyopencl_internals`.
         try:
             array, event = _enqueue_map(
-                queue,
-                view,
-                _MAP_FLAGS[mode],
-                lead,
-                (size,),
-                "u1",
-                wait_for=wait_for + self._last_unmap if wait_for else None,
-                is_blocking=False,
+                queue, view, _MAP_FLAGS[mode], lead, size, _BYTE, "C", None, earlier, False
             )
         except cl.Error as error:
             raise refusal("map", error) from None
-        queue.flush()
         self._maps.setdefault((offset, size), []).append((array.base, event))
+        queue.flush()
         return event
 
     def unmap(self, offset: int, size: int, mode: str) -> cl.Event:
@@ -115,14 +144,29 @@ class MappedStorage(BufferStorage):
         if not maps:
             del self._maps[offset, size]
         unfinished = None if self._queues.has_ended(mapped) else mapped
-        queue, wait_for = self._queues.side_queue(unfinished)
+        if unfinished is not None and self._queues.is_rusticl:
+            # It knows a mapped pointer only once the map has run, and refuses an unmap till then.
+            self._not_yet_unmapped.append((driver_map, mapped))
+            return mapped
+        return self._unmap(driver_map, unfinished)
+
+    def _unmap(self, driver_map: Any, after: cl.Event | None) -> cl.Event:
+        queue, wait_for = self._queues.side_queue(after)
         event: cl.Event = driver_map.release(queue, wait_for)
         queue.flush()
-        if unfinished is None:
+        if after is None:
             self._last_unmap = [event]
         return event
 
+    def _unmap_late(self) -> None:
+        """The host never touched these maps, and the device works on the same bytes."""
+        while self._not_yet_unmapped and self._queues.has_ended(self._not_yet_unmapped[0][1]):
+            self._unmap(self._not_yet_unmapped.pop(0)[0], None)
+
     def release(self) -> None:
+        for _, mapped in self._not_yet_unmapped:
+            self._queues.wait_quietly(mapped)
+        self._unmap_late()
         for event in self._last_unmap:
             self._queues.wait_quietly(event)
-        super().release()
+        BufferStorage.release(self)

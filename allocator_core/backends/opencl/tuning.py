@@ -14,6 +14,7 @@ from allocator_core.backends.opencl import local_sizes, tuning_file
 from allocator_core.backends.opencl.device_copy import DeviceCopy
 from allocator_core.backends.opencl.local_sizes import Size
 from allocator_core.backends.opencl.programs import Programs
+from allocator_core.backends.opencl.pyopencl_internals import kernel_of, set_argument
 from allocator_core.backends.opencl.queues import Queues, new_queue
 from allocator_core.backends.opencl.tuning_file import LEVELS, Choice, Launch
 from allocator_core.errors import AllocatorError
@@ -50,7 +51,7 @@ class Tuner:
             return None
         digest = hashlib.sha256(source.encode()).hexdigest()[:16]
         launch = Launch(*self._stamp, name, digest, ())
-        return functools.partial(self._choose, queues, cl.Kernel(program, name), launch, {})
+        return functools.partial(self._choose, queues, kernel_of(program, name), launch, {})
 
     def _choose(
         self,
@@ -106,7 +107,7 @@ def _time_trials(
             if argument not in scratch:
                 scratch[argument] = cl.Buffer(context, cl.mem_flags.READ_WRITE, argument.size)
             argument = scratch[argument]
-        kernel.set_arg(index, argument)
+        set_argument(kernel, index, argument)
 
     def run(group: Size | None) -> float:
         # On its own output a kernel might run for another time, or index out of bounds.

@@ -81,8 +81,9 @@ def test_a_source_in_the_wrong_encoding_builds_or_says_why():
 
 def test_exit_waits_for_a_loaded_controls_queue():
     output = run_python("""
-        import atexit, pyopencl as cl
-        atexit.register(lambda: print(marker.command_execution_status))
+        import pyopencl as cl
+        from allocator_core.system.lifecycle import at_exit
+        at_exit(lambda: print(marker.command_execution_status))
         control = ac.ContextControl()
         gate = cl.UserEvent(control.context)
         marker = cl.enqueue_marker(control.queue, wait_for=[gate])

@@ -210,6 +210,7 @@ def test_the_streaming_example_gives_every_frame_in_order(gpu):
 
 
 def test_overlapping_views_are_bounded_and_go_newest_first(open_backend, monkeypatch):
+    monkeypatch.setattr(release_order, "matters", lambda _: True)
     alive, out_of_turn, real = [], [], BufferStorage.make_view
 
     class Tag:

@@ -1,0 +1,72 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=True
+"""The buffers that callers get. They, their slices and their maps keep the memory."""
+
+from typing import Any
+
+import pyopencl as cl
+
+from allocator_core.backends.opencl.pyopencl_internals import (
+    drop_attributes_last,
+    enqueue_map,
+    observe,
+)
+
+_from_int_ptr: Any = cl.Buffer.from_int_ptr
+_plain_sub_region: Any = cl.Buffer.get_sub_region
+_plain_slice: Any = cl.Buffer.__getitem__
+
+
+def export(view: Any, pin: object, origin: int = 0) -> cl.Buffer:
+    """A buffer of the caller's own on a storage's view, which starts at `origin` in `pin`."""
+    buffer = _from_int_ptr(view.int_ptr)
+    buffer._allocator_core_export = pin, origin, view.place
+    return buffer  # type: ignore[no-any-return]
+
+
+def pin_of(buffer: object) -> tuple[Any, int]:
+    """The pin and the origin of an export, or else None and 0."""
+    return getattr(buffer, "_allocator_core_export", (None, 0))[:2]
+
+
+def _get_sub_region(self: Any, origin: int, size: int, flags: int = 0) -> cl.Buffer:
+    """An export is a sub-buffer, which can't be divided, so its parts are its siblings."""
+    exported = getattr(self, "_allocator_core_export", None)
+    if exported is None:
+        return _plain_sub_region(self, origin, size, flags)  # type: ignore[no-any-return]
+    pin, start, (storage, offset) = exported
+    if origin < 0 or size <= 0 or origin + size > self.size:
+        # The driver words the error, as it would for any buffer.
+        stand_in = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, self.size)
+        _plain_sub_region(stand_in, origin, size, flags)
+    return export(storage().part(offset + origin, size, flags), pin, start + origin)
+
+
+def _slice(self: Any, part: slice) -> cl.Buffer:
+    if hasattr(self, "_allocator_core_export") and isinstance(part, slice):
+        start, stop, step = part.indices(self.size)
+        if step == 1 and start < stop:
+            return _get_sub_region(self, start, stop - start)
+    return _plain_slice(self, part)  # type: ignore[no-any-return]
+
+
+def _keep_under_map(result: Any, queue: Any, buf: Any, *rest: object, **named: object) -> None:
+    """pyopencl's map holds the driver's buffer, but not the Python one."""
+    exported = getattr(buf, "_allocator_core_export", None)
+    if exported is not None:
+        result[0].base._allocator_core_export = exported
+
+
+def _mark_released(result: None, buffer: Any) -> None:
+    buffer._allocator_core_released = True
+
+
+def is_marked_released(buffer: object) -> bool:
+    """pyopencl keeps this to itself, and any question to the driver would use a dangling handle."""
+    return hasattr(buffer, "_allocator_core_released")
+
+
+drop_attributes_last()
+observe(enqueue_map, _keep_under_map)
+observe(vars(cl.MemoryObject)["release"], _mark_released)
+cl.Buffer.get_sub_region = _get_sub_region  # type: ignore[method-assign]
+cl.Buffer.__getitem__ = _slice  # type: ignore[method-assign]

@@ -1,0 +1,124 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""What this package takes from pyopencl beyond its documented interface.
+
+pyopencl tells nobody of a new queue, a map or a release. Replacing its functions wouldn't either:
+it calls constructors through a cached pointer, and a program may have imported a name already. So
+`observe` changes the function object's own call slot, which PEP 590 defines.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import cython
+import pyopencl as cl
+from cython.cimports.cpython.ref import Py_XDECREF, Py_XINCREF
+from pyopencl import _cl
+
+from allocator_core.system import lifecycle
+
+if not cython.compiled:  # the .pxd has these
+    Destructor = PyObject = TypeSlots = Vectorcall = Any
+    type_of: Any = None
+    PyMethod_New: Any = None
+    PyObject_Vectorcall: Any = None
+
+# What `enqueue_copy` calls. Its checks add 3 µs to a frame, and Ctrl-C in them would lose an event.
+enqueue_read: Callable[..., cl.Event] = _cl._enqueue_read_buffer
+enqueue_write: Callable[..., cl.Event] = _cl._enqueue_write_buffer
+enqueue_map: Callable[..., tuple[Any, cl.Event]] = _cl.enqueue_map_buffer  # type: ignore[assignment]
+
+loader = ctypes.CDLL(_cl.__file__)
+"""Has the OpenCL functions of the loader that pyopencl itself is linked to."""
+
+_set_kernel_argument = ctypes.CFUNCTYPE(
+    ctypes.c_int32, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_size_t, ctypes.c_void_p
+)(("clSetKernelArg", loader))
+_observed: dict[object, tuple[int, Callable[..., object]]] = {}
+
+
+def source_program(context: cl.Context, source: str) -> cl.Program:
+    """Not from pyopencl's cache of binaries, which wouldn't tell their parameters' types."""
+    return cl.Program(_cl._Program(context, source))
+
+
+def build(program: cl.Program, device: cl.Device, options: list[str]) -> None:
+    """`Program.build` warns of any log, and no thread can safely filter a warning for a while."""
+    all_options, _ = cl.Program._process_build_options(program.context, options)
+    program._get_prg()._build(options=all_options, devices=[device])
+
+
+# pyopencl tries an argument's types in turn, with a C++ exception for each miss. That takes 9 µs,
+# and crashes in a process where GStreamer has brought its own unwinder. These two never miss.
+
+
+def kernel_of(program: cl.Program, name: str) -> cl.Kernel:
+    """`cl.Kernel(program, name)`."""
+    return cl.Kernel(program._get_prg(), name)
+
+
+def set_argument(kernel: Any, index: int, value: object) -> None:
+    """`kernel.set_arg` for a buffer, None, packed bytes or local memory."""
+    if type(value) is bytes:
+        kernel._set_arg_buf(index, value)
+    elif type(value) is not cl.LocalMemory or _set_kernel_argument(
+        kernel.int_ptr, index, value.size, None
+    ):
+        kernel.set_arg(index, value)  # Where the driver has just refused, this raises its error.
+
+
+def observe(function: object, observer: Callable[..., object]) -> None:
+    """After each call of one of pyopencl's functions, call `observer(result, *its arguments)`."""
+    slot = _call_slot(function)
+    _observed[function] = slot[0], observer
+    slot[0] = cython.cast(cython.size_t, _call_and_tell)
+
+
+def call_unobserved(function: object, argument: object) -> Any:
+    original = cython.cast(Vectorcall, cython.cast(cython.size_t, _observed[function][0]))
+    first = cython.cast(cython.pointer(PyObject), argument)
+    return original(function, cython.address(first), 1, cython.NULL)
+
+
+def _call_slot(function: object) -> Any:
+    start = cython.cast(cython.p_char, cython.cast(cython.p_void, function))
+    return cython.cast(cython.p_size_t, start + type_of(start).tp_vectorcall_offset)
+
+
+def _call_and_tell(function: object, arguments: Any, count: int, names: Any) -> object:
+    address, observer = _observed[function]
+    original = cython.cast(Vectorcall, cython.cast(cython.size_t, address))
+    result = original(function, arguments, count, names)
+    count &= 0x7FFFFFFF  # Python keeps a flag in the top bits, and nanobind another.
+    PyObject_Vectorcall(PyMethod_New(observer, result), arguments, count, names)
+    return result
+
+
+def _stop_observing() -> None:
+    """An exiting interpreter wipes the observers' modules while finalisers still call pyopencl."""
+    for function, (address, _) in _observed.items():
+        _call_slot(function)[0] = address
+
+
+def drop_attributes_last() -> None:
+    """Have a buffer's and a map's attributes outlast the driver's object, not go just before it.
+
+    An attribute can then keep the memory, and finds the driver done with it when it lets go.
+    """
+    for kind in (cl.Buffer, cl.MemoryMap):
+        slots = cython.cast(cython.pointer(TypeSlots), kind)
+        slots.tp_dealloc = cython.cast(cython.p_void, _destroy_before_attributes)
+
+
+def _destroy_before_attributes(instance: Any) -> None:
+    place = cython.cast(cython.p_char, instance) + type_of(instance).tp_dictoffset
+    attributes = cython.cast(cython.pointer(cython.pointer(PyObject)), place)[0]
+    Py_XINCREF(attributes)
+    _destroy(instance)
+    Py_XDECREF(attributes)
+
+
+# All of pyopencl's classes have this one destructor.
+_event = cl.Event
+_destroy = cython.cast(Destructor, cython.cast(cython.pointer(TypeSlots), _event).tp_dealloc)
+lifecycle.at_exit(_stop_observing)

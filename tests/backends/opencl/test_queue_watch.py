@@ -1,0 +1,166 @@
+"""Every queue that pyopencl makes in a backend's context is safe, with no `add_queue`."""
+
+import gc
+import threading
+import time
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import allocator_core as ac
+from allocator_core.backends.opencl.queue_watch import private_queue
+from support import eventually, held, read, run_python, write
+
+SIZE = 4096
+
+
+class NamedQueue(cl.CommandQueue):
+    def __init__(self, name, context):
+        self.name = name
+        super().__init__(context)
+
+
+def on_another_thread(backend):
+    made = []
+    thread = threading.Thread(target=lambda: made.append(cl.CommandQueue(backend.context)))
+    thread.start()
+    thread.join()
+    return made.pop()
+
+
+def of_another_library(backend):
+    theirs = private_queue(backend.context, backend.device, 0)
+    return cl.CommandQueue.from_int_ptr(theirs.int_ptr)
+
+
+def back_from_an_event(backend):
+    event = cl.enqueue_marker(cl.CommandQueue(backend.context))
+    backend.finish()
+    backend.allocate(1).cl_buffer(backend.queue)
+    return event.command_queue
+
+
+MAKERS = {
+    "plain": lambda backend: cl.CommandQueue(backend.context),
+    "by keyword": lambda backend: cl.CommandQueue(device=backend.device, context=backend.context),
+    "subclass": lambda backend: NamedQueue("second", backend.context),
+    "bare subclass": lambda backend: type("Bare", (cl.CommandQueue,), {})(backend.context),
+    "thread": on_another_thread,
+    "from_int_ptr": of_another_library,
+    "from an event": back_from_an_event,
+}
+
+
+def fill(queue, buffer, value, wait_for=None):
+    event = cl.enqueue_fill_buffer(queue, buffer, np.uint32(value), 0, SIZE, wait_for=wait_for)
+    queue.flush()
+    return event
+
+
+def heir_is_safe(backend, make_queue):
+    """A late write on a queue that is dropped at once mustn't reach the memory's next owner."""
+    gate = cl.UserEvent(backend.context)
+    buffer = backend.allocate(SIZE).cl_buffer(backend.queue)
+    late = fill(make_queue(), buffer, 1, [gate])
+    del buffer
+    heir = backend.allocate(SIZE)
+    write(heir, 2)
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    late.wait()
+    return set(read(heir)) == {2}
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+def test_a_queue_that_is_made_used_and_dropped_is_safe(open_backend, maker):
+    backend = open_backend("opencl")
+    assert heir_is_safe(backend, lambda: MAKERS[maker](backend))
+
+
+@pytest.mark.unified_memory
+def test_the_check_fails_for_a_queue_that_the_backend_cannot_see(open_backend):
+    backend = open_backend("opencl")
+    hidden = private_queue(backend.context, backend.device, 0)
+    assert not heir_is_safe(backend, lambda: hidden)
+
+
+def test_one_queue_may_take_anothers_place(open_backend):
+    backend = open_backend("opencl")
+    queues = [cl.CommandQueue(backend.context)]
+
+    def replace():
+        queues.clear()
+        queues.append(cl.CommandQueue(backend.context))
+        return queues[0]
+
+    assert all(heir_is_safe(backend, replace) for _ in range(3))
+
+
+def test_a_queue_made_after_the_buffer_follows_the_earlier_owner(opencl):
+    with held(opencl.queue):
+        fill(opencl.queue, opencl.allocate(SIZE).cl_buffer(opencl.queue), 1)
+        heir = opencl.allocate(SIZE)
+        buffer = heir.cl_buffer(opencl.queue)
+        fill(cl.CommandQueue(opencl.context), buffer, 2)
+        time.sleep(0.03)
+    assert set(read(heir)) == {2}
+
+
+def test_each_backend_of_a_context_knows_its_queues_and_no_others(open_backend):
+    first, elsewhere = open_backend("opencl"), open_backend("opencl")
+    queue = cl.CommandQueue(first.context)
+    second = open_backend("opencl", queue=queue)
+    assert heir_is_safe(first, lambda: queue)
+    assert heir_is_safe(second, lambda: first.queue)
+    assert [len(each._queues.others) for each in (first, second, elsewhere)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("freeze", ["", "gc.freeze()"])
+def test_queues_that_are_older_than_the_backend_are_found(freeze):
+    assert run_python(f"""
+        import pyopencl as cl, warnings
+        from allocator_core.backends.opencl.devices import choose_device
+        warnings.simplefilter("error")
+        context = cl.Context([choose_device()])
+        nested = {{"queues": [cl.CommandQueue(context)]}}
+        with cl.CommandQueue(context) as ended:
+            pass
+
+        def main():
+            local = cl.CommandQueue(context)
+            {freeze}
+            frozen = gc.get_freeze_count()
+            backend = ac.open_backend("opencl", queue=cl.CommandQueue(context))
+            assert {{local.int_ptr, nested["queues"][0].int_ptr}} <= set(backend._queues.others)
+            assert gc.get_freeze_count() <= frozen
+            print("found")
+        main()
+    """)
+
+
+def test_a_queue_in_each_round_takes_no_pass_over_the_heap_and_is_forgotten(
+    open_backend, monkeypatch
+):
+    backend = open_backend("opencl")
+    monkeypatch.setattr(gc, "get_objects", None)
+    for _ in range(100):
+        buffer = backend.allocate(SIZE).cl_buffer(backend.queue)
+        fill(cl.CommandQueue(backend.context), buffer, 1).wait()
+    eventually(lambda: not backend._queues.has_other_queues())
+
+
+def test_a_named_queue_stays_known_while_another_library_holds_it(open_backend):
+    backend = open_backend("opencl")
+    theirs = private_queue(backend.context, backend.device, 0)
+    backend.add_queue(cl.CommandQueue.from_int_ptr(theirs.int_ptr))
+    assert all(heir_is_safe(backend, lambda: theirs) for _ in range(2))
+
+
+def test_other_queues_delay_nothing_until_a_buffer_is_shared():
+    backend = ac.open_backend("opencl")
+    with held(cl.CommandQueue(backend.context)):
+        region = backend.allocate(SIZE)
+        write(region, 3)
+        backend.finish()
+        assert set(read(region)) == {3}
+        backend.close()
