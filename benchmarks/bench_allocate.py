@@ -1,23 +1,18 @@
-"""Cache hits, first allocations, and start-up."""
+"""Cache hits and first allocations."""
 
 import collections
 import random
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 
-import allocator_core as ac
-from harness import ROUNDS, Row, compare, from_samples, pyopencl_pool
+import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator
 
-PEER = "pyopencl's pool"
-SETUPS = [
-    ("host", "aligned_malloc"),
-    ("host", "memfd"),
-    ("opencl", "aligned_malloc"),
-    ("opencl", "memfd"),
-    ("opencl", "cl_mem"),
-]
+import allocator_core as ac
+from harness import Row, compare, compare_measured, device_conditions, pyopencl_pool
+
+BUFFER, POOL = "a new buffer", "pyopencl's pool"
+Allocate = Callable[[int], object]
 
 
 def log_uniform(count: int, low: int, high: int, seed: int = 0) -> list[int]:
@@ -25,83 +20,90 @@ def log_uniform(count: int, low: int, high: int, seed: int = 0) -> list[int]:
     return [int(low * (high / low) ** rng.random()) for _ in range(count)]
 
 
-def one_at_a_time(pool: object, sizes: list[int]) -> Callable[[], None]:
+def one_at_a_time(allocate: Allocate, sizes: list[int]) -> Callable[[], None]:
     def work() -> None:
         for size in sizes:
-            pool.allocate(size)
+            allocate(size)
 
     return work
 
 
-def eight_live(pool: object, sizes: list[int]) -> Callable[[], None]:
+def eight_live(allocate: Allocate, sizes: list[int]) -> Callable[[], None]:
     window = collections.deque(maxlen=8)
 
     def work() -> None:
         for size in sizes:
-            window.append(pool.allocate(size))
+            window.append(allocate(size))
 
     return work
 
 
-def in_batches(pool: object, sizes: list[int]) -> Callable[[], None]:
+def in_batches(allocate: Allocate, sizes: list[int]) -> Callable[[], None]:
     """Sets of 20 that take turns. Ours share their memory, so every request splits and merges."""
     batches = [sizes[start : start + 20] for start in range(0, len(sizes), 20)]
 
     def work() -> None:
         for batch in batches:
-            [pool.allocate(size) for size in batch]
+            [allocate(size) for size in batch]
 
     return work
 
 
-def first_allocations(queue: object, allocator: str) -> Row:
+def first_allocations(queue: cl.CommandQueue, allocator: str) -> Row:
     sizes = log_uniform(500, 4 << 10, 4 << 20)
 
-    def seconds(pool: object) -> float:
+    def seconds(allocate: Allocate) -> float:
         start = time.perf_counter()
-        live = [pool.allocate(size) for size in sizes]
+        live = [allocate(size) for size in sizes]
         queue.finish()
         elapsed = time.perf_counter() - start
         del live
         return elapsed
 
-    ours, theirs = [], []
-    for _ in range(ROUNDS):
+    def ours() -> float:
         with ac.open_backend("opencl", allocator, queue=queue) as backend:
-            ours.append(seconds(backend))
-        theirs.append(seconds(pyopencl_pool(queue)))
-    return from_samples(
-        f"500 first allocations, 4 KiB to 4 MiB, {allocator}", PEER, ours, theirs, 2
+            return seconds(backend.allocate)
+
+    return compare_measured(
+        f"500 first allocations, 4 KiB to 4 MiB, `{allocator}`",
+        ours,
+        BUFFER,
+        lambda: seconds(ImmediateAllocator(queue)),
+        tuned={POOL: lambda: seconds(pyopencl_pool(queue).allocate)},
     )
 
 
-def start_up(statement: str) -> Row:
-    def seconds(code: str) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code], check=True)
-        return time.perf_counter() - start
+def hit_rows(backend: ac.Backend, peers_queue: cl.CommandQueue) -> Iterator[Row]:
+    sizes, queue = log_uniform(40, 256, 8 << 20) * 25, backend.queue
+    for work, pattern, allocate in [
+        ("cache hit, a region", one_at_a_time, backend.allocate),
+        ("cache hit, a region, eight live", eight_live, backend.allocate),
+        ("cache hit, from `pyopencl_allocator`", one_at_a_time, ac.pyopencl_allocator(backend)),
+        (
+            "cache hit, a region and its `cl_buffer`",
+            one_at_a_time,
+            lambda size: backend.allocate(size).cl_buffer(queue),
+        ),
+        ("regions in batches of other sizes", in_batches, backend.allocate),
+    ]:
+        yield compare(
+            f"{work}, `{backend.allocator_name}`",
+            pattern(allocate, sizes),
+            BUFFER,
+            pattern(ImmediateAllocator(peers_queue), sizes),
+            tuned={POOL: pattern(pyopencl_pool(peers_queue).allocate, sizes)},
+            operations=len(sizes),
+        )
 
-    pairs = [(seconds(statement), seconds("import numpy") + 0.03) for _ in range(ROUNDS)]
-    return from_samples(f"`{statement}`", "`import numpy` + 30 ms", *zip(*pairs, strict=True), 1)
 
-
-def run() -> Iterator[Row]:
-    sizes = log_uniform(40, 256, 8 << 20) * 25
-    queue = ac.open_backend("opencl").queue
-    for pattern in (one_at_a_time, eight_live):
-        for name, allocator in SETUPS:
-            with ac.open_backend(name, allocator) as backend:
-                yield compare(
-                    f"allocate and drop, {pattern.__name__.replace('_', ' ')}, {name}, {allocator}",
-                    pattern(backend, sizes),
-                    PEER,
-                    pattern(pyopencl_pool(queue), sizes),
-                    target=2,
-                    operations=len(sizes),
-                )
-    with ac.open_backend("opencl") as backend:
-        ours, theirs = in_batches(backend, sizes), in_batches(pyopencl_pool(queue), sizes)
-        yield compare("allocate and drop, no hits", ours, PEER, theirs, operations=len(sizes))
+def run() -> Iterator[Row | str]:
     for allocator in ("aligned_malloc", "cl_mem"):
+        with ac.open_backend("opencl", allocator) as backend:
+            yield device_conditions(backend.device)
+            queue = cl.CommandQueue(cl.Context([backend.device]))
+            yield from hit_rows(backend, queue)
         yield first_allocations(queue, allocator)
-    yield start_up("import allocator_core")
+    yield (
+        "Each block is allocated and dropped untouched, among 40 sizes from 256 B to 8 MiB. "
+        "A new buffer is from `ImmediateAllocator`: a plain one gets no memory until it is used."
+    )

@@ -1,4 +1,4 @@
-"""Each command's start-up, on a trivial job. That job counts too, so these have no target."""
+"""Each command's start-up, on a trivial job. The job counts too."""
 
 import subprocess
 import sys
@@ -25,6 +25,11 @@ def run() -> Iterator[Row]:
         with ac.open_backend("host") as backend, ac.Tracer(backend) as tracer:
             backend.allocate(64)
         tracer.snapshot().save(Path(folder, "one.trace"))
+        imports = [
+            [seconds(sys.executable, "-c", f"import {name}") for _ in range(5)]
+            for name in ("allocator_core", "numpy")
+        ]
+        yield from_samples("`import allocator_core`", "`import numpy`", *imports)
         driver = "import allocator_core as ac; ac.open_backend('opencl')"
         for arguments, label, peer in [
             ("--help", "`import numpy`", "import numpy"),

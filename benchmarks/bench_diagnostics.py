@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import allocator_core as ac
-from harness import ROUNDS, Row, from_samples, pyopencl_pool
+from harness import ROUNDS, Row, from_samples
 
 SIZE = 4096
 
@@ -39,9 +39,7 @@ def run() -> Iterator[Row]:
     with ac.open_backend("opencl") as backend, ac.open_backend("opencl", debug=True) as checked:
         off = backend.allocate, plain
         on = backend.allocate, lambda: ac.Tracer(backend)
-        peer = pyopencl_pool(backend.queue).allocate, plain
-        yield row("a hit, tracing off", off, "pyopencl's pool", peer)
         yield row("a hit, tracing on", on, "tracing off", off)
         yield row("a hit, tracing on", on, "np.empty in tracemalloc", (np.empty, under_tracemalloc))
         yield row("a hit in tracemalloc", (backend.allocate, under_tracemalloc), "outside it", off)
-        yield row("allocate and free, debug=True", (checked.allocate, plain), "a hit", off, 2000)
+        yield row("allocate and free, debug=True", (checked.allocate, plain), "a hit", off, 500)

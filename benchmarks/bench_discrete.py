@@ -1,9 +1,4 @@
-"""Transfers to and from a discrete GPU, against `to_device` and `get` with pyopencl's pool.
-
-Each side starts with its input already in host memory of its own kind, as after a capture or a
-decode, and ends with the result readable on the host. The rows marked "copied in" start from an
-ordinary array instead. With no discrete GPU there are no rows.
-"""
+"""Transfers to and from a discrete GPU. Without one there are no rows."""
 
 import collections
 import itertools
@@ -14,7 +9,7 @@ import pyopencl as cl
 import pyopencl.array
 
 import allocator_core as ac
-from harness import Row, compare, pyopencl_pool
+from harness import Row, compare, device_conditions, pyopencl_pool
 
 SOURCE = """
 kernel void invert(global const uint *source, global uint *result) {
@@ -23,29 +18,58 @@ kernel void invert(global const uint *source, global uint *result) {
 }
 """
 FRAME = 1080 * 1920 * 3
-TRIPS = [
-    ("64 KiB", 64 << 10, 2),
-    ("1 MiB", 1 << 20, None),
-    ("1080p RGB", FRAME, 3.5),
-    ("25 MiB", 25 << 20, 3.5),
-    ("256 MiB", 256 << 20, 10),
-]
+SIZES = {"64 KiB": 64 << 10, "1080p RGB": FRAME, "25 MiB": 25 << 20, "256 MiB": 256 << 20}
 IN_FLIGHT = 3
 STREAM_FRAMES = 60
-IDIOM = "to_device, get, pool"
+IDIOM = "`to_device` and `get`"
+PINNED = "pinned buffers"
 
 
 class Idiom:
     def __init__(self, device: cl.Device) -> None:
         self.queue = cl.CommandQueue(cl.Context([device]))
         self.pool = pyopencl_pool(self.queue)
-        self.invert = cl.Kernel(cl.Program(self.queue.context, SOURCE).build(), "invert")
+        self.program = cl.Program(self.queue.context, SOURCE).build()
+        self.invert = cl.Kernel(self.program, "invert")
 
     def round_trip(self, words: np.ndarray) -> np.ndarray:
         source = cl.array.to_device(self.queue, words, allocator=self.pool)
         result = cl.array.empty_like(source)
         self.invert(self.queue, words.shape, None, source.data, result.data)
         return result.get()
+
+
+class Pinned:
+    """By hand: two pinned arrays, two device buffers, and a queue of their own."""
+
+    def __init__(self, idiom: Idiom, words: np.ndarray) -> None:
+        context, flags = idiom.queue.context, cl.mem_flags.READ_WRITE
+        self.queue = cl.CommandQueue(context)
+        self.source, self.result = (self._pinned_like(words) for _ in range(2))
+        self.source[:] = words
+        self.buffers = [cl.Buffer(context, flags, words.nbytes) for _ in range(2)]
+        self.invert = cl.Kernel(idiom.program, "invert")
+        self.invert.set_args(*self.buffers)
+
+    def _pinned_like(self, words: np.ndarray) -> np.ndarray:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        buffer = cl.Buffer(self.queue.context, flags, words.nbytes)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self.queue, buffer, access, 0, words.size, words.dtype)[0]
+
+    def start(self, source: np.ndarray) -> list[cl.Event]:
+        """Dropping a transfer's event waits for it, so the caller gets both."""
+        up = cl.enqueue_copy(self.queue, self.buffers[0], source, is_blocking=False)
+        cl.enqueue_nd_range_kernel(self.queue, self.invert, source.shape, None)
+        down = cl.enqueue_copy(self.queue, self.result, self.buffers[1], is_blocking=False)
+        self.queue.flush()
+        return [up, down]
+
+    def round_trip(self, source: np.ndarray | None = None) -> None:
+        self.start(self.source if source is None else source)[-1].wait()
+
+    def check(self) -> None:
+        assert np.array_equal(self.result, ~self.source)
 
 
 class Slot:
@@ -64,11 +88,10 @@ class Slot:
         with self.result.map("r"):
             pass
 
-    def round_trip_from_array(self) -> None:
+    def round_trip_of_arrays(self) -> np.ndarray:
         self.source.copy_from(self.words)
         self.invert(self.words.shape, self.source, self.result)
-        with self.result.map("r"):
-            pass
+        return self.result.numpy()
 
     def check(self) -> None:
         assert np.array_equal(self.result.numpy(), ~self.words)
@@ -89,63 +112,73 @@ def stream(slots: list[Slot]) -> None:
             pass
 
 
-def trip_rows(backend: ac.Backend, idiom: Idiom, name: str, size: int, target: float | None):
-    slot = Slot(backend, size)
+def pinned_stream(slots: list[Pinned]) -> None:
+    in_flight = collections.deque()
+    for slot in itertools.islice(itertools.cycle(slots), STREAM_FRAMES):
+        if len(in_flight) == len(slots):
+            in_flight.popleft()[-1].wait()
+        in_flight.append(slot.start(slot.source))
+    for events in in_flight:
+        events[-1].wait()
+
+
+def trip_rows(backend: ac.Backend, idiom: Idiom, name: str) -> Iterator[Row]:
+    slot = Slot(backend, SIZES[name])
+    pinned = Pinned(idiom, slot.words)
     before = backend.stats().copied_bytes
     slot.round_trip()
     slot.round_trip()
-    assert backend.stats().copied_bytes - before == 4 * size
+    assert backend.stats().copied_bytes - before == 4 * SIZES[name]
     assert np.array_equal(idiom.round_trip(slot.words), ~slot.words)
 
-    def theirs() -> None:
+    def usual() -> None:
         idiom.round_trip(slot.words)
 
-    work = f"round trip, {name}, {backend.allocator_name}, {backend.device.name}"
-    yield compare(work, slot.round_trip, IDIOM, theirs, target=target)
-    if size == FRAME:
-        yield compare(f"{work}, copied in", slot.round_trip_from_array, IDIOM, theirs)
+    work = f"round trip, {name}, `{backend.allocator_name}`"
+    yield compare(work, slot.round_trip, IDIOM, usual, tuned={PINNED: pinned.round_trip})
+    tuned = {"from the array, into a kept pinned one": lambda: pinned.round_trip(slot.words)}
+    work += ", from and to ordinary arrays"
+    yield compare(work, slot.round_trip_of_arrays, IDIOM, usual, tuned=tuned)
     slot.check()
+    pinned.check()
 
 
 def stream_row(backend: ac.Backend, idiom: Idiom) -> Row:
     slots = [Slot(backend, FRAME, seed) for seed in range(IN_FLIGHT)]
+    pinned = [Pinned(idiom, slot.words) for slot in slots]
 
-    def theirs() -> None:
+    def usual() -> None:
         for slot in itertools.islice(itertools.cycle(slots), STREAM_FRAMES):
             idiom.round_trip(slot.words)
 
-    work = f"one frame of a 1080p stream, {backend.device.name}"
-    row = compare(work, lambda: stream(slots), IDIOM, theirs, target=6, operations=STREAM_FRAMES)
-    for slot in slots:
+    row = compare(
+        f"a frame of a 1080p stream, {IN_FLIGHT} in flight",
+        lambda: stream(slots),
+        IDIOM,
+        usual,
+        tuned={f"{PINNED}, a queue for each": lambda: pinned_stream(pinned)},
+        operations=STREAM_FRAMES,
+    )
+    for slot in slots + pinned:
         slot.check()
     return row
 
 
-def hit_row(backend: ac.Backend, idiom: Idiom) -> Row:
-    def hits(allocate) -> None:
-        for _ in itertools.repeat(None, 1000):
-            allocate(FRAME)
-
-    return compare(
-        f"cache hit, {backend.device.name}",
-        lambda: hits(backend.allocate),
-        "pyopencl's pool",
-        lambda: hits(idiom.pool.allocate),
-        target=2,
-        operations=1000,
-    )
-
-
-def run() -> Iterator[Row]:
+def run() -> Iterator[Row | str]:
     with ac.open_backend("opencl") as backend:
+        yield device_conditions(backend.device)
         if backend.allocate(1).zero_copy:
-            print(f"\n{backend.device.name} shares the host's memory, so nothing was timed.")
+            yield "It shares the host's memory, so nothing was timed."
             return
+        yield (
+            "Unless a row says otherwise, each side starts with its input in host memory of its "
+            "own kind, as after a capture or a decode, and ends with the result readable on the "
+            "host. `to_device` has pyopencl's pool."
+        )
         idiom = Idiom(backend.device)
-        yield hit_row(backend, idiom)
         yield stream_row(backend, idiom)
-        for trip in TRIPS:
-            yield from trip_rows(backend, idiom, *trip)
+        for name in SIZES:
+            yield from trip_rows(backend, idiom, name)
     for allocator in ("memfd", "cl_mem"):
         with ac.open_backend("opencl", allocator) as backend:
-            yield from trip_rows(backend, idiom, "1080p RGB", FRAME, 3.5)
+            yield from trip_rows(backend, idiom, "1080p RGB")

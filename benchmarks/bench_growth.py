@@ -1,22 +1,20 @@
-"""How time and memory grow when a program keeps ten times as many things, or larger ones.
-
-The target is that each thing, or each byte of a larger one, then costs at most twice as much.
-"""
+"""How time and memory grow when a program keeps ten times as many things, or larger ones."""
 
 import functools
 import gc
 import mmap
 import multiprocessing
+import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 import allocator_core as ac
 import operations
-from harness import Row, compare, from_samples, with_allowance
+from harness import Row, compare, from_figures, from_samples
+from mallocs import resident_bytes
 
 COUNT = 1000
 SMALL = np.ones((37, 35), np.float32)
@@ -77,7 +75,7 @@ def count_rows(backend: ac.Backend, where: str) -> Iterator[Row]:
     for name in distinct_steps(backend, 1):
         pairs = [[seconds_each(backend, name, n) for n in (10 * COUNT, COUNT)] for _ in range(3)]
         many, few = map(list, zip(*pairs, strict=True))
-        yield from_samples(f"{name}, {10 * COUNT:,} kept, {where}", f"{COUNT:,}", many, few, 0.5)
+        yield from_samples(f"{name}, {10 * COUNT:,} kept, {where}", f"{COUNT:,}", many, few)
 
 
 def repeat(work: Callable[[], object], times: int) -> None:
@@ -93,14 +91,10 @@ def size_rows(backend: ac.Backend, where: str) -> Iterator[Row]:
     for name, large in operations.ours(backend, values).items():
         work = f"{name}, 84 MB, {where}"
         if name in copies:
-            yield with_allowance(compare(work, large, "NumPy", copies[name], rounds=5))
+            yield compare(work, large, "NumPy", copies[name], rounds=3)
         else:
             ten_times = functools.partial(repeat, usual[name], 10)
-            yield compare(work, large, "10 times 8.4 MB", ten_times, target=0.5, rounds=3)
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+            yield compare(work, large, "10 times 8.4 MB", ten_times, rounds=3)
 
 
 def bytes_each(side: str, name: str, shape: tuple[int, int], count: int) -> float:
@@ -134,12 +128,36 @@ def memory_rows() -> Iterator[Row]:
                 for side in ("ours", "theirs")
             )
             work = f"resident memory for each of {count:,}: {name}, {shape}"
-            yield Row(work, "pyopencl", ours, theirs, theirs / ours, unit="B")
+            yield from_figures(work, "pyopencl", ours, theirs)
 
 
-def run() -> Iterator[Row]:
-    for backend in operations.usable_backends():
-        where = f"{backend.name}, {backend.allocator_name}"
-        yield from count_rows(backend, where)
-        yield from size_rows(backend, where)
+def replacing(count: int) -> Callable[[], None]:
+    """Keeps `count` regions live, and replaces a thousand of them by others of new sizes."""
+    rng = random.Random(count)
+    backend = ac.open_backend("host")
+    live = [backend.allocate(rng.randint(1, 2000)) for _ in range(count)]
+    slots = rng.sample(range(count), 1000)
+    rounds = [[(slot, rng.randint(1, 2000)) for slot in slots] for _ in range(10)]
+
+    def work() -> None:
+        for replacements in rounds:
+            for slot, size in replacements:
+                live[slot] = backend.allocate(size)
+
+    return work
+
+
+def run() -> Iterator[Row | str]:
+    yield "Times are for each thing. At 1x, ten times as many or ten times the bytes cost no more."
+    for name in ("opencl", "gles"):
+        try:
+            backend = ac.open_backend(name)
+        except ac.BackendUnavailableError:
+            yield f"`{name}` is unavailable, and was skipped."
+            continue
+        with backend:
+            yield from count_rows(backend, f"`{name}`")
+            yield from size_rows(backend, f"`{name}`")
+    many, few = replacing(1_000_000), replacing(1000)
+    yield compare("replace a region among 1,000,000", many, "among 1,000", few, operations=10_000)
     yield from memory_rows()

@@ -1,7 +1,7 @@
 """Offset planning: the size of the plans, and the time to make them.
 
 Files under `$ALLOCATOR_CORE_BENCH_DATA/plans/*/` join the generated graphs. One named
-`NAME.CAPACITY.csv` is known to fit that many bytes, and goes to the exact search.
+`NAME.CAPACITY.csv` is known to fit that many bytes, and is for `run.py plan:exact`.
 """
 
 import os
@@ -16,7 +16,7 @@ import omnimalloc
 from allocator_core import plan_offsets
 from allocator_core.planning.lifetime_csv import read_blocks
 from allocator_core.planning.lifetimes import Lifetime
-from harness import Row, from_samples
+from harness import Row, from_figures, from_samples
 
 
 def arm_nn_size(lifetimes: list[Lifetime]) -> int:
@@ -62,24 +62,23 @@ def generated(count: int) -> dict[str, list[Lifetime]]:
     return {name: np.column_stack((*ends, size)).tolist() for name, ends in shapes.items()}
 
 
-def sizes(work: str, peer: str, ours: int, theirs: int, target: float | None) -> Row:
-    return Row(work, peer, ours, theirs, theirs / ours, target=target, unit="B")
-
-
 def greedy_rows(name: str, lifetimes: list[Lifetime]) -> Iterator[Row]:
     plan = plan_offsets(lifetimes)
-    within_one_percent = 1 / 1.01 if name.startswith("idealloc") else None
-    yield sizes(f"greedy size, {name}", "bound", plan.size, plan.lower_bound, within_one_percent)
-    yield sizes(f"greedy size, {name}", "Arm NN", plan.size, arm_nn_size(lifetimes), 1)
+    bound = plan.lower_bound
+    yield from_figures(
+        f"size over the lower bound, {name}",
+        "Arm NN's default",
+        plan.size / bound,
+        arm_nn_size(lifetimes) / bound,
+        tuned={"omnimalloc": omnimalloc_size(lifetimes) / bound},
+        unit="x",
+    )
     if len(lifetimes) >= 1000:
-        yield sizes(
-            f"greedy size, {name}", "omnimalloc", plan.size, omnimalloc_size(lifetimes), None
-        )
         sides = partial(plan_offsets, lifetimes), partial(omnimalloc_size, lifetimes)
         ours, theirs = zip(
             *([timeit.timeit(s, number=1) for s in sides] for _ in range(3)), strict=True
         )
-        yield from_samples(f"greedy time, {name}", "omnimalloc", list(ours), list(theirs), 2)
+        yield from_samples(f"time, {name}", "omnimalloc", ours, theirs)
 
 
 def growth_rows() -> Iterator[Row]:
@@ -88,28 +87,37 @@ def growth_rows() -> Iterator[Row]:
         brief, long = (
             timeit.timeit(partial(plan_offsets, g[name]), number=1) for g in (small, large)
         )
-        yield Row(f"200,000 blocks, {name}", "10 times 20,000", long, 10 * brief, 10 * brief / long)
+        work = f"time, 200,000 blocks, {name}"
+        yield from_figures(work, "10 times 20,000", long, 10 * brief, unit="s")
 
 
-def run() -> Iterator[Row]:
+def files() -> Iterator[tuple[str, list[Lifetime], str]]:
+    """Each one's name, its blocks, and the capacity in its name, if any."""
+    folder = os.environ.get("ALLOCATOR_CORE_BENCH_DATA")
+    for path in sorted(Path(folder).glob("plans/*/*.csv")) if folder else []:
+        capacity = path.stem.partition(".")[2]
+        lifetimes = list(read_blocks(path).lifetimes.values())
+        yield f"{path.parent.name}/{path.stem}", lifetimes, capacity if capacity.isdigit() else ""
+
+
+def exact_rows() -> Iterator[Row]:
+    """Up to ten seconds a file, so `run` leaves these out."""
+    for name, lifetimes, capacity in files():
+        if capacity:
+            size = plan_offsets(lifetimes, strategy="exact").size
+            known = {"known to fit": int(capacity)}
+            usual = omnimalloc_size(lifetimes)
+            yield from_figures(f"exact size, {name}", "omnimalloc", size, usual, tuned=known)
+
+
+PARTS = {"exact": exact_rows}
+
+
+def run() -> Iterator[Row | str]:
+    yield "Ours is the greedy strategy. Arm NN's is our rendering of it, and so isn't timed."
     for name, lifetimes in generated(3000).items():
         yield from greedy_rows(name, lifetimes)
-    yield from growth_rows()
-
-    folder = os.environ.get("ALLOCATOR_CORE_BENCH_DATA")
-    fits = []
-    for path in sorted(Path(folder).glob("plans/*/*.csv")) if folder else []:
-        name, lifetimes = (
-            f"{path.parent.name}/{path.stem}",
-            list(read_blocks(path).lifetimes.values()),
-        )
-        capacity = path.stem.partition(".")[2]
-        if capacity.isdigit():
-            size = plan_offsets(lifetimes, strategy="exact").size
-            fits.append(size <= int(capacity))
-            yield sizes(f"exact size, {name}", "capacity", size, int(capacity), None)
-        else:
+    for name, lifetimes, capacity in files():
+        if not capacity:
             yield from greedy_rows(name, lifetimes)
-    if fits:
-        share = sum(fits) / len(fits)
-        yield Row("exact plans that fit", "all", sum(fits), len(fits), share, None, 9 / 11, "files")
+    yield from growth_rows()

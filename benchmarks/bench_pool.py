@@ -1,69 +1,83 @@
-"""What the pool holds and costs on whole traces, and as the number of regions grows."""
+"""What the pool holds and costs on whole traces."""
 
 import functools
-import random
-from collections.abc import Callable, Iterator
+import mmap
+import time
+from collections.abc import Iterator
 
-import allocator_core as ac
-from harness import Row, compare, pyopencl_pool
-from workloads import Step, replay, traces
+import numpy as np
 
-PEER = "pyopencl's pool"
+import mallocs
+from harness import Row, compare, from_figures, pyopencl_pool
+from workloads import Step, peak_live_bytes, replay, traces
 
-
-def peers_peak(steps: list[Step], queue: object) -> int:
-    pool = pyopencl_pool(queue)
-    replay(steps, pool.allocate)
-    # It never gives anything back, so what it manages at the end is its peak.
-    return pool.managed_bytes
+POOL = "pyopencl's pool"
+# It gives each large block back at once, which takes the least memory and the most time.
+THRIFTY = {"glibc, mapping from 128 KiB": {"MALLOC_MMAP_THRESHOLD_": "131072"}}
 
 
-def trace_rows(name: str, steps: list[Step], recorded: bool) -> Iterator[Row]:
-    with ac.open_backend("opencl", "cl_mem") as backend:
-        ours = functools.partial(replay, steps, backend.allocate)
-        ours()
-        cold = backend.stats().upstream_allocations
-        theirs = functools.partial(replay, steps, pyopencl_pool(backend.queue).allocate)
-        yield compare(f"{name}: warm replay on cl_mem", ours, PEER, theirs, target=1)
-        stats = backend.stats()
-        warm = stats.upstream_allocations - cold
-        held, peer = stats.peak_reserved_bytes, peers_peak(steps, backend.queue)
-        most = 1.3 if recorded else 1.5
-        yield Row(
-            f"{name}: peak reserved over peak live, at most {most} "
-            f"({cold} plugin calls cold, {warm} in all warm replays)",
-            PEER,
-            round(held / stats.peak_bytes, 2),
-            round(peer / stats.peak_bytes, 2),
-            peer / held,
-            target=peer / (most * stats.peak_bytes),
-            unit="x",
-        )
+def touched_array(size: int) -> object:
+    array = np.empty(size, np.uint8)
+    array[:: mmap.PAGESIZE] = array[-1] = 1
+    return array
 
 
-def replacing(count: int) -> Callable[[], None]:
-    """Keeps `count` regions live, and replaces a thousand of them by others of new sizes."""
-    rng = random.Random(count)
-    backend = ac.open_backend("host")
-    live = [backend.allocate(rng.randint(1, 2000)) for _ in range(count)]
-    slots = rng.sample(range(count), 1000)
-    rounds = [[(slot, rng.randint(1, 2000)) for slot in slots] for _ in range(10)]
-
-    def work() -> None:
-        for replacements in rounds:
-            for slot, size in replacements:
-                live[slot] = backend.allocate(size)
-
-    return work
+def touched_region(backend: object, size: int) -> object:
+    region = backend.allocate(size)
+    with region.map("discard") as array:
+        array[:: mmap.PAGESIZE] = array[-1] = 1
+    return region
 
 
-def run() -> Iterator[Row]:
-    for trace in traces():
-        yield from trace_rows(*trace)
-    yield compare(
-        "replace a region among 1,000,000 live",
-        replacing(1_000_000),
-        "among 1,000",
-        replacing(1000),
-        operations=10_000,
-    )
+def measure_resident(is_ours: bool, steps: list[Step]) -> dict[str, float]:
+    allocate = touched_array
+    if is_ours:
+        import allocator_core as ac
+
+        allocate = functools.partial(touched_region, ac.open_backend("host", "aligned_malloc"))
+    allocate(1)
+    mallocs.forget_peak()
+    before, start = mallocs.resident_bytes(), time.perf_counter()
+    replay(steps, allocate)
+    seconds, grown = time.perf_counter() - start, mallocs.peak_resident_bytes() - before
+    return {"seconds": seconds, "ratio": grown / peak_live_bytes(steps)}
+
+
+def resident_rows() -> Iterator[Row | str]:
+    yield from mallocs.conditions()
+    yield "On `aligned_malloc` a trace runs once, and writes to every page of every block."
+    for name, steps in traces():
+        samples = mallocs.sample(measure_resident, steps, rounds=1, more_peers=THRIFTY)
+        yield mallocs.row(f"{name}: peak resident over peak live", samples, "ratio", "x")
+        yield mallocs.row(f"{name}: the time of that run", samples, "seconds")
+
+
+def device_rows() -> Iterator[Row | str]:
+    import allocator_core as ac
+
+    for name, steps in traces():
+        with ac.open_backend("opencl", "cl_mem") as backend:
+            pools = {POOL: pyopencl_pool(backend.queue)} | {
+                f"that pool with `leading_bits_in_bin_id={bits}`": pyopencl_pool(
+                    backend.queue, leading_bits_in_bin_id=bits
+                )
+                for bits in (1, 2)
+            }
+            ours = functools.partial(replay, steps, backend.allocate)
+            replays = {n: functools.partial(replay, steps, p.allocate) for n, p in pools.items()}
+            work = f"{name}: warm replay on `cl_mem`"
+            yield compare(work, ours, POOL, replays.pop(POOL), tuned=replays)
+            # pyopencl's never gives anything back, so what it manages at the end is its peak.
+            live = peak_live_bytes(steps)
+            held = {peer: pool.managed_bytes / live for peer, pool in pools.items()}
+            work = f"{name}: peak reserved over peak live on `cl_mem`"
+            reserved = backend.stats().peak_reserved_bytes / live
+            yield from_figures(work, POOL, reserved, held.pop(POOL), tuned=held, unit="x")
+
+
+PARTS = {"resident": resident_rows, "device": device_rows}
+
+
+def run() -> Iterator[Row | str]:
+    for part in PARTS.values():
+        yield from part()

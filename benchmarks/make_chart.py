@@ -9,21 +9,19 @@ import matplotlib.pyplot as plt
 # The start of a row's `work`, by benchmark, and the label for it.
 SHOWN = {
     "allocate": {
-        "allocate and drop, one at a time, opencl, aligned": "cache hit",
-        "allocate and drop, no hits": "allocate with no hits",
-        "500 first allocations, 4 KiB to 4 MiB, cl_mem": "500 first allocations",
+        "cache hit, a region, `aligned": "cache hit, a region",
+        "cache hit, from `pyopencl_allocator`, `aligned": "cache hit, a pyopencl buffer",
     },
+    "numpy": {"a stencil on 2 MiB, in a fresh": "NumPy stencil, fresh process"},
+    "programs": {"a pandas": "pandas", "scikit-image": "scikit-image", "a scikit": "scikit-learn"},
     "round_trip": {
-        "write, kernel, read: VGA RGB, aligned": "VGA round trip, CPU device",
-        "write, kernel, read: 1080p RGB, aligned": "1080p round trip, CPU device",
-        "write, kernel, read: 4K RGB, aligned": "4K round trip, CPU device",
+        "write, kernel, read: VGA": "VGA round trip, CPU device",
+        "write, kernel, read: 1080p": "1080p round trip, CPU device",
+        "write, kernel, read: 4K": "4K round trip, CPU device",
     },
     "discrete": {
-        "cache hit": "cache hit, H100 machine",
-        "round trip, 64 KiB": "64 KiB round trip, H100",
-        "round trip, 1080p RGB, aligned": "1080p round trip, H100",
-        "round trip, 256 MiB": "256 MiB round trip, H100",
-        "one frame of a 1080p stream": "1080p stream, H100",
+        "round trip, 1080p RGB": "1080p round trip, GPU",
+        "a frame of a 1080p stream": "1080p stream, GPU",
     },
 }
 
@@ -38,15 +36,17 @@ def main() -> None:
         if name in results
         for start, label in labels.items()
     }
-    rows = bars.values()
-    figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    colours = ["tab:red" if row["ratio"] < (row["target"] or 1) else "tab:blue" for row in rows]
-    drawn = axes.barh(list(bars), [row["ratio"] for row in rows], color=colours)
-    axes.bar_label(drawn, fmt="%.1fx", padding=3)
+    figure, axes = plt.subplots(figsize=(7, 5), layout="constrained")
+    for peer, shift, label in ("usual", -0.2, "the usual way"), ("best", 0.2, "the best tuned way"):
+        ratios = [row[peer]["ratio"] for row in bars.values()]
+        drawn = axes.barh([place + shift for place in range(len(bars))], ratios, 0.4, label=label)
+        axes.bar_label(drawn, fmt="%.2fx", padding=3, fontsize="small")
+    axes.set_yticks(range(len(bars)), list(bars))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("speed over pyopencl with its pool (red: a miss)")
+    axes.set_xlabel("our speed over the peer's")
+    axes.legend()
     figure.savefig(Path(__file__).parents[1] / "docs" / "performance.png", dpi=100)
 
 

@@ -1,6 +1,7 @@
-"""Run the benchmarks: `run.py [NAME ...] [--json FILE]`.
+"""Run the benchmarks, and print a Markdown table for each.
 
-Each `bench_NAME.py` beside this file has a `run()` that yields rows, and gets a fresh process.
+Each `bench_NAME.py` beside this file gets a fresh process. NAME:PART runs one of its `PARTS` alone,
+as in `programs:pandas`. A ratio is the peer's figure over ours: above 1x we are ahead.
 """
 
 import argparse
@@ -8,59 +9,65 @@ import dataclasses
 import importlib
 import json
 import multiprocessing
+import sys
+import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from allocator_core.errors import format_bytes
 from harness import Row
+from tables import markdown
 
 NAMES = sorted(p.stem.removeprefix("bench_") for p in Path(__file__).parent.glob("bench_*.py"))
 
 
-def spell(value: float, unit: str) -> str:
-    if unit == "B":
-        return format_bytes(round(value))
-    if unit != "s":
-        return f"{value:g} {unit}"
-    for scale, name in ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs")):
-        if value >= scale:
-            return f"{value / scale:.3g} {name}"
-    return f"{value * 1e9:.3g} ns"
+def measure(selection: str) -> list[Row | str]:
+    name, _, part = selection.partition(":")
+    results = []
+    try:
+        module = importlib.import_module(f"bench_{name}")
+        parts = getattr(module, "PARTS", {})
+        if part and part not in parts:
+            raise ValueError(f"{name} has no part {part!r}. It has: {', '.join(parts) or 'none'}.")
+        results.extend(parts[part]() if part else module.run())
+    except ModuleNotFoundError as error:
+        if (error.name or "allocator_core").startswith("allocator_core"):
+            raise
+        results.append(f"Stopped here, as {error.name} is not installed.")
+    return results
 
 
-def table_line(row: Row) -> str:
-    spread = " ({:.2f} to {:.2f})".format(*row.spread) if row.spread else ""
-    target = "" if row.target is None else f"{row.target:.3g}x {'met' if row.met else '**missed**'}"
-    ours, theirs = spell(row.ours, row.unit), spell(row.theirs, row.unit)
-    return f"| {row.work} | {ours} | {row.peer}: {theirs} | {row.ratio:.2f}x{spread} | {target} |"
-
-
-def measure(name: str) -> list[Row]:
-    print(
-        f"\n### {name}\n\n| work | ours | against | ratio | target |\n{'| --- ' * 5}|", flush=True
-    )
-    rows = []
-    for row in importlib.import_module(f"bench_{name}").run():
-        print(table_line(row), flush=True)
-        rows.append(row)
-    return rows
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}")
+    parser.add_argument("names", nargs="*", metavar="NAME[:PART]", help=f"of {', '.join(NAMES)}")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--spread", action="store_true", help="show each ratio's quartiles")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(NAMES):
+    if unknown := {name.partition(":")[0] for name in arguments.names} - set(NAMES):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
-    results = {}
+    saved, failed = {}, []
     for name in arguments.names or NAMES:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows = process.submit(measure, name).result()
-        results[name] = [dataclasses.asdict(row) for row in rows]
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
+        print(f"\n### {name}\n", flush=True)
+        start = time.monotonic()
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                results = process.submit(measure, name).result()
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        rows = [each for each in results if isinstance(each, Row)]
+        conditions = " ".join(dict.fromkeys(each for each in results if isinstance(each, str)))
+        table = markdown(rows, arguments.spread) if rows else ""
+        print("\n\n".join(filter(None, (conditions, table))), flush=True)
+        print(f"({name} took {time.monotonic() - start:.0f} s)", file=sys.stderr)
+        saved.setdefault(name.partition(":")[0], []).extend(map(dataclasses.asdict, rows))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(saved, indent=1))
+    if failed:
+        print(f"failed: {', '.join(failed)}", file=sys.stderr)
+    return bool(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,7 @@
 """Allocation traces: generated ones, and any in `$ALLOCATOR_CORE_BENCH_DATA/traces/`."""
 
 import csv
+import itertools
 import os
 import random
 from collections.abc import Iterator
@@ -94,16 +95,21 @@ def recorded(path: Path) -> list[Step]:
     return [(slot, size) for _, _, slot, size in sorted(events)]
 
 
-def traces() -> Iterator[tuple[str, list[Step], bool]]:
-    """Each trace's name, its steps, and whether it was recorded."""
+def traces() -> Iterator[tuple[str, list[Step]]]:
+    """Each trace's name and its steps."""
     if folder := os.environ.get("ALLOCATOR_CORE_BENCH_DATA"):
         for path in sorted(Path(folder, "traces").glob("*.csv")):
-            yield path.stem, recorded(path), True
+            yield path.stem, recorded(path)
     for generate in (decoding, training, churn):
-        yield f"generated {generate.__name__}", generate(2027), False
+        yield f"generated {generate.__name__}", generate(2027)
 
 
 def replay(steps: list[Step], allocate: object) -> None:
     slots = [None] * len(steps)
     for slot, size in steps:
         slots[slot] = allocate(size) if size else None
+
+
+def peak_live_bytes(steps: list[Step]) -> int:
+    sizes = {slot: size for slot, size in steps if size}
+    return max(itertools.accumulate(size or -sizes.get(slot, 0) for slot, size in steps))
