@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo wheel test test-dmabuf test-asan test-oclgrind lint docs bench clean
+.PHONY: install driver demo wheel test test-dmabuf test-asan test-oclgrind test-rusticl lint docs bench clean
 
 COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
 
@@ -69,6 +69,12 @@ test-asan: driver
 test-oclgrind: install
 	oclgrind --data-races $(BIN)/pytest -p oclgrind -k opencl \
 		tests/backends tests/imports/test_importing.py tests/regions/test_region.py tests/tensors $(ARGS)
+
+# Mesa's driver, from Debian's mesa-opencl-icd, with no other in sight. See tests/rusticl.py.
+test-rusticl: install
+	RUSTICL_ENABLE=llvmpipe OCL_ICD_VENDORS=/etc/OpenCL/vendors/rusticl.icd \
+		XDG_DATA_HOME="$(CURDIR)/build/no-driver" $(BIN)/pytest -p rusticl -k opencl -m "not slow" \
+		tests/backends tests/imports tests/interop tests/regions tests/tensors $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

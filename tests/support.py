@@ -142,6 +142,13 @@ def held(queue):
         let_go()
 
 
+def finish(queue):
+    """`queue.finish()`, which on rusticl 22.3 doesn't wait for what was flushed before."""
+    import pyopencl as cl
+
+    cl.enqueue_marker(queue).wait()
+
+
 def interrupt():
     signal.raise_signal(signal.SIGINT)
 

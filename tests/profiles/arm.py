@@ -30,7 +30,7 @@ class ArmImport:
             given[key] = properties[2 * len(given) + 1]
         kind, protected = _KINDS[given.pop(_TYPE)], given.pop(_PROTECTED, 0)
         driver.calls.append("arm protected" if protected else f"arm {kind}")
-        line = cl.Context.from_int_ptr(context).devices[0].global_mem_cacheline_size or 1
+        line = cl.Context.from_int_ptr(context).devices[0].global_mem_cacheline_size or 64
         require(not given, "known properties only")
         require(f"cl_arm_import_memory_{kind}" in driver.extensions, "a reported type")
         require(size % line == 0, "whole cache lines")

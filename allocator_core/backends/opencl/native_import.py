@@ -149,7 +149,7 @@ class Driver:
             flags |= cl.mem_flags.HOST_NO_ACCESS
             properties += [_IMPORT_TYPE_PROTECTED_ARM, 1]
         # The start is on a cache line, so rounding up stays within the last page.
-        size = memory.size + -memory.size % max(self._queues.device.global_mem_cacheline_size, 1)
+        size = memory.size + -memory.size % (self._queues.device.global_mem_cacheline_size or 64)
         status = c_int32()
         terminated = (c_ssize_t * (len(properties) + 1))(*properties)
         context = self._queues.context.int_ptr

@@ -138,7 +138,7 @@ class MappedStorage(BufferStorage):
         queue.flush()
         return event
 
-    def unmap(self, offset: int, size: int, mode: str) -> cl.Event:
+    def unmap(self, offset: int, size: int, mode: str) -> cl.Event | None:
         maps = self._maps[offset, size]
         driver_map, mapped = maps.pop()
         if not maps:
@@ -148,11 +148,17 @@ class MappedStorage(BufferStorage):
             # It knows a mapped pointer only once the map has run, and refuses an unmap till then.
             self._not_yet_unmapped.append((driver_map, mapped))
             return mapped
-        return self._unmap(driver_map, unfinished)
+        return self._unmap(driver_map, mapped, unfinished)
 
-    def _unmap(self, driver_map: Any, after: cl.Event | None) -> cl.Event:
+    def _unmap(self, driver_map: Any, mapped: cl.Event, after: cl.Event | None) -> cl.Event | None:
         queue, wait_for = self._queues.side_queue(after)
-        event: cl.Event = driver_map.release(queue, wait_for)
+        try:
+            event: cl.Event = driver_map.release(queue, wait_for)
+        except cl.Error as error:
+            never_drop(driver_map)  # Its destructor would try again, and abort the process.
+            if mapped.command_execution_status < 0:  # Then nothing was mapped.
+                return None
+            raise refusal("unmap", error) from None
         queue.flush()
         if after is None:
             self._last_unmap = [event]
@@ -161,7 +167,7 @@ class MappedStorage(BufferStorage):
     def _unmap_late(self) -> None:
         """The host never touched these maps, and the device works on the same bytes."""
         while self._not_yet_unmapped and self._queues.has_ended(self._not_yet_unmapped[0][1]):
-            self._unmap(self._not_yet_unmapped.pop(0)[0], None)
+            self._unmap(*self._not_yet_unmapped.pop(0), None)
 
     def release(self) -> None:
         for _, mapped in self._not_yet_unmapped:

@@ -24,6 +24,8 @@ def doom(queue):
     backend.finish()
     gate = cl.UserEvent(backend.context)
     markers.append(cl.enqueue_marker(queue, wait_for=[gate]))
+    if queue is backend.queue:  # Not every driver fails a command for the one before it.
+        backend._queues.require(markers[-1])
     fill(2048, region, 2)
     return lambda: gate.set_status(-5)
 

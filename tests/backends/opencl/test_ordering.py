@@ -8,7 +8,7 @@ import pyopencl as cl
 import pytest
 
 import allocator_core as ac
-from support import KIB, MIB, Ledger, held, kernel, read, soon, write
+from support import KIB, MIB, Ledger, finish, held, kernel, read, soon, write
 
 WORDS = 1024
 SIZE = 4 * WORDS
@@ -78,10 +78,10 @@ def test_the_callers_commands_never_reach_the_next_owner(opencl, own_queue, succ
             write(successor, 2)
         elif successor_uses == "kernel":
             kernel(opencl, "fill")(WORDS, successor, 2)
-            opencl.queue.finish()
+            finish(opencl.queue)
         else:
             fill_on(third, successor.cl_buffer(third), 2)
-            third.finish()
+            finish(third)
     opencl.finish()
     assert set(read(successor)) == {2}
 
@@ -95,7 +95,7 @@ def test_a_queue_added_later_does_not_overtake_the_earlier_owner(opencl):
         opencl.add_queue(queue)
         soon(let_go)
         fill_on(queue, buffer, 2)
-        queue.finish()
+        finish(queue)
     assert set(read(successor)) == {2}
 
 
@@ -126,7 +126,7 @@ def test_exhaustion_waits_for_pending_blocks_first(open_backend):
         soon(let_go)
         successor = backend.allocate(MIB)
         write(successor, 2)
-    queue.finish()
+    finish(queue)
     assert set(read(successor)) == {2}
 
 
@@ -134,14 +134,14 @@ def test_blocks_from_another_queue_are_reused_once_it_is_done(opencl):
     queue = cl.CommandQueue(opencl.context)
     for _ in range(50):
         fill_on(queue, opencl.allocate(MIB).cl_buffer(queue), 1)
-        queue.finish()
+        finish(queue)
     assert opencl.stats().peak_reserved_bytes <= 3 * MIB
 
 
 def test_an_idle_region_maps_while_the_queue_is_busy(opencl):
     idle, busy, fill = opencl.allocate(SIZE), opencl.allocate(SIZE), kernel(opencl, "fill")
     fill(WORDS, idle, 5)
-    opencl.queue.finish()
+    finish(opencl.queue)
     with held(opencl.queue):
         fill(WORDS, busy, 6)
         waiting = busy.map("r", blocking=False)
@@ -223,7 +223,7 @@ def test_a_finished_command_is_still_waited_for(open_backend, monkeypatch, notic
     backend = open_backend("opencl")
     region, waited, wait = backend.allocate(SIZE), [], cl.Event.wait
     kernel(backend, "fill")(WORDS, region, 1)
-    backend.queue.finish()
+    finish(backend.queue)
     monkeypatch.setattr(cl.Event, "wait", lambda e: (waited.append(e.command_type), wait(e)))
     backend.stats() if notice == "by polling" else read(region)
     assert cl.command_type.NDRANGE_KERNEL in waited
@@ -246,7 +246,7 @@ def test_an_interrupted_poll_leaves_a_finished_command_independent_of_later_ones
         wait(event)
 
     fill(WORDS, first, 1)
-    backend.queue.finish()
+    finish(backend.queue)
     with held(backend.queue):
         fill(WORDS, second, 2)
         monkeypatch.setattr(cl.Event, "wait", interrupted_wait)
