@@ -39,12 +39,15 @@ def main() -> None:
     figure, axes = plt.subplots(figsize=(7, 5), layout="constrained")
     for peer, shift, label in ("usual", -0.2, "the usual way"), ("best", 0.2, "the best tuned way"):
         ratios = [row[peer]["ratio"] for row in bars.values()]
-        drawn = axes.barh([place + shift for place in range(len(bars))], ratios, 0.4, label=label)
-        axes.bar_label(drawn, fmt="%.2fx", padding=3, fontsize="small")
+        places = [place + shift for place in range(len(bars))]
+        drawn = axes.barh(places, [ratio - 1 for ratio in ratios], 0.4, left=1, label=label)
+        axes.bar_label(drawn, [f"{ratio:.2f}x" for ratio in ratios], padding=3, fontsize="small")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(bars)), list(bars))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.margins(x=0.1)
+    axes.margins(x=0.15)
     axes.set_xlabel("our speed over the peer's")
     axes.legend()
     figure.savefig(Path(__file__).parents[1] / "docs" / "performance.png", dpi=100)
