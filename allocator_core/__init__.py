@@ -28,6 +28,7 @@ if sys.maxsize < 1 << 32:
         "allocator-core needs a 64-bit Python, and this one is 32-bit. On a Raspberry Pi, install "
         "the 64-bit system: a 64-bit kernel alone is not enough."
     )
+from allocator_core.system import providers
 
 if TYPE_CHECKING:
     from allocator_core.backends.base import Backend
@@ -41,9 +42,9 @@ if TYPE_CHECKING:
     from allocator_core.interop.opencl_arrays import pyopencl_allocator
     from allocator_core.ordering.timeline import Timeline
     from allocator_core.planning.planner import Plan, plan_offsets
-    from allocator_core.pool.observer import TRACEMALLOC_DOMAIN
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.regions.storage import Memory, Storage
+    from allocator_core.regions.tracked import TRACEMALLOC_DOMAIN
     from allocator_core.registry import list_plugins, load_allocator
     from allocator_core.sharing.channel import Channel
     from allocator_core.sharing.transfer import receive, send
@@ -57,6 +58,9 @@ if TYPE_CHECKING:
 with contextlib.suppress(OSError):
     ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
 
+# Python looks for pickling's hooks on the class, and `debug=True` is an option of every backend.
+providers.provide(pickling=f"{__name__}.sharing.pickling", guards=f"{__name__}.diagnostics.guards")
+
 # These names load on first use: a plugin's module, for one, needs none of them but `hookimpl`.
 _ON_DEMAND: dict[str, str] = {
     "Backend": ".backends.base",
@@ -68,7 +72,7 @@ _ON_DEMAND: dict[str, str] = {
     "MemoryRegion": ".regions.region",
     "Plan": ".planning.planner",
     "Storage": ".regions.storage",
-    "TRACEMALLOC_DOMAIN": ".pool.observer",
+    "TRACEMALLOC_DOMAIN": ".regions.tracked",
     "Tensor": ".tensors.tensor",
     "TensorInfo": ".tensors.info",
     "Timeline": ".ordering.timeline",

@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 from allocator_core import registry
 from allocator_core.backends import realign, submission
 from allocator_core.contract import ICustomAllocator, MemorySource
-from allocator_core.diagnostics.guards import Guards
 from allocator_core.errors import (
     AllocatorError,
     BackendUnavailableError,
@@ -19,12 +18,16 @@ from allocator_core.imports.book import Imports
 from allocator_core.imports.importing import Importer
 from allocator_core.ordering.timeline import Event, Timeline
 from allocator_core.planning import DEFAULT_TIME_LIMIT
-from allocator_core.pool import lifecycle, upstream
+from allocator_core.pool import upstream
 from allocator_core.pool.pool import Pool
+from allocator_core.pool.settings import Settings, checked_seconds
+from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.storage import Memory, Storage
 from allocator_core.system import machine
 from allocator_core.system.arguments import byte_count
+from allocator_core.system.host import PAGE
+from allocator_core.system.providers import provider
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.tensor import Tensor
@@ -32,6 +35,8 @@ from allocator_core.tensors.tensor import Tensor
 if TYPE_CHECKING:
     from allocator_core.planning.planner import Plan, Strategy
     from allocator_core.tensors.group import MemoryGroup
+
+_MOST_CACHED_BYTES = 1 << 30
 
 
 class Stats(NamedTuple):
@@ -42,7 +47,7 @@ class Stats(NamedTuple):
     peak_bytes: int
     """The most that `live_bytes` has been."""
     reserved_bytes: int
-    """Held from the plugin, in use or cached."""
+    """Held from the plugin, in use or cached. Pages that it has purged don't count."""
     peak_reserved_bytes: int
     """The most that `reserved_bytes` has been."""
     live_regions: int
@@ -74,6 +79,8 @@ class Backend(Importer):
     """The fewest bytes that a kernel can write. A view must reach to the end of its last word."""
     largest_allocation: int | None = None
     """The device's bound on one allocation, if it has one."""
+    divides_slabs = True
+    """If false, every region gets an allocation of the plugin to itself. Those are still reused."""
 
     def __init__(
         self,
@@ -82,6 +89,7 @@ class Backend(Importer):
         allocator_options: Mapping[str, object] | None = None,
         limit: int | None = None,
         cache_limit: int | None = None,
+        cache_seconds: float | None = 2,
         pool: bool = True,
         require_zero_copy: bool = False,
         debug: bool = False,
@@ -93,6 +101,7 @@ class Backend(Importer):
             raise TypeError("this backend was opened before. Open another.")
         limit = None if limit is None else byte_count(limit, "limit")
         cache_limit = None if cache_limit is None else byte_count(cache_limit, "cache_limit")
+        seconds = checked_seconds(cache_seconds)
         allocator = self.default_allocator if allocator is None else allocator
         self.allocator_name = allocator if isinstance(allocator, str) else type(allocator).__name__
         """The name that the allocator was loaded by, or else that of its class."""
@@ -112,26 +121,38 @@ class Backend(Importer):
                 f"the {self.name} backend takes {self.sources.name} memory, and allocator "
                 f"{self.allocator_name!r} gives {plugin.source.name}. Choose another of either."
             )
-        largest = self.largest_allocation or machine.total_memory()
-        if plugin.source != MemorySource.Gralloc:
-            largest = min(largest, machine.total_memory())
         guarded = bool(debug) and not self.protected_mode
-        self._pool = Pool(
-            plugin,
-            timeline or Timeline(),
-            alignment=self.alignment,
-            view_alignment=self.view_alignment,
-            word_size=self.word_size,
-            largest=largest,
+        pooled = bool(pool) and plugin.reusable and not guarded
+        by_descriptor = plugin.source in upstream.DESCRIPTOR_SOURCES
+        plugin.has_margins = guarded and by_descriptor
+        if cache_limit is None:
+            cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
+        settings = Settings(
+            unit=PAGE if by_descriptor else self.alignment,
+            largest=self._largest_slab(plugin),
             limit=limit,
-            cache_limit=cache_limit,
-            pooled=pool,
-            require_zero_copy=require_zero_copy,
-            guarded=guarded,
+            cache_limit=min(cache_limit, 1 << 60),
+            cache_seconds=seconds,
+            pooled=pooled,
+            divisible=pooled and not by_descriptor and self.divides_slabs,
+            by_descriptor=by_descriptor,
+            margin=PAGE if guarded else 0,
         )
+        timeline = timeline or Timeline()
+        self._pool = Pool(plugin, timeline, settings)
+        manager = MemoryManager(
+            self._pool, timeline, self.view_alignment, self.word_size, require_zero_copy
+        )
+        manager.imports = Imports(manager)
         if guarded:
-            self._pool.guards = Guards(self._pool)
-        self._pool.imports = Imports(self._pool)
+            self._pool.attach(provider("guards").Guards(manager))
+        self._manager = manager
+
+    def _largest_slab(self, plugin: upstream.Upstream) -> int:
+        largest = machine.total_memory() if plugin.capacity is None else plugin.capacity
+        if plugin.source == MemorySource.Gralloc and plugin.capacity is None:
+            return self.largest_allocation or largest
+        return min(largest, self.largest_allocation or largest, 1 << 56)
 
     def tensor(
         self,
@@ -167,24 +188,23 @@ class Backend(Importer):
 
     def stats(self) -> Stats:
         """The figures as they are now. It also works after `close`."""
-        pool = self._pool
-        pool.catch_up()
+        self._pool.catch_up()
+        figures = self._pool.figures()
         return Stats(
-            pool.pinned_bytes if pool.closed else pool.live_bytes,
-            pool.peak_bytes,
-            pool.reserved_bytes,
-            pool.peak_reserved_bytes,
-            pool.pinned_blocks if pool.closed else pool.live_blocks,
-            pool.upstream.allocations,
-            pool.copied_bytes,
+            figures["live_bytes"],
+            figures["peak_bytes"],
+            figures["reserved_bytes"],
+            figures["peak_reserved_bytes"],
+            figures["live_blocks"],
+            self._pool.upstream.allocations,
+            self._manager.copied_bytes,
         )
 
     def finish(self) -> None:
         """Wait for every command on every known queue. Raises `KernelError` if one failed."""
         self._pool.prepare()
-        self._pool.timeline.finish()
-        if self._pool.guards is not None:
-            self._pool.guards.finish()
+        self._manager.timeline.finish()
+        self._pool.check_everything()
         self._pool.catch_up()
 
     def trim(self) -> None:
@@ -197,11 +217,10 @@ class Backend(Importer):
         Memory that an array or an exported buffer still holds goes back when the last one does.
         """
         try:
-            if self._pool.guards is not None:
-                self._pool.guards.finish()
+            self._pool.check_everything()
         finally:
             self._pool.close()
-            self._pool.release_unpinned(True)
+            self._pool.release_unpinned()
 
     def __enter__(self) -> Self:
         return self
@@ -216,7 +235,7 @@ class Backend(Importer):
         pool: Pool | None = self._pool
         if pool is not None and not pool.closed:
             pool.close()
-            lifecycle.release_from_finaliser(pool)
+            pool.release_unpinned(from_finaliser=True)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Backend can't be pickled or copied: open one in the other process")
@@ -254,6 +273,13 @@ class Backend(Importer):
                 f"and the {self.name} backend can't stage it."
             )
         return storage
+
+    def pins_memory(self) -> bool:
+        """For subclasses: whether the device may hold on to the pages that `wrap` gives it.
+
+        Only if not does the pool have the plugin purge free pages, and ask for large slabs.
+        """
+        return True
 
     def inspect_buffer(self, buffer: Any) -> Any:
         raise MemoryImportError(f"the {self.name} backend can't import an OpenCL buffer.")

@@ -7,6 +7,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.backends.work_size import work_sizes
 from allocator_core.contract import MemorySource
 from allocator_core.errors import KernelError
+from allocator_core.regions.launch import run_on_host
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.storage import Memory, Storage
 from allocator_core.tensors.tensor import Tensor
@@ -22,7 +23,8 @@ class HostBackend(Backend):
         """Make a kernel of a Python function, or of Python source that defines `name`.
 
         The function is called once per launch, as `function(global_size, *args)`, with an array
-        in place of each region and tensor.
+        in place of each region and tensor. It runs on the caller's thread and under no lock, so
+        launches on different bytes can run side by side.
         """
         self._pool.prepare()
         function = source if callable(source) else _define(source, name)
@@ -30,14 +32,19 @@ class HostBackend(Backend):
         def launch(global_size: Any, *args: Any, local_size: Any = None) -> None:
             items, _ = work_sizes(global_size, local_size)
             regions = [region for arg in args if (region := _region_of(arg)) is not None]
+            infos = [getattr(arg, "info", None) for arg in args if _region_of(arg) is not None]
 
-            def command(_views: list[Any]) -> None:
+            def call(arrays: list[Any]) -> None:
                 if all(items):
-                    function(items, *map(_as_array, args))
+                    each = iter(arrays)
+                    function(items, *[a if _region_of(a) is None else next(each) for a in args])
 
-            self.submit(command, regions, [not region.read_only for region in regions])
+            run_on_host(self._manager, call, regions, infos)
 
         return launch
+
+    def pins_memory(self) -> bool:
+        return False
 
     def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
         """NumPy works in place at any address, and keeps a kernel off what is read-only."""
@@ -66,10 +73,3 @@ def _region_of(argument: object) -> MemoryRegion | None:
     if isinstance(argument, Tensor):
         return argument.region
     return argument if isinstance(argument, MemoryRegion) else None
-
-
-def _as_array(argument: object) -> object:
-    region = _region_of(argument)
-    if region is None:
-        return argument
-    return region._array(argument.info if isinstance(argument, Tensor) else None)

@@ -29,7 +29,8 @@ def open_backend(
     """Open the backend `name` on `allocator`, a name or an instance.
 
     `"auto"` takes the best backend that works with the allocator; a named one never falls back.
-    Every backend takes `allocator_options`, `limit`, `cache_limit`, `pool`, `require_zero_copy`,
+    Every backend takes `allocator_options`, `limit`, `cache_limit`, `cache_seconds`,
+    `pool`, `require_zero_copy`,
     `debug` and `protected_mode`. `"opencl"` also takes `device` or `queue`, `profiling`, `tuning`
     and `tuning_file`, and `"gles"` takes `share_context`. Setting one of those makes `"auto"` take
     that backend.

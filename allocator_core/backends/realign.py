@@ -34,7 +34,7 @@ def run_command(
         others = [other for other in written if other is not region]
         if region in written and any(launch.overlap(region, other) for other in others):
             baselines[region] = _copy_of(backend, region)
-    launch.run_command(backend._pool, command, [scratch.get(r, r) for r in regions], writes)
+    launch.run_command(backend._manager, command, [scratch.get(r, r) for r in regions], writes)
     for region, copy in scratch.items():
         if region in written:
             _copy(backend, region, copy, baselines.get(region))
@@ -56,6 +56,6 @@ def _copy(
     cause = f"of a kernel argument that doesn't start on a multiple of {backend.view_alignment}"
     if backend.word_size > 1:
         cause += f" or end on a multiple of {backend.word_size}"
-    count_copy(backend._pool, source.size, cause)
+    count_copy(backend._manager, source.size, cause)
     regions = [target, source, baseline] if baseline else [target, source]
-    launch.run_command(backend._pool, command, regions, [True, False, False])
+    launch.run_command(backend._manager, command, regions, [True, False, False])

@@ -14,7 +14,7 @@ if not cython.compiled:  # the .pxd imports these
 
     from allocator_core.ordering.timeline import Event
     from allocator_core.regions.launch import check_regions, run_command
-    from allocator_core.regions.region import MemoryRegion, pool_of
+    from allocator_core.regions.region import MemoryRegion, manager_of
 
 
 def submit(
@@ -23,15 +23,15 @@ def submit(
     regions: list[MemoryRegion],
     writes: list[bool],
 ) -> None:
-    pool = pool_of(backend)
+    manager = manager_of(backend)
     for region in regions:
         if region is None:  # Cython lets it pass for any type.
             raise TypeError("submit takes regions, not None")
-    lock = pool.timeline.lock
+    lock = manager.timeline.lock
     lock.enter()
     try:
-        if check_regions(pool, regions, writes):
-            run_command(pool, command, regions, writes)
+        if check_regions(manager, regions, writes):
+            run_command(manager, command, regions, writes)
         else:
             realign.run_command(backend, command, regions, writes)
     finally:

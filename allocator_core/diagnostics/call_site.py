@@ -1,12 +1,9 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True
 """Finds the user's line that led to a call."""
 
 import os
 import sys
-from typing import Any, NamedTuple
-
-import cython
-from cython.cimports.allocator_core.system.python_api import code_of, current_frame
+from types import FrameType
+from typing import NamedTuple
 
 _LIBRARIES = frozenset({"allocator_core", "numpy", "pyopencl", "pytools"})
 _STANDARD_MODULES = sys.stdlib_module_names
@@ -27,27 +24,24 @@ class Site(NamedTuple):
 
 
 def calling_line() -> tuple[str, int, str]:
-    """File, line and function of the innermost frame that isn't a library's, or else the outermost.
-
-    Runs no Python code, but makes frame objects, which may start the collector unless it is off.
-    """
-    if not current_frame():
+    """The file, line and function of the innermost frame outside libraries, or the outermost."""
+    frame = sys._getframe()
+    if frame.f_back is None:
         return "<unknown>", 0, ""
-    frame = cython.cast(object, current_frame())
-    while _is_library(frame) and frame.f_back is not None:
+    while frame.f_back is not None and _is_library(frame):
         frame = frame.f_back
-    code = code_of(cython.cast(cython.p_void, frame))
+    code = frame.f_code
     return code.co_filename, frame.f_lineno or 0, code.co_qualname
 
 
-def _is_library(frame: Any) -> bool:
-    module = cython.cast(dict, frame.f_globals).get("__name__")
+def _is_library(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
     if type(module) is not str:
         return False
     known = _passed_over.get(module)
     if known is None:
         package = module.partition(".")[0]
-        file = code_of(cython.cast(cython.p_void, frame)).co_filename
+        file = frame.f_code.co_filename
         known = package in _LIBRARIES or (
             package in _STANDARD_MODULES and file.startswith(_STANDARD_PLACES)
         )

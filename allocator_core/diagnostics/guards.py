@@ -1,26 +1,22 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """What `debug=True` does: guard bytes around each block, and poison in it once it is freed.
 
 Every block is then a slab of its own, so all allocations and frees take the pool's slow path,
-where the hooks are. A fault is only noted where it is found, and `report` raises it.
+where the hooks are. A fault is only noted where it is found, and `check` raises it.
 """
 
-from __future__ import annotations
-
 import collections
-from typing import TYPE_CHECKING
+import dataclasses
 
-import cython
-
-from allocator_core.diagnostics.call_site import Site
+from allocator_core.diagnostics.call_site import Site, calling_line
+from allocator_core.diagnostics.patterns import fill, find_change
 from allocator_core.errors import MemoryCorruptionError
+from allocator_core.pool.attachment import Attachment, HeldBlock
+from allocator_core.pool.giving_back import most_cached_descriptors
+from allocator_core.pool.progress import final_ticket, is_over
+from allocator_core.regions.allocation import Allocation, Segment, allocation_on
+from allocator_core.regions.manager import MemoryManager
+from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably
-
-if not cython.compiled:  # the .pxd imports these
-    from allocator_core.diagnostics.call_site import calling_line
-    from allocator_core.diagnostics.patterns import fill, find_change
-    from allocator_core.pool.blocks import Block
-    from allocator_core.pool.pool import Pool
 
 _GUARD = 0xFD
 _POISON = 0xDD
@@ -29,172 +25,181 @@ _MOST_QUARANTINED = 1024
 _MOST_FAULTS = 10
 
 
+@dataclasses.dataclass
 class Watched:
     """A block, and the ranges of it that should keep a pattern."""
 
-    if TYPE_CHECKING:
-        block: Block
-        line: tuple[str, int, str]
-        epoch: int
-        ranges: list[tuple[int, int, int]]  # start and stop from the block's first byte, and value
+    allocation: Allocation
+    line: tuple[str, int, str]
+    ranges: list[tuple[int, int, int]]
+    """Each has its start and stop from the block's first byte, and its value."""
+    held: HeldBlock | None = None
+    is_inherited: bool = False
+
+    @property
+    def ticket(self) -> int:
+        last = self.allocation.segment.last_ticket
+        return last if self.held is None else max(last, self.held.ticket)
 
 
-class Guards:
-    """A freed block is `busy` until its commands end, and then stays in `quarantine` for a while.
+class Guards(Attachment):
+    """A freed block is `busy` until its commands end, and then stays in `quarantine` a while."""
 
-    Callers hold the timeline's lock, except for `report`.
-    """
+    checks = True
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self.live: dict[Block, Watched] = {}
-        self.busy: collections.deque[Watched] = collections.deque()
-        self.quarantine: collections.deque[Watched] = collections.deque()
-        self.busy_bytes = self.quarantined_bytes = 0
-        self.is_looking = False
-        self.faults: list[str] = []
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager, self._settings = manager, manager.pool.settings
+        self._live: dict[Segment, Watched] = {}
+        self._busy: collections.deque[Watched] = collections.deque()
+        self._quarantine: collections.deque[Watched] = collections.deque()
+        self._busy_bytes = self._quarantined_bytes = 0
+        self._is_looking = False
+        self._faults: list[str] = []
 
-    def add(self, block: Block) -> None:
-        watched = Watched()
-        watched.block = block
-        watched.line = calling_line()
-        watched.epoch = self.pool.epoch
+    def guard(self, new: HeldBlock) -> None:
+        # No busy block is reused, so a program that outruns its device would fill the machine.
+        if self._busy_bytes > max(self._settings.cache_limit, _MOST_QUARANTINED_BYTES):
+            self._is_idle(self._busy[-1], True)
         # A kernel can't write less than a word, so the rest of the last one is its to spoil.
-        end = block.size + -block.size % self.pool.word_size
-        watched.ranges = [(-self.pool.guard_size, 0, _GUARD), (end, block.capacity, _GUARD)]
-        try:
-            # No busy block is reused, so a program that outruns its device would fill the machine.
-            if self.busy_bytes > max(self.pool.most_idle_bytes, _MOST_QUARANTINED_BYTES):
-                self._is_idle(self.busy[-1], True)
-            for start, stop, value in watched.ranges:
-                fill(self.pool, block, start, stop, value)
-        except BaseException:
-            self.pool.drop(block)
-            raise
-        self.live[block] = watched
+        end = new.size + -new.size % self._manager.word_size
+        ranges = [(-self._settings.margin, 0, _GUARD), (end, new.capacity, _GUARD)]
+        watched = Watched(allocation_on(new.wrapper, new.offset, new.size), calling_line(), ranges)
+        with uninterrupted:
+            for start, stop, value in ranges:
+                fill(self._manager, watched.allocation, start, stop, value)
+            new.ticket = watched.ticket
+            self._live[new.wrapper] = watched
 
-    def before_map(self, block: Block) -> None:
-        watched = self.live.get(block)
-        if watched is not None and (block.slab.host.dma_buf is None or len(block.claims) == 1):
-            self._check(watched)
-        self.report()
-
-    def before_export(self, block: Block) -> None:
-        """The guard after the block is about to be cleared, and to be others' to write."""
-        watched = self.live.get(block)
-        if watched is not None:
-            self._check(watched)
+    def check_access(self, wrapper: Segment, is_export: bool) -> None:
+        watched = self._live.get(wrapper)
+        if watched is not None and is_export:
+            self._inspect(watched)
+            # The guard after the block is about to be cleared, and to be others' to write.
             del watched.ranges[1:]
+        elif not is_export:
+            if watched is not None and (wrapper.host.dma_buf is None or wrapper.open_claims == 1):
+                self._inspect(watched)
+            self.check(False)
 
-    def keep(self, block: Block) -> bool:
-        """Take on a freed block, unless it is one that has been through here."""
-        watched = self.live.pop(block, None)
-        if watched is None:
-            return False
-        self.busy.append(watched)
-        self.busy_bytes += block.size
+    def keep(self, held: HeldBlock) -> bool:
+        with uninterrupted:
+            watched = self._live.pop(held.wrapper, None)
+            if watched is None:
+                return False
+            watched.held = held
+            self._busy.append(watched)
+            self._busy_bytes += held.size
         return True
 
-    def collect(self, wait: bool) -> None:
-        """Move freed blocks along. With `wait`, give the pool all of them."""
+    def collect(self, wait: bool) -> bool:
         # A finaliser's `free` leads here in the middle of a step.
-        if not self.is_looking:
-            self.is_looking = True
+        if not self._is_looking:
             try:
-                self._collect(wait)
+                self._is_looking = True
+                while self._busy and self._is_idle(self._busy[0], wait):
+                    self._quarantine_oldest()
+                while self._quarantine and (wait or self._is_full()):
+                    if not self._is_idle(self._quarantine[0], wait):
+                        break
+                    self._let_oldest_go()
             finally:
-                self.is_looking = False
+                self._is_looking = False
+        return bool(self._busy)
 
-    def _collect(self, wait: bool) -> int:
-        while self.busy and self._is_idle(self.busy[0], wait):
-            watched = self.busy.popleft()
-            self.busy_bytes -= watched.block.size
-            self.quarantine.append(watched)
-            self.quarantined_bytes += watched.block.size
-            self._check(watched)
-            self._poison(watched)
-        while self.quarantine:
-            full = (
-                len(self.quarantine) > min(_MOST_QUARANTINED, self.pool.most_idle_slabs)
-                or self.quarantined_bytes > self.pool.most_idle_bytes
-                or (self.quarantined_bytes > _MOST_QUARANTINED_BYTES and len(self.quarantine) > 1)
-            )
-            if not ((wait or full) and self._is_idle(self.quarantine[0], wait)):
-                break
-            watched = self.quarantine.popleft()
-            self.quarantined_bytes -= watched.block.size
+    def _quarantine_oldest(self) -> None:
+        with uninterrupted:
+            watched = self._busy.popleft()
+            size = watched.allocation.size
+            self._busy_bytes -= size
+            self._quarantine.append(watched)
+            self._quarantined_bytes += size
+            self._inspect(watched)
+            # What was exported, or live at a fork, may still be in use by another process.
+            if watched.held is not None and not watched.held.is_shared:
+                fill(self._manager, watched.allocation, 0, size, _POISON)
+                watched.ranges.append((0, size, _POISON))
+
+    def _is_full(self) -> bool:
+        count, size = len(self._quarantine), self._quarantined_bytes
+        most = most_cached_descriptors() if self._settings.by_descriptor else _MOST_QUARANTINED
+        too_large = size > _MOST_QUARANTINED_BYTES and count > 1
+        return count > most or size > self._settings.cache_limit or too_large
+
+    def _let_oldest_go(self) -> None:
+        with uninterrupted:
+            watched = self._quarantine.popleft()
+            self._quarantined_bytes -= watched.allocation.size
             try:
-                self._check(watched)
+                self._inspect(watched)
             finally:
-                self.pool._take_back(watched.block)
-        return 0
+                if watched.held is not None:
+                    watched.held.ticket = watched.ticket
+                    watched.held.let_go()
 
     def _is_idle(self, watched: Watched, wait: bool) -> bool:
-        if wait:
-            self.pool.timeline.settle(watched.block.ticket)
-        return self.pool.timeline.reached(watched.block.ticket)
+        return is_over(self._manager.timeline, watched.ticket, wait)
 
-    def _poison(self, watched: Watched) -> int:
-        block = watched.block
-        # What was exported, or live at a fork, may still be in use by another process.
-        if not block.shared and watched.epoch == self.pool.epoch:
-            fill(self.pool, block, 0, block.size, _POISON)
-            watched.ranges.append((0, block.size, _POISON))
-        return 0
-
-    def check_all(self) -> None:
+    def _inspect_all(self) -> None:
         """Look at every block whose commands are over."""
-        was_looking, self.is_looking = self.is_looking, True
+        was_looking = self._is_looking
         try:
-            for watched in [*self.live.values(), *self.busy, *self.quarantine]:
-                block = watched.block
+            self._is_looking = True
+            for watched in [*self._live.values(), *self._busy, *self._quarantine]:
+                segment = watched.allocation.segment
+                is_in_use = watched.held is None and (segment.open_claims or segment.was_exposed)
                 # Starting a second access to a dma-buf could discard what the first has written.
-                if block.slab.host.dma_buf is None or not (block.claims or block.exposed):
-                    self._check(watched)
+                if segment.host.dma_buf is None or not is_in_use:
+                    self._inspect(watched)
         finally:
-            self.is_looking = was_looking
+            self._is_looking = was_looking
 
-    def _check(self, watched: Watched) -> int:
-        block = watched.block
-        if block.slab.inherited or block.slab.detached or not self._is_idle(watched, False):
-            return 0
-        for start, stop, value in watched.ranges:
-            change = find_change(self.pool, block, start, stop, value)
-            if change is None:
-                continue
-            first, last, writer = change
-            if len(self.faults) < _MOST_FAULTS:
-                place = (
-                    "after it was freed"
-                    if value == _POISON
-                    else ("before its start" if start < 0 else "past its end")
-                )
-                self.faults.append(
-                    f"{writer} wrote to bytes {first} to {last} of a region of {block.size} bytes, "
-                    f"{place}. It was allocated at {Site(*watched.line)}."
-                )
-            # Each fault is reported once.
-            fill(self.pool, block, start, stop, value)
-        return 0
+    def _inspect(self, watched: Watched) -> None:
+        allocation = watched.allocation
+        is_gone = watched.is_inherited or allocation.segment.storage is None
+        if is_gone or not self._is_idle(watched, False):
+            return
+        with uninterrupted:
+            for start, stop, value in watched.ranges:
+                change = find_change(self._manager, allocation, start, stop, value)
+                if change is not None:
+                    self._note_fault(watched, *change, _place(start, value))
+                    # Each fault is reported once.
+                    fill(self._manager, allocation, start, stop, value)
 
-    def report(self) -> None:
-        if self.faults:
-            faults, self.faults = self.faults, []
+    def _note_fault(self, watched: Watched, first: int, last: int, writer: str, place: str) -> None:
+        if len(self._faults) < _MOST_FAULTS:
+            self._faults.append(
+                f"{writer} wrote to bytes {first} to {last} of a region of "
+                f"{watched.allocation.size} bytes, {place}. "
+                f"It was allocated at {Site(*watched.line)}."
+            )
+
+    def check(self, everything: bool) -> None:
+        if everything:
+            timeline, pool = self._manager.timeline, self._manager.pool
+            is_over(timeline, final_ticket(timeline), True)
+            with pool.lock:
+                pool.catch_up()
+                if not pool.closed:
+                    self._inspect_all()
+        if self._faults:
+            faults, self._faults = self._faults, []
             raise MemoryCorruptionError("\n".join(faults))
 
-    def finish(self) -> None:
-        """Wait for the device, look at everything, and raise what was found."""
-        timeline = self.pool.timeline
-        if self.pool.orphaned:
-            return
-        timeline.settle(timeline.join())
-        with timeline.lock:
-            if not self.pool.closed:
-                self.pool._collect(False)
-                self.check_all()
-        self.report()
+    def closing(self) -> None:
+        """Perhaps in a finaliser or at exit, with nobody to raise to."""
+        call_unraisably(self._inspect_all)
+        self._live.clear()
+        self._busy.clear()
+        self._quarantine.clear()
+        self.check(False)
 
-    def end(self) -> None:
-        """The pool is closing, perhaps in a finaliser or at exit, with nobody to raise to."""
-        call_unraisably(self.check_all)
-        call_unraisably(self.report)
+    def enter_child(self) -> None:
+        for watched in [*self._live.values(), *self._busy, *self._quarantine]:
+            watched.is_inherited = True
+
+
+def _place(start: int, value: int) -> str:
+    if value == _POISON:
+        return "after it was freed"
+    return "before its start" if start < 0 else "past its end"

@@ -1,89 +1,72 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: boundscheck=False, wraparound=False
 """Writes a byte over a range of a slab, on the host and the device, and finds where it changed.
 
 This goes straight to the storage: the ranges are no owner's, so they count as no mapping and no
-copy. Offsets count from the start of the block. No command may be using it.
+copy. Offsets count from the start of the allocation. No command may be using it.
 """
 
-from __future__ import annotations
+import ctypes
 
-from typing import Any
-
-import cython
-from cython.cimports.libc.string import memcmp, memset
-
-if not cython.compiled:  # the .pxd imports these
-    from allocator_core.ordering.timeline import Event
-    from allocator_core.pool.blocks import Block
-    from allocator_core.pool.pool import Pool
-    from allocator_core.regions.coherence import begin_device_access, end_device_access, set_ticket
+from allocator_core.ordering.timeline import Event
+from allocator_core.regions.allocation import Allocation
+from allocator_core.regions.coherence import begin_device_access, end_device_access, follow_events
+from allocator_core.regions.manager import MemoryManager
 
 
-def fill(pool: Pool, block: Block, start: int, stop: int, value: int) -> int:
-    slab, offset, size = block.slab, block.offset + start, stop - start
+def fill(manager: MemoryManager, allocation: Allocation, start: int, stop: int, value: int) -> None:
+    segment, offset, size = allocation.segment, allocation.offset + start, stop - start
     if not size:
-        return 0
-    if slab.zero_copy:
-        pool.timeline.wait_quietly(slab.storage.map(offset, size, "discard", None))
-    slab.host.begin_access("rw")
-    memset(_bytes(block) + start, value, size)
-    slab.host.end_access("rw")
-    if slab.zero_copy:
-        return _follow(pool, block, slab.storage.unmap(offset, size, "discard"))
-    if slab.bracketed:
-        begin_device_access(block, False)
-    _follow(pool, block, slab.storage.upload(offset, size, None))
-    if slab.bracketed:
-        end_device_access(pool, block)
-    return 0
+        return
+    if segment.zero_copy:
+        manager.timeline.wait_quietly(segment.storage.map(offset, size, "discard", None))
+    segment.host.begin_access("rw")
+    ctypes.memset(segment.address + offset, value, size)
+    segment.host.end_access("rw")
+    if segment.zero_copy:
+        _follow(manager, allocation, segment.storage.unmap(offset, size, "discard"))
+        return
+    if segment.bracketed:
+        begin_device_access(allocation, False)
+    _follow(manager, allocation, segment.storage.upload(offset, size, None))
+    if segment.bracketed:
+        end_device_access(manager, allocation)
 
 
-def _follow(pool: Pool, block: Block, event: Event | None) -> int:
-    """Make whatever uses the block next wait for `event`."""
+def _follow(manager: MemoryManager, allocation: Allocation, event: Event | None) -> None:
+    """Make whatever uses the segment next wait for `event`."""
     if event is not None:
-        pool.timeline.require(event)
-        set_ticket(block, pool.timeline.mark())
-    return 0
+        follow_events(manager, allocation, [event])
 
 
 def find_change(
-    pool: Pool, block: Block, start: int, stop: int, value: int
+    manager: MemoryManager, allocation: Allocation, start: int, stop: int, value: int
 ) -> tuple[int, int, str] | None:
     """The range from the first to the last byte that isn't `value`, and who wrote it."""
-    slab, offset, size = block.slab, block.offset + start, stop - start
+    segment, offset, size = allocation.segment, allocation.offset + start, stop - start
     if not size:
         return None
-    if slab.zero_copy:
-        pool.timeline.wait_quietly(slab.storage.map(offset, size, "r", None))
-    mode = "r" if slab.zero_copy else "rw"
-    slab.host.begin_access(mode)
+    pattern = bytes([value])
+
+    def changed(writer: str) -> tuple[int, int, str] | None:
+        # Not with NumPy, whose temporaries could come from this very pool.
+        data = ctypes.string_at(segment.address + offset, size)
+        if data == pattern * size:
+            return None
+        return stop - len(data.lstrip(pattern)), start + len(data.rstrip(pattern)), writer
+
+    wait = manager.timeline.wait_quietly
+    if segment.zero_copy:
+        wait(segment.storage.map(offset, size, "r", None))
+    mode = "r" if segment.zero_copy else "rw"
+    segment.host.begin_access(mode)
     try:
-        if slab.zero_copy:
-            return _changed(block, start, stop, value, "the host or a kernel")
-        change = _changed(block, start, stop, value, "the host")
+        if segment.zero_copy:
+            return changed("the host or a kernel")
+        change = changed("the host")
         if change is None:
-            pool.timeline.wait_quietly(slab.storage.download(offset, size, None))
-            change = _changed(block, start, stop, value, "a kernel")
+            wait(segment.storage.download(offset, size, None))
+            change = changed("a kernel")
         return change
     finally:
-        slab.host.end_access(mode)
-        if slab.zero_copy:
-            pool.timeline.wait_quietly(slab.storage.unmap(offset, size, "r"))
-
-
-def _changed(
-    block: Block, start: int, stop: int, value: int, writer: str
-) -> tuple[int, int, str] | None:
-    data = _bytes(block)
-    if data[start] == value and not memcmp(data + start, data + start + 1, stop - start - 1):
-        return None
-    while start < stop and data[start] == value:
-        start += 1
-    while start < stop and data[stop - 1] == value:
-        stop -= 1
-    return start, stop, writer
-
-
-def _bytes(block: Block) -> Any:
-    return cython.cast(cython.p_uchar, block.slab.address + block.offset)
+        segment.host.end_access(mode)
+        if segment.zero_copy:
+            wait(segment.storage.unmap(offset, size, "r"))

@@ -25,7 +25,7 @@ OTHER_SITES = "#6b7280"
 MOST_SLABS = 24
 
 _UNUSED = "#e5e7eb"
-_CELLS = 1200
+_CELLS = 720
 _WIDTH_INCHES = 10
 _STYLE: Any = {
     "svg.fonttype": "none",

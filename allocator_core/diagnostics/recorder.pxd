@@ -3,19 +3,18 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from allocator_core.diagnostics.tables cimport Curve, Life, Lives, Table
-from allocator_core.pool.blocks cimport Block, Slab
-from allocator_core.diagnostics.call_site cimport calling_line
-from allocator_core.pool.observer cimport Observer
+from allocator_core.pool.attachment cimport Attachment
+from allocator_core.pool.blocks cimport Block, Place, place_of
 from allocator_core.pool.pool cimport Pool
 
 cdef enum Event:
-    ALLOCATED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED
+    ALLOCATED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED, SWEPT
 
 @cython.final
-cdef class Recorder(Observer):
+cdef class Recorder(Attachment):
     cdef Pool pool
     cdef Py_ssize_t history, slabs_seen
-    cdef int64_t origin, now, peak_time, peak_bytes
+    cdef int64_t origin, now, peak_time, peak_bytes, live_bytes
     cdef bint failed
     cdef dict sites, causes, copy_rows
     cdef Lives regions, slabs
@@ -23,8 +22,8 @@ cdef class Recorder(Observer):
     cdef Curve curve
 
     cdef void _tick(self) noexcept
-    cdef void _record(self, Event event, object subject, Py_ssize_t size) noexcept
-    cdef int _add_region(self, Block block) except -1
-    cdef int _add_slab(self, Slab slab) except -1
-    cdef int _add_copy(self, str cause, Py_ssize_t size) except -1
-    cdef Py_ssize_t _site(self) except -1
+    cdef void _record(self, Event event, object subject, Py_ssize_t size, tuple line) noexcept
+    cdef int _add_region(self, Block *block, tuple line) except -1
+    cdef int _add_slab(self, object slab) except -1
+    cdef int _add_copy(self, str cause, Py_ssize_t size, tuple line) except -1
+    cdef Py_ssize_t _site(self, tuple line) except -1

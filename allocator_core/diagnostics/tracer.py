@@ -29,7 +29,7 @@ class Tracer:
             raise ValueError(f"history can be at most {_MOST_HISTORY:,}, not {history:,}")
         self._names = backend.name, backend.allocator_name
         self._pool = pool = backend._pool
-        with pool.timeline.lock:
+        with pool.lock:
             pool.prepare()
             self._recorder = Recorder(pool, self._history)
         weakref.finalize(self, self._recorder.stop).atexit = False

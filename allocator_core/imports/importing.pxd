@@ -1,11 +1,11 @@
 cimport cython
 
-from allocator_core.pool.blocks cimport Block, Slab
+from allocator_core.regions.allocation cimport Allocation, Segment
 from allocator_core.imports.exports cimport Export, export_of
 from allocator_core.imports.book cimport Import, Imports
 from allocator_core.regions.mapping cimport Claim, Pin, claim_around
-from allocator_core.pool.pool cimport Pool
-from allocator_core.regions.region cimport MemoryRegion, RegionSource, make_region, pool_of, small_count
+from allocator_core.regions.manager cimport MemoryManager
+from allocator_core.regions.region cimport MemoryRegion, RegionSource, make_region, manager_of, small_count
 
 cdef object _MALLOC, _DMA_BUF, _PROTECTED, _GRALLOC, _ARRAY, _INTEGERS
 
@@ -15,7 +15,7 @@ cdef class Importer(RegionSource):
 @cython.final
 cdef class Request:
     cdef object backend
-    cdef Pool pool
+    cdef MemoryManager manager
     cdef Imports book
     cdef Py_ssize_t offset, size
     cdef bint is_trial
@@ -28,15 +28,15 @@ cdef class Request:
     @cython.locals(entry=Import, claim=Claim, stop=Py_ssize_t)
     cdef MemoryRegion host_memory(self, Py_ssize_t start, bint read_only, Export export)
     cdef object survey(self, Py_ssize_t start)
-    @cython.locals(entry=Import, slab=Slab, stop=Py_ssize_t)
+    @cython.locals(entry=Import, segment=Segment, stop=Py_ssize_t)
     cdef Import add_host_memory(self, Py_ssize_t start, bint read_only, object place, Export export)
-    @cython.locals(slab=Slab)
-    cdef Slab slab_under(self, Py_ssize_t start, Py_ssize_t stop)
+    @cython.locals(segment=Segment)
+    cdef Segment segment_under(self, Py_ssize_t start, Py_ssize_t stop)
     @cython.locals(entry=Import, pin=Pin)
     cdef MemoryRegion device_buffer(self, object buffer)
     cdef object wrap(self, object open_memory, object obstacle)
     @cython.locals(region=MemoryRegion, entry=Import)
-    cdef MemoryRegion region(self, Block block, Py_ssize_t start, bint read_only, object export)
+    cdef MemoryRegion region(self, Allocation allocation, Py_ssize_t start, bint read_only, object export)
 
 @cython.locals(count=Py_ssize_t)
 cdef Py_ssize_t _count(object value, str name) except -1

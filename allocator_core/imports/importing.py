@@ -31,10 +31,10 @@ if not cython.compiled:  # the .pxd imports these
 
     from allocator_core.imports.book import Import, Imports
     from allocator_core.imports.exports import Export, export_of
-    from allocator_core.pool.blocks import Block, Slab
-    from allocator_core.pool.pool import Pool
+    from allocator_core.regions.allocation import Allocation, Segment
+    from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.mapping import claim_around
-    from allocator_core.regions.region import MemoryRegion, make_region, pool_of, small_count
+    from allocator_core.regions.region import MemoryRegion, make_region, manager_of, small_count
     from allocator_core.regions.storage import Storage
 
 _MALLOC, _DMA_BUF = MemorySource.Malloc, MemorySource.DmaBuf
@@ -78,7 +78,7 @@ class Importer(RegionSource):
         except (MemoryImportError, OutOfMemoryError):
             return False
         finally:
-            pool_of(self).prepare()
+            manager_of(self).pool.prepare()
         return True
 
 
@@ -88,17 +88,17 @@ def _import(
     """What a trial wraps is never cached."""
     request = Request.__new__(Request)
     request.backend = backend
-    request.pool = pool_of(backend)
+    request.manager = manager_of(backend)
     request.offset = _count(offset, "offset")
     request.size = -1 if size is None else _count(size, "size")
     request.is_trial = is_trial
     if source is not None and source is not _MALLOC and source is not _DMA_BUF:
         source = _checked_source(source)
-    lock = request.pool.timeline.lock
+    lock = request.manager.timeline.lock
     lock.enter()
     try:
-        request.pool.prepare()
-        request.book = request.pool.imports
+        request.manager.pool.prepare()
+        request.book = request.manager.imports
         return request.take(memory, source)
     finally:
         lock.leave()
@@ -134,7 +134,7 @@ class Request:
 
     if TYPE_CHECKING:
         backend: Any
-        pool: Pool
+        manager: MemoryManager
         book: Imports
         offset: int
         size: int  # -1 until known, if the caller left it out
@@ -191,7 +191,7 @@ class Request:
         return 0
 
     def descriptor(self, descriptor: int, source: MemorySource) -> MemoryRegion:
-        """The whole file is wrapped once, so that the planes of a frame share one block."""
+        """The whole file is wrapped once, so that the planes of a frame share one allocation."""
         status = cython.declare(struct_stat)
         if not 0 <= descriptor <= 0x7FFFFFFF or fstat(descriptor, cython.address(status)):
             raise MemoryImportError(f"cannot import descriptor {descriptor}: it is closed.")
@@ -206,11 +206,11 @@ class Request:
         least = self.offset + max(self.size, 1)
         entry = self.book.find(space, 0, least, source, read_only)
         # A file may have grown since it was wrapped. Past our own region lies only padding.
-        if entry is not None and (entry.is_own or entry.block.size == status.st_size):
-            self.fit(entry.block.size)
-            return self.region(entry.block, self.offset, read_only, None)
+        if entry is not None and (entry.is_own or entry.allocation.size == status.st_size):
+            self.fit(entry.allocation.size)
+            return self.region(entry.allocation, self.offset, read_only, None)
 
-        if source is _PROTECTED and self.pool.source is not _PROTECTED:
+        if source is _PROTECTED and self.manager.pool.source is not _PROTECTED:
             raise MemoryImportError("protected memory needs a backend with protected_mode=True.")
         for other in self.book.make_way(space, 0, status.st_size):
             if (other.source is _PROTECTED) != (source is _PROTECTED):
@@ -224,17 +224,22 @@ class Request:
             foreign.open_descriptor, descriptor, source, status.st_size, read_only
         )
         entry = self.book.add(space, 0, self.wrap(opener, None), not self.is_trial)
-        return self.region(entry.block, self.offset, read_only, None)
+        return self.region(entry.allocation, self.offset, read_only, None)
 
     def host_memory(self, start: int, read_only: bool, export: Export | None) -> MemoryRegion:
         if not self.size:
             return self.backend.allocate(0)  # type: ignore[no-any-return]
         stop = start + self.size
-        claim = claim_around(self.pool, start, stop) if self.pool.claims else None
+        claim = claim_around(self.manager, start, stop) if self.manager.claims else None
         if claim is not None:
-            block = claim.block
-            read_only = read_only or block.slab.storage.memory.read_only
-            return self.region(block, start - block.slab.address - block.offset, read_only, export)
+            allocation = claim.allocation
+            read_only = read_only or allocation.segment.storage.memory.read_only
+            return self.region(
+                allocation,
+                start - allocation.segment.address - allocation.offset,
+                read_only,
+                export,
+            )
         entry = None if export is None else self.book.find(None, start, stop, _MALLOC, read_only)
         if entry is None or not _is_unchanged(entry, export):
             place = None
@@ -247,7 +252,7 @@ class Request:
             if export is not None and not export.is_on_heap and not entry.exports:
                 with contextlib.suppress(TypeError):
                     entry.witness = weakref.ref(export.base)
-        return self.region(entry.block, start - entry.start, read_only, export)
+        return self.region(entry.allocation, start - entry.start, read_only, export)
 
     def survey(self, start: int) -> Any:
         try:
@@ -262,27 +267,27 @@ class Request:
         self, start: int, read_only: bool, place: Any, export: Export | None
     ) -> Import:
         stop = start + self.size
-        slab = self.slab_under(start, stop)
+        segment = self.segment_under(start, stop)
         # An array from `use_for_numpy` owns its bytes. Any other view may have outlived its region.
-        if slab is not None and (export is None or not export.is_numpys):
+        if segment is not None and (export is None or not export.is_numpys):
             raise MemoryImportError(
                 "cannot import this memory: it is this backend's own, and no open mapping "
                 "holds all of it. Use its region, or import the array while it is mapped."
             )
         obstacle = None
         overlaps = bool(self.book.make_way(None, start, stop))
-        if overlaps and self.pool.require_zero_copy:
+        if overlaps and self.manager.require_zero_copy:
             # Whether this is refused mustn't depend on how soon a dropped import's kernel ends.
             self.book.collect(True)
             overlaps = bool(self.book.make_way(None, start, stop))
-        if start % self.pool.view_alignment:
-            obstacle = _misaligned("address", start, self.pool.view_alignment)
+        if start % self.manager.view_alignment:
+            obstacle = _misaligned("address", start, self.manager.view_alignment)
         elif overlaps:
             obstacle = "it overlaps another import, and a device can't have both in place"
         view = (HostMemory if place is None else MappedFile)(start, self.size)
         opener = functools.partial(Memory, _MALLOC, start, self.size, view, _nothing, read_only)
-        if slab is not None and slab.zero_copy and not (obstacle or read_only):
-            storage: Storage = Window(opener(), slab.storage)
+        if segment is not None and segment.zero_copy and not (obstacle or read_only):
+            storage: Storage = Window(opener(), segment.storage)
         else:
             storage = self.wrap(opener, obstacle)
         reusable = storage.outlives_memory and not overlaps and not self.is_trial
@@ -290,11 +295,11 @@ class Request:
         self.book.note_place(entry, place)
         return entry
 
-    def slab_under(self, start: int, stop: int) -> Slab | None:
+    def segment_under(self, start: int, stop: int) -> Segment | None:
         """The plugin's memory, or an imported descriptor's, that a range reaches into."""
-        for slab in self.pool.by_address.overlapping(start, stop):
-            if not slab.is_lent:
-                return slab  # type: ignore[no-any-return]
+        for segment in self.manager.segments.overlapping(start, stop):
+            if not segment.is_callers:
+                return segment  # type: ignore[no-any-return]
         return None
 
     def device_buffer(self, buffer: Any) -> MemoryRegion:
@@ -302,15 +307,17 @@ class Request:
         self.fit(found.size)
         if found.pin is not None:
             pin = found.pin
-            if pin.pool is self.pool:
+            if pin.manager is self.manager:
                 start = pin.start + found.pin_offset + self.offset
-                return self.region(pin.block, start, not pin.writable, None)
+                return self.region(pin.allocation, start, not pin.writable, None)
         space = (found.identity,)
         entry = self.book.find(space, 0, 1, _GRALLOC, found.root_is_read_only)
         if entry is None:
             self.book.make_way(space, 0, 1)
             entry = self.book.add(space, 0, self.wrap(found.open, None), False)
-        return self.region(entry.block, found.offset + self.offset, found.read_only, found.owners)
+        return self.region(
+            entry.allocation, found.offset + self.offset, found.read_only, found.owners
+        )
 
     def wrap(self, open_memory: Callable[[], Memory], obstacle: str | None) -> Storage:
         for is_last_try in (False, True):
@@ -327,20 +334,22 @@ class Request:
                     raise OutOfMemoryError(
                         f"cannot import {format_bytes(max(self.size, 0))}: {error}. Free regions."
                     ) from None
-            self.pool.trim()
+            self.manager.pool.trim()
         raise AssertionError
 
-    def region(self, block: Block, start: int, read_only: bool, export: object) -> MemoryRegion:
-        block.holders += 1
-        region = make_region(self.pool, self.backend, block, start, self.size)
+    def region(
+        self, allocation: Allocation, start: int, read_only: bool, export: object
+    ) -> MemoryRegion:
+        allocation.retain()
+        region = make_region(self.manager, self.backend, allocation, start, self.size)
         region.imported, region.read_only = True, read_only
-        entry = self.book.by_block.get(block)
+        entry = self.book.by_allocation.get(allocation)
         if entry is not None:
             region.lease = self.book.lease(entry, export)
-        offset = block.offset + start
-        if self.pool.require_zero_copy and self.size and offset % self.pool.view_alignment:
+        offset = allocation.offset + start
+        if self.manager.require_zero_copy and self.size and offset % self.manager.view_alignment:
             region = None  # type: ignore[assignment]
-            raise _forbidden(self.size, _misaligned("offset", offset, self.pool.view_alignment))
+            raise _forbidden(self.size, _misaligned("offset", offset, self.manager.view_alignment))
         return region
 
 
@@ -362,7 +371,11 @@ def _storage_for(backend: Any, memory: Memory, obstacle: str | None) -> Storage:
             f"{format_bytes(backend.largest_allocation)} in one piece."
         )
     storage: Storage = backend.wrap_import(memory, obstacle)
-    if backend._pool.require_zero_copy and not storage.zero_copy and memory.source is not _GRALLOC:
+    if (
+        backend._manager.require_zero_copy
+        and not storage.zero_copy
+        and memory.source is not _GRALLOC
+    ):
         storage.release()
         if memory.read_only and obstacle is None:
             obstacle = "it is read-only, and the device could write to it in place"

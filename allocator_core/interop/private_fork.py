@@ -5,12 +5,11 @@ is shared. The copy is made before the fork, as the parent may write straight af
 """
 
 import ctypes
-import os
 import threading
 import weakref
-from pathlib import Path
 
-from allocator_core.interop.numpy_handler import Handler
+from allocator_core.pool.pool import Pool
+from allocator_core.system import lifecycle
 from allocator_core.system.host import PAGE, HostMemory, map_anonymous
 
 _mremap = ctypes.CDLL(None, use_errno=True).mremap
@@ -18,35 +17,21 @@ _mremap.restype = ctypes.c_ssize_t
 _mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
 _MOVE_TO_FIXED_ADDRESS = 3
 
-handlers: weakref.WeakSet[Handler] = weakref.WeakSet()
+pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 """Those whose arrays a fork must keep apart."""
 
 _copies: dict[int, list[tuple[int, HostMemory]]] = {}  # by the thread that is forking
 
 
-def _shared_mappings() -> list[range]:
-    lines = (line.split(maxsplit=2) for line in Path("/proc/self/maps").read_bytes().splitlines())
-    return [
-        range(*(int(bound, 16) for bound in bounds.split(b"-")))
-        for bounds, permissions, _ in lines
-        if permissions.endswith(b"s")
-    ]
-
-
 def _copy_shared_slabs() -> None:
     copies = _copies[threading.get_ident()] = []
-    for handler in list(handlers):
-        # The lock keeps the slabs from going back to the plugin.
-        with handler.pool.timeline.lock:
-            handler.flush()  # Spares would count as live at the fork, and so never be recycled.
-            slabs = handler.blocks.table.slabs()
-            shared = _shared_mappings() if slabs else []
-            for slab in slabs:
-                if any(slab.address in mapping for mapping in shared):
-                    start = slab.address - slab.address % PAGE
-                    copy = map_anonymous(slab.address + slab.size - start)
-                    ctypes.memmove(copy.address, start, copy.size + -copy.size % PAGE)
-                    copies.append((start, copy))
+    for pool in list(pools):
+        with pool.lock:  # It keeps the slabs from going back to the plugin.
+            for memory in pool.shared_memory_by_address():
+                start = memory.host.address - memory.host.address % PAGE
+                copy = map_anonymous(memory.host.address + memory.size - start)
+                ctypes.memmove(copy.address, start, copy.size + -copy.size % PAGE)
+                copies.append((start, copy))
 
 
 def _discard_copies() -> None:
@@ -60,6 +45,4 @@ def _adopt_copies() -> None:
             raise OSError(ctypes.get_errno(), "this child still shares arrays with its parent")
 
 
-os.register_at_fork(
-    before=_copy_shared_slabs, after_in_parent=_discard_copies, after_in_child=_adopt_copies
-)
+lifecycle.at_fork(before=_copy_shared_slabs, in_parent=_discard_copies, in_child=_adopt_copies)

@@ -1,18 +1,19 @@
 cimport cython
 
-from allocator_core.system.lock cimport Lock
+from allocator_core.pool.progress cimport Progress
+from allocator_core.system cimport atomics
 
 cdef Py_ssize_t _POLL_EVERY
 
-cdef class Timeline:
-    cdef readonly Lock lock
-    cdef long long issued, completed, published
+cdef class Timeline(Progress):
+    cdef long long issued, published
     cdef dict events
     cdef list prerequisites, failures, followers
     cdef long long followers_added
     cdef object unreported
     cdef public bint has_foreign_queues
 
+    cpdef bint has_other_queues(self) except -1
     cpdef bint is_done(self, object event) except -1
     cpdef wait_for(self, object event)
     cdef bint _is_visibly_done(self, object event) except -1
@@ -34,3 +35,5 @@ cdef class Timeline:
     cdef int after(self, long long ticket, object action) except -1
     cdef int settle_followers(self) except -1
     cdef int report(self, long long ticket) except -1
+    cdef inline void _complete(self, long long ticket) noexcept
+    cpdef publish(self, long long ticket)

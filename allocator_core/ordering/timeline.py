@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import cython
 
 from allocator_core.errors import KernelError
+from allocator_core.pool.progress import Progress
 from allocator_core.system.unraisable import call_unraisably
 
 if not cython.compiled:  # the .pxd imports this
-    from allocator_core.system.lock import Lock
+    atomics: Any = None
 
 Event: TypeAlias = Any
 """Whatever a backend's driver uses to tell that a command has finished."""
@@ -21,7 +22,7 @@ Event: TypeAlias = Any
 _POLL_EVERY = 64
 
 
-class Timeline:
+class Timeline(Progress):
     """The commands on a backend's one in-order queue. Each takes the next ticket.
 
     This base serves a backend whose commands finish before they return. An asynchronous one
@@ -35,9 +36,6 @@ class Timeline:
     survives_fork = True
     """If false, the backend raises in a forked child."""
 
-    def __cinit__(self) -> None:
-        self.lock = Lock()  # Compiled code trusts it, even if a subclass skips `__init__`.
-
     def __init__(self) -> None:
         self.issued = self.completed = self.published = 0
         self.events: dict[int, Event] = {}
@@ -47,10 +45,6 @@ class Timeline:
         self.followers_added = 0
         self.unreported: str | None = None
         self.has_foreign_queues = False
-
-    def renew_lock(self) -> None:
-        """In a forked child, the thread that held the lock is gone."""
-        self.lock = Lock()
 
     def enqueue_marker(self, wait_for: list[Event]) -> Event | None:
         """Enqueue a command that follows `wait_for` and holds back all later ones."""
@@ -141,12 +135,15 @@ class Timeline:
         if event is not None:
             self.events[ticket] = event
             # A finaliser or a signal handler may have issued commands that overtook this one.
-            self.completed = min(self.completed, ticket - 1)
+            self._complete(min(self.completed, ticket - 1))
             for later in range(ticket + 1, self.issued + 1):
                 self.require(self.events.pop(later, None))
         elif not self.events:
-            self.completed = max(self.completed, ticket)
+            self._complete(max(self.completed, ticket))
         return 0
+
+    def _complete(self, ticket: int) -> None:
+        atomics.store(cython.address(self.completed), ticket, atomics.RELEASE)
 
     def mark(self) -> int:
         """A ticket for everything on the queue so far, the caller's own commands included."""
@@ -214,7 +211,7 @@ class Timeline:
                 self.make_visible(unawaited)
             # Only now, or after Ctrl-C and in a finaliser these would wait for a later command.
             while self.completed < over:
-                self.completed += 1
+                self._complete(self.completed + 1)
                 self.events.pop(self.completed, None)
             while self.followers and self.followers[0][0] <= self.completed:
                 call_unraisably(heapq.heappop(self.followers)[2])
@@ -293,7 +290,7 @@ class Timeline:
     def publish(self, ticket: int) -> None:
         """Keep other queues, present and future, from overtaking `ticket`."""
         self.published = max(self.published, ticket)
-        if self.has_foreign_queues and not self.reached(ticket):
+        if self.has_other_queues() and not self.reached(ticket):
             self.hold_foreign_queues(self.event_for(ticket))
 
     def published_event(self) -> Event | None:

@@ -1,106 +1,71 @@
-cimport cython
+# The pool's records. Only this package reads or writes their fields, and only under the cache's
+# mutex, except that a block's owner may read where it lies.
 
-from allocator_core.pool.heap cimport OffsetHeap, Span
-from allocator_core.system.intervals cimport Interval, Intervals
-from allocator_core.pool.observer cimport Observed
-from allocator_core.system.ranges cimport RangeSet
-from allocator_core.pool.size_classes cimport ClassSet, class_units, floor_class
-from allocator_core.ordering.timeline cimport Timeline
+cdef enum State:
+    LIVE  # with its owner
+    CACHED  # in a bin, as it was freed
+    FREE  # in a heap, merged with its free neighbours
+    PURGED  # in a heap, and without pages
+    HELD  # with the reclaimer or an attachment
+    LOST  # never used again, and so waits for its slab to go
 
-@cython.final
-cdef class Slab(Interval):
-    cdef readonly object storage, host
-    cdef readonly Py_ssize_t size, live, pins
-    cdef readonly Py_ssize_t address
-    cdef readonly bint zero_copy
-    cdef bint protected, bracketed
-    cdef dict views
-    cdef Span first
-    cdef Py_ssize_t dedicated_to, open_claims
-    cdef long long last_ticket, merged_ticket, idle_since
-    cdef bint is_candidate, retired, detached, inherited, is_lent
+# What becomes of a block once its last holder has released it.
+cdef enum Fate:
+    RECYCLE
+    INSPECT  # recycle, after a look at whether anyone touched its pages
+    DISCARD  # the pool caches nothing
+    SHARED  # another process may still use its bytes
 
-@cython.final
-cdef class Block:
-    cdef readonly Slab slab
-    cdef readonly Py_ssize_t offset, capacity, size
-    cdef Span span
-    cdef void *next_cached
-    cdef Py_ssize_t holders
-    cdef readonly Py_ssize_t pins
-    cdef int size_class
-    cdef long long ticket, own_ticket, written, returned_at, epoch
-    cdef bint oversized, exposed
-    cdef readonly bint shared
-    cdef Intervals claims
-    cdef list aliases
-    cdef tuple view_key
-    cdef Py_ssize_t view_offset, view_size
-    cdef RangeSet host_newer, device_newer, returning
+cdef struct Block
 
-cdef class BlockCache(Observed):
-    cdef readonly Timeline timeline
-    cdef readonly Py_ssize_t unit
-    cdef readonly Py_ssize_t live_bytes, peak_bytes, live_blocks, pinned_bytes, pinned_blocks
-    cdef readonly Py_ssize_t idle_bytes, idle_slabs, most_idle_bytes, most_idle_slabs
-    cdef readonly bint closed
-    cdef bint needs_drain, exact, dedicating
-    cdef int shift
-    cdef Py_ssize_t guard_size
-    cdef long long epoch, handed_out, borrow_below, newly_cached_bytes
-    cdef void *bins[2048]  # CLASS_COUNT
-    cdef list returned, oversized
-    cdef dict candidates
-    cdef ClassSet filled
-    cdef OffsetHeap heap
+cdef struct SlabRecord:
+    void *slab  # the `Slab` around it
+    Block *first
+    SlabRecord *next_candidate
+    size_t address
+    Py_ssize_t size, purged_bytes
+    Py_ssize_t least_block  # anything smaller would hold it hostage
+    Py_ssize_t live  # its blocks that are LIVE or HELD. With none it is idle.
+    Py_ssize_t pins  # counted only once the pool is closed
+    long long idle_since
+    bint small, divisible, purgeable
+    bint is_candidate  # listed as perhaps unused
+    bint retired  # goes back as soon as it is idle
+    bint leaving
 
-    @cython.final
-    cdef inline int class_of(self, Py_ssize_t size) noexcept
-    @cython.final
-    cdef Py_ssize_t capacity_for(self, Py_ssize_t size) noexcept
-    @cython.final
-    @cython.locals(block=Block)
-    cdef inline Block take(self, Py_ssize_t size, Py_ssize_t alignment)
-    @cython.final
-    @cython.locals(block=Block)
-    cdef inline Block _take_from(self, int size_class, Py_ssize_t size, Py_ssize_t alignment)
-    @cython.final
-    cdef inline void _hand_out(self, Block block, Py_ssize_t size) noexcept
-    @cython.final
-    cdef void drop(self, Block block) noexcept
-    @cython.final
-    cdef inline void recycle(self, Block block) noexcept
-    @cython.final
-    cdef inline void leave_slab(self, Slab slab) noexcept
-    @cython.final
-    cdef inline void nominate(self, Slab slab) noexcept
-    @cython.final
-    cdef void withdraw(self, Slab slab) noexcept
-    @cython.final
-    @cython.locals(block=Block)
-    cdef Block cut(self, Slab slab, Span span, Py_ssize_t size, Py_ssize_t alignment)
-    @cython.final
-    @cython.locals(slab=Slab)
-    cdef Block carve(self, Py_ssize_t size, Py_ssize_t alignment, bint exhaustive)
-    @cython.final
-    cdef bint _is_kept_clear(self, Slab slab, Py_ssize_t size) noexcept
-    @cython.final
-    @cython.locals(block=Block)
-    cdef Block _borrow(self, int size_class, Py_ssize_t size, Py_ssize_t alignment)
-    @cython.final
-    @cython.locals(block=Block)
-    cdef void merge_cached(self, bint even_busy) noexcept
-    @cython.final
-    cdef void note_oversized(self, Block block) noexcept
-    @cython.final
-    cdef bint _may_merge(self, Block block, bint even_busy) noexcept
-    @cython.final
-    @cython.locals(block=Block)
-    cdef void _sweep(self, bint merge, bint even_busy) noexcept
-    @cython.final
-    @cython.locals(slab=Slab)
-    cdef void detach(self, list slabs, list detached) noexcept
-    @cython.final
-    cdef void pin(self, Block block) noexcept
-    @cython.final
-    cdef void unpin(self, Block block) noexcept
+# A slab's blocks tile it in order and start on a unit. No two neighbours are both FREE or both
+# PURGED, and a PURGED block is whole pages.
+cdef struct Block:
+    SlabRecord *slab  # NULL if `close` gave the slab back under its owner
+    Block *following  # in its bin or free list
+    Py_ssize_t capacity
+    Py_ssize_t size  # as its owner asked
+    long long ticket  # the last command that used any of it
+    int size_class
+    int pins  # holders that outlast `close`
+    unsigned char state, fate
+    unsigned char owned  # by whoever took it, and `close` doesn't wait for that holder
+    unsigned char listed  # in the address table
+    size_t address
+    Block *next_in_bucket
+    Block *previous  # in its free list
+    Block *before
+    Block *after
+    size_t used_start, used_stop  # when FREE: holds all that was in use since the last sweep
+
+# Where a block lies: all that code outside the pool learns of one.
+cdef struct Place:
+    void *slab
+    size_t address
+    Py_ssize_t offset, size, capacity
+    long long ticket
+    int pins
+
+cdef inline Place place_of(Block *block) noexcept nogil:
+    cdef Place place
+    place.slab, place.offset = NULL, 0
+    if block.slab:
+        place.slab, place.offset = block.slab.slab, block.address - block.slab.address
+    place.address, place.size, place.capacity = block.address, block.size, block.capacity
+    place.ticket, place.pins = block.ticket, block.pins
+    return place

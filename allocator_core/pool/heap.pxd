@@ -1,30 +1,45 @@
 cimport cython
 
-from allocator_core.pool.size_classes cimport ClassSet, floor_class
+from allocator_core.pool.blocks cimport FREE, HELD, PURGED, Block, SlabRecord
+from allocator_core.pool.size_classes cimport CLASS_COUNT, ClassSet, floor_class
+
+cdef enum:
+    _FEW = 4
+    _NEIGHBOURS_TRIED = 16
 
 @cython.final
-cdef class Span:
-    cdef readonly object owner
-    cdef readonly Py_ssize_t offset, size
-    cdef readonly bint is_free
-    cdef Span before, after, previous_free, next_free
-
-@cython.final
-cdef class OffsetHeap:
+cdef class FreeList:
     cdef int shift
-    cdef list free_lists
     cdef ClassSet filled
+    cdef Block *heads[CLASS_COUNT]
 
-    @cython.locals(span=Span)
-    cpdef Span add_range(self, object owner, Py_ssize_t size)
-    @cython.locals(span=Span)
-    cpdef void remove_range(self, Span first) noexcept
-    @cython.locals(span=Span)
-    cpdef Span allocate(self, Py_ssize_t size, bint exhaustive=*)
-    @cython.locals(rest=Span)
-    cpdef void shrink(self, Span span, Py_ssize_t size) noexcept
-    cpdef void free(self, Span span) noexcept
-    cdef void _absorb_next(self, Span span) noexcept
-    @cython.locals(head=Span)
-    cdef void _list(self, Span span) noexcept
-    cdef void _unlist(self, Span span) noexcept
+    cdef void add(self, Block *block) noexcept nogil
+    cdef void remove(self, Block *block) noexcept nogil
+    @cython.locals(tried=int, padding=Py_ssize_t)
+    cdef Block *find(self, Py_ssize_t size, Py_ssize_t alignment, bint thorough, bint anywhere) noexcept nogil
+    cdef Block *largest(self) noexcept nogil
+    cdef Block *next_smaller(self, Block *block) noexcept nogil
+
+@cython.final
+cdef class Heap:
+    cdef Py_ssize_t unit, page
+    cdef FreeList free, purged
+
+    cdef Block *add_slab(self, SlabRecord *slab, Py_ssize_t lead) noexcept nogil
+    @cython.locals(padding=Py_ssize_t)
+    cdef Block *take(self, Py_ssize_t size, Py_ssize_t alignment, bint thorough, bint anywhere) noexcept nogil
+    cdef Block *cut(self, Block *block, Py_ssize_t start, Py_ssize_t size) noexcept nogil
+    cdef void add(self, Block *block, int state) noexcept nogil
+    cdef void remove(self, Block *block) noexcept nogil
+    @cython.locals(missing=Py_ssize_t, ahead=Py_ssize_t, behind=Py_ssize_t, tried=int)
+    cdef Py_ssize_t commit(self, Py_ssize_t size, Py_ssize_t most) noexcept nogil
+    @cython.locals(size=Py_ssize_t)
+    cdef Py_ssize_t _commit(self, Block *block, Py_ssize_t start, Py_ssize_t wanted) noexcept nogil
+    @cython.locals(first=size_t, last=size_t, mask=size_t)
+    cdef Block *cut_pages(self, Block *block, size_t start, size_t stop) noexcept nogil
+    @cython.locals(absorbed=Py_ssize_t)
+    cdef Block *widen_over_purged(self, Block *block) noexcept nogil
+
+cdef Block *_split(Block *block, Py_ssize_t size) noexcept nogil
+cdef void _absorb_next(Block *block) noexcept nogil
+cdef Py_ssize_t _purged_size(Block *block) noexcept nogil

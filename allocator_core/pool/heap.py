@@ -1,177 +1,239 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: boundscheck=False, wraparound=False
-"""A coalescing heap on plain offsets: segregated free lists, constant time per operation.
+"""Splits and merges the free blocks of slabs: segregated best fit, in constant time.
 
-No operation runs Python code or starts the collector, so each is atomic under the GIL.
+Callers hold the cache's mutex. A block that is in no free list is HELD, so nothing merges with it.
 """
-
-from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.libc.stdlib import calloc, free, malloc
 
-from allocator_core.pool.size_classes import CLASS_COUNT
-
-if not cython.compiled:  # the .pxd imports these
-    from collections.abc import Iterable
-
+if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.size_classes import ClassSet, floor_class
 
+    Pointer = Any
+    Block: Any = None
+    FREE = HELD = PURGED = CLASS_COUNT = _FEW = _NEIGHBOURS_TRIED = 0
 
-@cython.no_gc
-@cython.freelist(64)
-@cython.cclass
-class Span:
-    """A run of bytes in one range.
 
-    A range's spans tile it in order, start on a unit, and no two neighbours are free. A span
-    is on the free list of its floor class exactly when it is free. The span at offset 0 stays
-    the same object for the life of the range.
-    """
+class FreeList:
+    """Blocks by the largest class that fits in them, newest first."""
 
     if TYPE_CHECKING:
-        owner: Any
-        offset: int
-        size: int
-        is_free: bool
-        before: Span | None
-        after: Span | None
-        previous_free: Span | None
-        next_free: Span | None
-
-
-class OffsetHeap:
-    """Hands out spans of the ranges that it was given, at multiples of `unit` bytes."""
+        heads: Pointer
 
     def __init__(self, unit: int) -> None:
         self.shift = unit.bit_length() - 1
-        self.free_lists: list[Span | None] = [None] * CLASS_COUNT
         self.filled = ClassSet()
 
-    def add_range(self, owner: object, size: int) -> Span:
-        """Add a range, as one allocated span that the caller may shrink or free."""
-        span = Span.__new__(Span)
-        span.owner = owner
-        span.size = size
-        return span
+    def add(self, block: Pointer) -> None:
+        block.size_class = floor_class(block.capacity >> self.shift)
+        block.previous, block.following = cython.NULL, self.heads[block.size_class]
+        self.heads[block.size_class] = block
+        if block.following:
+            block.following.previous = block
+        else:
+            self.filled.add(block.size_class)
 
-    def remove_range(self, first: Span) -> None:
-        """Forget the range that starts with `first`, whatever is still allocated in it."""
-        span: Span | None = first
-        while span is not None:
-            if span.is_free:
-                self._unlist(span)
-            following = span.after
-            span.owner = span.before = span.after = None
-            span = following
+    def remove(self, block: Pointer) -> None:
+        if block.following:
+            block.following.previous = block.previous
+        if block.previous:
+            block.previous.following = block.following
+        else:
+            self.heads[block.size_class] = block.following
+            if not block.following:
+                self.filled.discard(block.size_class)
 
-    def allocate(self, size: int, exhaustive: bool = False) -> Span | None:
-        """Take `size` bytes from the smallest class of free span that has them.
+    def find(self, size: int, alignment: int, thorough: bool, anywhere: bool) -> Pointer:
+        """The best fit among a few blocks of each class, or among all.
 
-        Spans in the request's own class may be too small; only `exhaustive` tries them all.
+        Only `anywhere` lets a request into a slab that it would hold hostage.
         """
-        size_class = floor_class(size >> self.shift)
-        span = self.free_lists[size_class]
-        while exhaustive and span is not None and span.size < size:
-            span = span.next_free
-        if span is None or span.size < size:
+        size_class = self.filled.first_from(floor_class(size >> self.shift))
+        while size_class >= 0:
+            block, tried = self.heads[size_class], 0
+            while block and (thorough or tried < _FEW):
+                padding = -block.address & (alignment - 1)
+                if (
+                    padding + size <= block.capacity
+                    and (anywhere or size >= block.slab.least_block)
+                    and (block.slab.divisible or not padding)
+                ):
+                    return block
+                block, tried = block.following, tried + 1
             size_class = self.filled.first_from(size_class + 1)
-            span = None if size_class < 0 else self.free_lists[size_class]
-            if span is None:
-                return None
-        self._unlist(span)
-        self.shrink(span, size)
-        return span
+        return cython.NULL
 
-    def shrink(self, span: Span, size: int) -> None:
-        """Free what an allocated span holds beyond `size` bytes."""
-        size = (((size - 1) >> self.shift) + 1) << self.shift
-        if span.size <= size:
-            return
-        rest = Span.__new__(Span)
-        rest.owner = span.owner
-        rest.offset = span.offset + size
-        rest.size = span.size - size
-        rest.before = span
-        rest.after = span.after
-        if span.after is not None:
-            span.after.before = rest
-        span.after = rest
-        span.size = size
-        self.free(rest)
+    def largest(self) -> Pointer:
+        size_class = self.filled.last_up_to(CLASS_COUNT - 1)
+        return self.heads[size_class] if size_class >= 0 else cython.NULL
 
-    def free(self, span: Span) -> None:
-        if span.after is not None and span.after.is_free:
-            self._unlist(span.after)
-            self._absorb_next(span)
-        if span.before is not None and span.before.is_free:
-            span = span.before
-            self._unlist(span)
-            self._absorb_next(span)
-        self._list(span)
+    def next_smaller(self, block: Pointer) -> Pointer:
+        if block.following:
+            return block.following
+        size_class = self.filled.last_up_to(block.size_class - 1)
+        return self.heads[size_class] if size_class >= 0 else cython.NULL
 
-    def _absorb_next(self, span: Span) -> None:
-        absorbed = span.after
-        if absorbed is not None:
-            span.size += absorbed.size
-            span.after = absorbed.after
-            if span.after is not None:
-                span.after.before = span
-            absorbed.before = absorbed.after = None
 
-    def _list(self, span: Span) -> None:
-        size_class = floor_class(span.size >> self.shift)
-        head = self.free_lists[size_class]
-        if head is None:
-            self.filled.add(size_class)
+class Heap:
+    """The unused parts of some slabs. Those that have pages are always taken first."""
+
+    def __init__(self, unit: int, page: int) -> None:
+        self.unit, self.page = unit, page
+        self.free, self.purged = FreeList(unit), FreeList(unit)
+
+    def add_slab(self, slab: Pointer, lead: int) -> Pointer:
+        """Its one block, which starts `lead` bytes in and is in no list. NULL with no memory."""
+        block = cython.cast(cython.pointer[Block], calloc(1, cython.sizeof(Block)))
+        if block:
+            block.slab, block.state = slab, HELD
+            block.address, block.capacity = slab.address + lead, slab.size - lead
+            slab.first = block
+        return block
+
+    def take(self, size: int, alignment: int, thorough: bool, anywhere: bool) -> Pointer:
+        block = self.free.find(size, alignment, thorough, anywhere)
+        if not block:
+            return cython.NULL
+        self.remove(block)
+        padding = -block.address & (alignment - 1)
+        return self.cut(block, padding, size) if block.slab.divisible else block
+
+    def cut(self, block: Pointer, start: int, size: int) -> Pointer:
+        """Keep `size` bytes at `start` of an unlisted block, and free the rest."""
+        if start:
+            front, block = block, _split(block, start)
+            self.add(front, FREE)
+            if not block:
+                return cython.NULL
+        rest = _split(block, (size + self.unit - 1) & -self.unit)
+        if rest:
+            self.add(rest, FREE)
+        return block
+
+    def add(self, block: Pointer, state: int) -> None:
+        """List a block as FREE or PURGED, merged with its neighbours of that state."""
+        if block.after and block.after.state == state:
+            self.remove(block.after)
+            _absorb_next(block)
+        if block.before and block.before.state == state:
+            block = block.before
+            self.remove(block)
+            _absorb_next(block)
+        block.state = state
+        if state == FREE:
+            self.free.add(block)
         else:
-            head.previous_free = span
-        span.next_free = head
-        span.is_free = True
-        self.free_lists[size_class] = span
+            self.purged.add(block)
 
-    def _unlist(self, span: Span) -> None:
-        if span.next_free is not None:
-            span.next_free.previous_free = span.previous_free
-        if span.previous_free is not None:
-            span.previous_free.next_free = span.next_free
+    def remove(self, block: Pointer) -> None:
+        if block.state == FREE:
+            self.free.remove(block)
         else:
-            size_class = floor_class(span.size >> self.shift)
-            self.free_lists[size_class] = span.next_free
-            if span.next_free is None:
-                self.filled.discard(size_class)
-        span.previous_free = span.next_free = None
-        span.is_free = False
+            self.purged.remove(block)
+        block.state = HELD
 
-    def check(self, ranges: Iterable[tuple[Span, int]]) -> int:
-        """Assert the invariants, given each range's first span and size. Return the free bytes."""
-        span = cython.declare(Span)
-        free = set()
-        for first, size in ranges:
-            span, end = first, 0
-            while True:
-                assert span.offset == end, "spans must tile their range"
-                assert span.size > 0, "a span is never empty"
-                assert span.offset >> self.shift << self.shift == span.offset, "misaligned span"
-                end += span.size
-                if span.is_free:
-                    free.add(span)
-                if span.after is None:
-                    break
-                assert span.after.before is span, "neighbours must agree"
-                assert not (span.is_free and span.after.is_free), "free neighbours must merge"
-                span = span.after
-            assert end == size, "spans must cover their range"
-        free_bytes = 0
-        for size_class in range(CLASS_COUNT):
-            span = self.free_lists[size_class]
-            assert (span is not None) == (self.filled.first_from(size_class) == size_class)
-            while span is not None:
-                assert floor_class(span.size >> self.shift) == size_class, "listed in a wrong class"
-                assert span in free, "only free spans are listed, and once"
-                free.remove(span)
-                free_bytes += span.size
-                span = span.next_free
-        assert not free, "every free span is listed"
-        return free_bytes
+    def commit(self, size: int, most: int) -> int:
+        """Turn the fewest purged pages into a free block of `size`. Return how many bytes that is.
+
+        It does nothing if there is no such place, or it would take over `most` bytes.
+        """
+        if not self.purged.filled.summary:
+            return 0
+        block, tried = self.free.largest(), 0
+        while block and tried < _NEIGHBOURS_TRIED:
+            missing = (size - block.capacity + self.page - 1) & -self.page
+            ahead, behind = _purged_size(block.after), _purged_size(block.before)
+            if 0 < missing <= ahead + behind:
+                if missing > most:
+                    return 0
+                before, ahead = block.before, min(ahead, missing)
+                missing -= ahead
+                if ahead:
+                    ahead = self._commit(block.after, 0, ahead)
+                return ahead + (self._commit(before, behind - missing, missing) if missing else 0)
+            block, tried = self.free.next_smaller(block), tried + 1
+        missing = (size + self.page - 1) & -self.page
+        block = self.purged.find(missing, 1, False, True)
+        return self._commit(block, 0, missing) if block and missing <= most else 0
+
+    def _commit(self, block: Pointer, start: int, wanted: int) -> int:
+        self.remove(block)
+        if start:
+            front, block = block, _split(block, start)
+            self.add(front, PURGED)
+            if not block:
+                return 0
+        rest = _split(block, wanted)
+        if rest:
+            self.add(rest, PURGED)
+        size: int = block.capacity
+        block.slab.purged_bytes -= size
+        self.add(block, FREE)
+        return size
+
+    def cut_pages(self, block: Pointer, start: int, stop: int) -> Pointer:
+        """Take the whole pages between two addresses out of a free block. NULL if it has none."""
+        mask = self.page - 1
+        first, last = (start + mask) & ~mask, stop & ~mask
+        if first >= last:
+            return cython.NULL
+        self.remove(block)
+        block = self.cut(block, first - block.address, last - first)
+        if block and block.address + block.capacity != last:  # no memory for the split
+            self.add(block, FREE)
+            return cython.NULL
+        return block
+
+    def widen_over_purged(self, block: Pointer) -> Pointer:
+        """Join an unlisted block with its purged neighbours, whose bytes become its `size`.
+
+        A huge page may reach into those, and goes only if all of it is purged.
+        """
+        absorbed = _purged_size(block.after) + _purged_size(block.before)
+        if _purged_size(block.after):
+            self.remove(block.after)
+            _absorb_next(block)
+        if _purged_size(block.before):
+            block = block.before
+            self.remove(block)
+            _absorb_next(block)
+        block.size = absorbed
+        return block
+
+
+def _split(block: Pointer, size: int) -> Pointer:
+    """Make a block of what lies past `size` bytes. NULL if nothing does, or with no memory."""
+    if block.capacity <= size:
+        return cython.NULL
+    rest = cython.cast(cython.pointer[Block], malloc(cython.sizeof(Block)))
+    if rest:
+        rest[0] = block[0]
+        rest.address, rest.capacity = block.address + size, block.capacity - size
+        rest.before = block
+        if rest.after:
+            rest.after.before = rest
+        block.after, block.capacity = rest, size
+        block.used_stop = min(block.used_stop, rest.address)
+        rest.used_start = max(rest.used_start, rest.address)
+    return rest
+
+
+def _absorb_next(block: Pointer) -> None:
+    absorbed = block.after
+    block.capacity += absorbed.capacity
+    block.ticket = max(block.ticket, absorbed.ticket)
+    if absorbed.used_start < absorbed.used_stop:
+        if block.used_start >= block.used_stop:
+            block.used_start = absorbed.used_start
+        block.used_stop = absorbed.used_stop
+    block.after = absorbed.after
+    if block.after:
+        block.after.before = block
+    free(absorbed)
+
+
+def _purged_size(block: Pointer) -> int:
+    return block.capacity if block and block.state == PURGED else 0

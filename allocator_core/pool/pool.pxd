@@ -1,23 +1,59 @@
 cimport cython
 
-from allocator_core.pool.blocks cimport Block, Slab
-from allocator_core.pool.ending cimport Closable
-from allocator_core.pool.heap cimport Span
+from allocator_core.pool.accounts cimport Accounts
+from allocator_core.pool.attachment cimport Attachment, HeldBlock, hold_block
+from allocator_core.pool.blocks cimport SHARED, Block
+from allocator_core.pool.cache cimport OVERFLOWED, UNPINNED, WITHHELD, Cache
+from allocator_core.pool.progress cimport Progress
+from allocator_core.pool.reclaim cimport Reclaimer
+from allocator_core.pool.slabs cimport Request, Slabs
+from allocator_core.system.lock cimport Lock
+from allocator_core.system.mutex cimport hold, let_go
+
+# Unlike an ordinary global, this one outlasts the wiping of the module.
+cdef object _last_module
 
 @cython.final
-cdef class Pool(Closable):
-    cdef readonly object upstream, limit, source
-    cdef readonly Py_ssize_t largest, view_alignment, word_size, peak_reserved_bytes
-    cdef readonly bint require_zero_copy
-    cdef public long long copied_bytes
-    cdef bint pooled
-    cdef long long merges, merges_counted_at, thrashing_below
-    cdef object growth
+cdef class Pool:
+    cdef Cache cache
+    cdef readonly Lock lock
+    cdef readonly Py_ssize_t unit, largest
+    cdef readonly bint closed, orphaned
+    cdef readonly object settings, upstream, source
+    cdef bint by_descriptor
+    cdef Progress progress
+    cdef Accounts accounts
+    cdef Slabs slabs
+    cdef Reclaimer reclaimer
+    cdef object giving_back, supply, sweeper, shutdown
+    cdef list attachments, observers, checkers
+    cdef object __weakref__
 
-    cdef Block acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner)
-    cdef Block _reuse(self, Py_ssize_t size, Py_ssize_t alignment)
-    cdef void _merge(self) noexcept
-    cdef Block _grow(self, Py_ssize_t size, Py_ssize_t alignment, object owner)
-    cdef Block _reclaim(self, Py_ssize_t size, Py_ssize_t alignment, bint wait)
-    @cython.locals(slab=Slab, span=Span)
-    cdef Block _add_slab(self, object storage, Py_ssize_t size, Py_ssize_t alignment)
+    cdef Block *take(self, Py_ssize_t size) noexcept
+    cdef Block *acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner) except NULL
+    @cython.locals(request=Request, held=HeldBlock)
+    cdef Block *_miss(self, Py_ssize_t size, Py_ssize_t alignment, object owner) except NULL
+    @cython.locals(observer=Attachment)
+    cdef int _announce(self, Block *block) except -1
+    cdef Block *take_pinned(self, size_t size) noexcept nogil
+    cdef Block *acquire_pinned(self, object size, object owner) except NULL
+    cdef Block *block_at(self, size_t address) noexcept nogil
+    cdef int release_at(self, size_t address) noexcept nogil
+    cdef bint is_idle(self, Block *block) noexcept nogil
+    cdef int wait_until_idle(self, Block *block) except -1
+    cdef void retain(self, Block *block) noexcept
+    cdef void release(self, Block *block, bint pinned, long long ticket, bint was_exposed) noexcept
+    @cython.locals(observer=Attachment)
+    cdef void _tell_freed(self, Block *block) noexcept
+    cdef int _follow_up(self, int outcome, Block *block, bint was_exposed) except -1
+    cdef void mark_as_shared(self, Block *block) noexcept
+    cdef int unpinned_after_close(self) except -1
+    cdef void expect_work(self) noexcept
+    cpdef plan_sweep(self)
+    cpdef ask_for_attention(self)
+    cpdef int prepare(self) except -1
+    cdef int _admit(self) except -1
+    cpdef drain(self)
+    cpdef check_access(self, object wrapper, bint is_export)
+    cpdef note_copy(self, Py_ssize_t size, str cause)
+    cdef void _sort_attachments(self) noexcept

@@ -1,270 +1,401 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""What happens at a miss: reuse what there is, grow, or say why neither works."""
+"""The pool as the rest of the package sees it: take, retain, release, trim and figures."""
 
 from __future__ import annotations
 
-import gc
-import resource
 from typing import Any
 
 import cython
 
-from allocator_core.contract import MemorySource
-from allocator_core.errors import OutOfMemoryError, format_bytes
-from allocator_core.pool.ending import Closable
-from allocator_core.pool.growth import Growth
-from allocator_core.pool.upstream import DESCRIPTOR_SOURCES
-from allocator_core.system import machine
+from allocator_core.errors import BackendUnavailableError
+from allocator_core.pool import forks
+from allocator_core.pool.accounts import UNBOUNDED
+from allocator_core.pool.audit import audit
+from allocator_core.pool.giving_back import GivingBack
+from allocator_core.pool.purging import Purger
+from allocator_core.pool.shutdown import Shutdown
+from allocator_core.pool.supply import Supply
+from allocator_core.pool.sweeper import Sweeper
+from allocator_core.system import background, lifecycle
+from allocator_core.system.cpython import never_drop
 from allocator_core.system.host import PAGE
+from allocator_core.system.interrupts import uninterrupted
+from allocator_core.system.unraisable import call_unraisably
 
-if not cython.compiled:  # the .pxd imports these
-    from allocator_core.ordering.timeline import Timeline
-    from allocator_core.pool.blocks import Block, Slab
+if not cython.compiled:  # the .pxd has these
+    from allocator_core.pool.accounts import Accounts
+    from allocator_core.pool.attachment import Attachment, hold_block
+    from allocator_core.pool.cache import OVERFLOWED, UNPINNED, WITHHELD, Cache
+    from allocator_core.pool.memory import Memory, Owner
+    from allocator_core.pool.progress import Progress
+    from allocator_core.pool.reclaim import Reclaimer
+    from allocator_core.pool.settings import Settings
+    from allocator_core.pool.slabs import Request, Slab, Slabs
     from allocator_core.pool.upstream import Upstream
+    from allocator_core.system.mutex import hold, let_go
 
-_MOST_CACHED_BYTES = 1 << 30
-_MOST_CACHED_DESCRIPTORS = 256
+    Pointer = Any
+    SHARED = 0
+
+_last_module = lifecycle.last_module
+
+_open_pools: set[Pool] = set()
+"""Pools that hold memory. These references keep the collector off plugins that still have some."""
 
 
-class Pool(Closable):
-    """One backend's memory.
+class Pool:
+    """One backend's memory. It refers to no region and not to the backend, so those free promptly.
 
-    It refers to no region and not to the backend, so dropping those frees promptly. Where it needs
-    the backend, the caller passes it as `owner`.
+    A hit and a release take only the cache's mutex. All else happens under `lock`.
     """
 
-    def __init__(
-        self,
-        upstream: Upstream,
-        timeline: Timeline,
-        *,
-        alignment: int,
-        view_alignment: int,
-        word_size: int,
-        largest: int,
-        limit: int | None,
-        cache_limit: int | None,
-        pooled: bool,
-        require_zero_copy: bool,
-        guarded: bool,
-    ) -> None:
-        by_descriptor = upstream.source in DESCRIPTOR_SOURCES
-        pooled = pooled and not guarded
-        unit = PAGE if by_descriptor else alignment
-        Closable.__init__(self, timeline, unit, pooled and not by_descriptor)
-        self.upstream = upstream
-        if guarded:
-            self.guard_size, upstream.has_margins = PAGE, by_descriptor
-        self.source = upstream.source
-        self.view_alignment = view_alignment
-        self.word_size = word_size
-        self.largest = largest
-        self.limit = limit
-        self.exact = limit is not None or not pooled
-        self.pooled = pooled
-        self.require_zero_copy = require_zero_copy
-        if cache_limit is None:
-            cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
-        self.most_idle_bytes = min(cache_limit, 1 << 60)
-        self.most_idle_slabs = 1 << 60
-        if by_descriptor:
-            descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            self.most_idle_slabs = min(_MOST_CACHED_DESCRIPTORS, descriptors // 8)
-        self.peak_reserved_bytes = self.copied_bytes = 0
-        self.merges = self.merges_counted_at = self.thrashing_below = 0
-        self.growth = Growth()
+    def __init__(self, upstream: Upstream, progress: Progress, settings: Settings) -> None:
+        self.upstream, self.progress, self.settings = upstream, progress, settings
+        self.source, self.lock = upstream.source, self.progress.lock
+        self.unit, self.largest = settings.unit, settings.largest
+        self.by_descriptor = settings.by_descriptor
+        self.closed = False
+        self.orphaned = False  # in a forked child, where the driver doesn't work
+        self.attachments: list[Attachment] = []
+        self.observers: list[Attachment] = []
+        self.checkers: list[Attachment] = []
 
-    def acquire(self, size: int, alignment: int, owner: Any) -> Block:
-        """The miss path."""
-        self._admit()
-        block = self._reuse(size, alignment)
-        if block is not None:
-            return block
-        self.refuse_impossible(size)
-        with self.timeline.lock:
-            self._admit()
-            block = self._grow(size, alignment, owner)
-            if self.guards is not None:
-                self.guards.add(block)
-            return block
-
-    def _reuse(self, size: int, alignment: int) -> Block | None:
-        block = self.take(size, alignment)
-        if block is not None or not self.divisible or size > self.largest:
-            return block
-        thrashing = self.live_blocks < self.thrashing_below
-        # Carving around many cached blocks would scatter what should lie together.
-        if thrashing or self.newly_cached_bytes < self.reserved_bytes >> 5:
-            block = self.carve(size, alignment, False)
-        if block is None and thrashing and not self.borrow_below:
-            self.borrow_below = self.thrashing_below
-            block = self.take(size, alignment)
-        if block is None:
-            self._merge()
-            block = self.carve(size, alignment, False)
-        return block
-
-    def _merge(self) -> None:
-        """Merge the cache, and notice when a few sizes keep evicting each other.
-
-        Those then carve for as long as they can, and borrow after that. It ends when blocks start
-        to pile up, or small ones would settle in the large holes.
-        """
-        self.borrow_below = 0
-        if self.live_blocks >= self.thrashing_below:
-            self.thrashing_below = 0
-        if self.newly_cached_bytes > 0:
-            self.merges += 1
-            if not self.merges & 31:
-                if self.handed_out - self.merges_counted_at < 4 * 32:
-                    self.thrashing_below = self.live_blocks + 1
-                self.merges_counted_at = self.handed_out
-        self.merge_cached(False)
-
-    def _reclaim(self, size: int, alignment: int, wait: bool) -> Block | None:
-        self._collect(wait)
-        block = self._reuse(size, alignment)
-        if block is None and self.divisible:
-            self.merge_cached(True)
-            block = self.carve(size, alignment, wait)
-        return block
-
-    def _grow(self, size: int, alignment: int, owner: Any) -> Block:
-        self._flush_front()
-        block = self._reclaim(size, alignment, False)
-        if block is not None:
-            return block
-        padding = max(0, alignment - PAGE) if self.source == MemorySource.Malloc else 0
-        if self.guard_size:
-            padding = max(alignment, self.guard_size) + self.guard_size
-        least = max(size, 1) + padding
-        wanted = self._make_room(self.capacity_for(size) + padding, size)
-        # Asked now, because Ctrl-C in Python code would lose a block that was already cut.
-        dominant = self.growth.deserves_dedication(
-            size, self.live_bytes, max(self.peak_bytes, self.live_bytes + size), self.merges
+        self.cache = cache = Cache(settings.unit)
+        self.cache.progress = progress
+        self.cache.completed = cython.address(self.progress.completed)
+        # Purged memory comes back in whole pages, so the last one may be only partly allowed.
+        limit = min(settings.most_bytes + -settings.most_bytes % PAGE, UNBOUNDED)
+        self.accounts = accounts = Accounts(cache, limit, settings.cache_seconds)
+        self.slabs = slabs = Slabs(cache)
+        purger, attachments = Purger(cache, upstream.plugin.purge), self.attachments
+        self.giving_back = giving_back = GivingBack(
+            settings, upstream, progress, accounts, slabs, purger, attachments
         )
-        storage, refusal = self._request(least, wanted, alignment, owner)
-        for collect_garbage in (False, True):
-            if storage is not None:
-                break
-            if collect_garbage:
-                gc.collect()
-                self._flush_front()
-            block = self._reclaim(size, alignment, True)
-            if block is not None:
-                return block
-            self._evict(0, 0)
-            self._collect(True)
-            storage, refusal = self._request(least, least, alignment, owner)
-        if storage is None:
-            raise self._exhausted(size, refusal)
-        block = self._add_slab(storage, size, alignment)
-        if dominant:
-            block.slab.dedicated_to = block.capacity
+        self.reclaimer = reclaimer = Reclaimer(accounts, slabs, progress, giving_back, attachments)
+        self.supply = Supply(
+            settings, upstream, progress, accounts, slabs, giving_back, reclaimer, attachments
+        )
+        self.sweeper = Sweeper(progress, accounts, giving_back, reclaimer, attachments)
+        self.shutdown = Shutdown(progress, slabs, giving_back, attachments, self._end)
+        _open_pools.add(self)
+        background.add(self.sweeper, float("inf"))
+
+    def take(self, size: int) -> Pointer:
+        """The hit path: a block, or NULL if it takes `acquire`."""
+        if size > self.largest or self.cache.observed:
+            return cython.NULL
+        return self.cache.take(size, 1)
+
+    def acquire(self, size: int, alignment: int, owner: Owner) -> Pointer:
+        """A block, by any means. `alignment` is a power of two."""
+        self._admit()
+        alignment = max(alignment, self.unit)
+        block = self.cache.take(size, alignment) if size <= self.largest else cython.NULL
+        if not block:
+            block = self._miss(size, alignment, owner)
+        if self.observers:
+            self._announce(block)
         return block
 
-    def _make_room(self, needed: int, size: int) -> int:
-        """Choose the next slab's size, giving back idle slabs that it would make redundant."""
-        slab = cython.declare(Slab)
-        if not self.divisible:
-            return needed
-        in_use = self.reserved_bytes - self.idle_bytes
-        wanted = self.growth.slab_size(needed, in_use, self.handed_out - self.live_blocks)
-        budget = self.growth.budget(needed, max(self.peak_bytes, self.live_bytes + size))
-        self.dedicating = self.growth.dedicates and not self.exact
-        excess = self.reserved_bytes + wanted - budget
-        if excess <= 0 or not self.idle_slabs:
-            return wanted
-        missed = 0
-        for slab in self._evict(max(0, self.idle_bytes - excess), self.most_idle_slabs):
-            if slab.dedicated_to:
-                self.growth.note_given_back(slab.dedicated_to)
-            else:
-                missed += slab.size
-        self._collect(False)
-        # The new slab takes over the work of those that went.
-        return max(wanted, min(missed, budget - self.reserved_bytes) & -self.unit)
+    def _miss(self, size: int, alignment: int, owner: Owner) -> Pointer:
+        self.supply.refuse_impossible(size)
+        request = Request.__new__(Request)
+        request.cache, request.size, request.alignment = self.cache, size, alignment
+        request.owner = owner
+        self.lock.enter()
+        try:
+            while not request.block:
+                self._admit()
+                self.reclaimer.catch_up()
+                self.supply.serve(request)
+                if not request.block and not self.closed:
+                    raise MemoryError("no memory is left for the pool's own records")
+            for checker in self.checkers:
+                held = hold_block(request.block, [], False)
+                held.block = cython.NULL
+                try:
+                    checker.guard(held)
+                finally:
+                    request.block.ticket = held.ticket
+        except BaseException:
+            if request.block:
+                outcome = self.cache.release(request.block, False, 0, False)
+                self._follow_up(outcome, request.block, False)
+            raise
+        finally:
+            request.owner = None  # type: ignore[assignment]
+            self.lock.leave()
+        return request.block
 
-    def _request(self, least: int, wanted: int, alignment: int, owner: Any) -> tuple[Any, str]:
-        """Get a slab's storage, asking for less after each refusal. Or else say what refused."""
-        room = self.largest if self.limit is None else self.limit - self.reserved_bytes
-        if least > room:
-            return None, "" if self.limit is not None else "the alignment needs too much padding"
-        wanted = min(wanted, room, max(least, self.largest))
-        while True:
-            memory = None
+    def _announce(self, block: Pointer) -> int:
+        try:
+            for observer in self.observers:
+                observer.allocated(block)
+        except BaseException:
+            self.release(block, False, 0, False)
+            raise
+        return 0
+
+    def take_pinned(self, size: int) -> Pointer:
+        """`take` for a caller that keeps only the address, and may not have the GIL."""
+        if size > cython.cast(cython.size_t, self.largest):
+            return cython.NULL
+        return self.cache.take_pinned(size)
+
+    def acquire_pinned(self, size: int, owner: Owner) -> Pointer:
+        """`acquire`, likewise. The block's one holder is a pin."""
+        self.supply.refuse_impossible(size)
+        with self.lock:  # Until it is pinned, `close` would take the block's slab.
+            block = self.acquire(size, 1, owner)
+            self.cache.hand_to_pin(block)
+        return block
+
+    def block_at(self, address: int) -> Pointer:
+        return self.cache.block_at(address)
+
+    def release_at(self, address: int) -> int:
+        """`release` of such a block, without the GIL. It does nothing if DEFERRED or UNKNOWN."""
+        return self.cache.release_at(address)
+
+    def is_idle(self, block: Pointer) -> bool:
+        """Whether its earlier owners' commands are known to be over."""
+        return self.cache.is_idle(block)
+
+    def wait_until_idle(self, block: Pointer) -> int:
+        return self.progress.settle(block.ticket)
+
+    def retain(self, block: Pointer) -> None:
+        """Add a pin: a holder that keeps the block's memory past `close`."""
+        self.cache.retain(block)
+
+    def release(self, block: Pointer, pinned: bool, ticket: int, was_exposed: bool) -> None:
+        """A pin or the owner lets go, after commands up to `ticket`. Safe in a finaliser.
+
+        If it `was_exposed` to users that no ticket covers, attachments get to `keep` it.
+        """
+        if self.cache.observed and block.owned + block.pins == 1:
+            self._tell_freed(block)
+        outcome = self.cache.release(block, pinned, ticket, was_exposed)
+        if outcome >= OVERFLOWED:
+            self._follow_up(outcome, block, was_exposed)
+
+    def _tell_freed(self, block: Pointer) -> None:
+        for observer in self.observers:
+            observer.freed(block)
+
+    def _follow_up(self, outcome: int, block: Pointer, was_exposed: bool) -> int:
+        if outcome == UNPINNED:
+            return self.unpinned_after_close()
+        if outcome == WITHHELD:
+            self.reclaimer.returned.append(hold_block(block, self.reclaimer.returned, was_exposed))
+            self.cache.ask_for_attention()
+        # The program may need a descriptor before any other thread has had a turn.
+        is_urgent = self.by_descriptor and (
+            self.accounts.has_too_many_slabs(len(self.reclaimer.returned))
+        )
+        if is_urgent and _last_module.intact and not self.lock.is_mine():
+            with uninterrupted:
+                if self.lock.try_enter():
+                    try:
+                        self.reclaimer.reclaim(False)
+                    finally:
+                        self.lock.leave()
+        return 0
+
+    def mark_as_shared(self, block: Pointer) -> None:
+        """Another process may use the block from now on, so it is never recycled."""
+        hold(cython.address(self.cache.mutex))
+        block.fate = SHARED
+        let_go(cython.address(self.cache.mutex))
+
+    def expect_work(self) -> None:
+        """After `close`: a pin that is about to go may have been used in commands since."""
+        self.shutdown.has_unseen_work = True
+
+    def unpinned_after_close(self) -> int:
+        if _last_module.intact and not self.orphaned:
+            self.shutdown.release_from_finaliser()
+        return 0
+
+    def ask_for_attention(self) -> None:
+        """For an attachment with something to `collect`. Safe in a finaliser."""
+        self.cache.ask_for_attention()
+
+    def plan_sweep(self) -> None:
+        """For an attachment that has cached something. Safe in a finaliser."""
+        self.cache.plan_sweep()
+
+    def prepare(self) -> int:
+        """Begin one of the backend's own calls."""
+        if self.cache.needs_attention():
+            self._admit()
+        if self.checkers:
+            for checker in self.checkers:
+                checker.check(False)
+        return 0
+
+    def _admit(self) -> int:
+        if self.orphaned:
+            raise BackendUnavailableError(
+                "this backend was opened before a fork, and its driver doesn't survive one. "
+                "Start the process with multiprocessing's 'spawn' method and open one there."
+            )
+        if self.closed:
+            raise BackendUnavailableError("this backend is closed. Open another.")
+        self.drain()
+        return 0
+
+    def drain(self) -> None:
+        """Do what finalisers have left to do, if anything. Never waits for the device."""
+        if self.cache.needs_attention():
+            self.lock.enter()
             try:
-                memory = self.upstream.acquire(wanted, alignment)
-                return owner.wrap(memory), ""
-            except BaseException as error:
-                if memory is not None:
-                    memory.release()
-                if not owner.is_exhaustion(error):
-                    raise
-                if wanted == least:
-                    return None, str(error) or type(error).__name__
-            self.exact = True
-            wanted = max(least, wanted // 2 // least * least)
+                self.reclaimer.reclaim(False)
+            finally:
+                self.lock.leave()
 
-    def _add_slab(self, storage: Any, size: int, alignment: int) -> Block:
-        slab = Slab(storage)
-        slab.retired = not self.pooled
-        self.by_address.add(slab)
-        self.slabs[slab] = None
-        self.nominate(slab)
-        self.reserved_bytes += slab.size
-        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
-        self.idle_bytes += slab.size
-        self.idle_slabs += 1
-        if self.observer is not None:
-            self.observer.slab_added(slab)
-        span = None
-        if self.divisible:
-            span = slab.first = self.heap.add_range(slab, slab.size)
-            self.heap.shrink(span, (-slab.address & (alignment - 1)) + self.capacity_for(size))
-        block = self.cut(slab, span, size, alignment)
-        if slab.retired:
-            block.epoch = -1
-        return block
+    def catch_up(self) -> None:
+        """`drain`, and take back all that the device is done with."""
+        with self.lock:
+            self.reclaimer.catch_up()
+
+    def trim(self) -> None:
+        with self.lock:
+            self.prepare()
+            for _ in range(2):  # Waiting frees the arrays that only a command still held.
+                self.reclaimer.reclaim(True)
+            if not self.closed:
+                self.giving_back.give_all(True)
 
     def refuse_impossible(self, size: int) -> None:
-        if self.limit is not None and size > self.limit:
-            raise self._exhausted(size, "")
-        if size > self.largest:
-            raise OutOfMemoryError(
-                f"cannot allocate {format_bytes(size)} from {self.upstream.name!r}: one region can "
-                f"have at most {format_bytes(self.largest)} on this machine and device."
-            )
+        self.supply.refuse_impossible(size)
 
-    def _exhausted(self, size: int, refusal: str) -> OutOfMemoryError:
-        live = (
-            f"cannot allocate {format_bytes(size)} from {self.upstream.name!r}: "
-            f"{format_bytes(self.live_bytes)} is live in {self.live_blocks} "
-            f"region{'' if self.live_blocks == 1 else 's'} "
-            f"({format_bytes(self.reserved_bytes)} reserved)"
-        )
-        if refusal or self.limit is None:
-            return OutOfMemoryError(f"{live} and no more was to be had ({refusal}). Free regions.")
-        return OutOfMemoryError(
-            f"{live} and the limit is {format_bytes(self.limit)}. Free regions or raise limit=."
-        )
+    def figures(self) -> dict[str, int]:
+        """After `close`, only what pins hold counts as live."""
+        figures = self.accounts.figures()
+        for name in ("reserved_bytes", "peak_reserved_bytes"):
+            figures[name] = min(figures[name], self.settings.most_bytes)
+        if self.closed:
+            with self.lock:
+                figures["live_bytes"], figures["live_blocks"] = self.slabs.pinned()
+        return figures
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.accounts.reserved_bytes
+
+    @property
+    def purges(self) -> bool:
+        return self.accounts.purges
+
+    def all_slabs(self) -> list[Slab]:
+        return list(self.slabs.members)
+
+    def shared_memory_by_address(self) -> list[Memory]:
+        """What a fork wouldn't copy, of the memory that C libraries have. Hold the lock."""
+        shared = forks.shared_slabs(self.slabs)
+        return [slab.memory for slab in shared if self.slabs.has_blocks_by_address(slab)]
 
     def check(self) -> None:
-        """Assert that the books agree with each other."""
-        slab = cython.declare(Slab)
-        ranges = []
-        reserved = idle_bytes = idle_slabs = 0
-        for slab in self.slabs:
-            reserved += slab.size
-            if slab.first is not None:
-                ranges.append((slab.first, slab.size))
-            if not slab.live and not slab.detached:
-                idle_bytes += slab.size
-                idle_slabs += 1
-                assert slab in self.candidates
-        assert reserved == self.reserved_bytes
-        assert self.limit is None or reserved <= self.limit
-        free_bytes = self.heap.check(ranges)
+        """Assert that the records agree with each other."""
+        with self.lock:
+            audit(self.slabs)
+
+    def attach(self, attachment: Attachment) -> None:
+        """Those that `keep` blocks attach first and stay, as a held block counts them."""
+        self.attachments.append(attachment)
+        self._sort_attachments()
+
+    def detach(self, attachment: Attachment) -> None:
+        if attachment in self.attachments:
+            self.attachments.remove(attachment)
+            self._sort_attachments()
+
+    def _sort_attachments(self) -> None:
+        """New lists, so that one can leave in the middle of a call."""
+        self.observers = [each for each in self.attachments if each.observes]
+        self.checkers = [each for each in self.attachments if each.checks]
+        observed = cython.declare(cython.bint, len(self.observers) > 0)
+        hold(cython.address(self.cache.mutex))
+        self.cache.observed = observed
+        let_go(cython.address(self.cache.mutex))
+
+    def check_everything(self) -> None:
+        if not self.closed and not self.orphaned:
+            for checker in self.checkers:
+                checker.check(True)
+
+    def check_access(self, wrapper: Any, is_export: bool) -> None:
+        for checker in self.checkers:
+            checker.check_access(wrapper, is_export)
+
+    def note_copy(self, size: int, cause: str) -> None:
+        for observer in self.observers:
+            observer.copied(size, cause)
+
+    def close(self) -> None:
+        """Take no more requests. Memory goes back with `release_unpinned`."""
+        with self.lock, uninterrupted:
+            if self.closed or self.orphaned:
+                return
+            if self.observers:
+                call_unraisably(self.drain)
+            for attachment in self.attachments[:]:
+                call_unraisably(attachment.closing)
+            if not self.closed:  # A finaliser may have come first.
+                self.closed, self.reclaimer.is_active = True, False
+                self.checkers = []
+                self.slabs.close()
+                del self.reclaimer.returned[:]
+                background.remove(self.sweeper)
+
+    def release_unpinned(self, from_finaliser: bool = False) -> None:
+        if from_finaliser:
+            self.unpinned_after_close()
+        elif not self.orphaned:
+            self.shutdown.release()
+
+    def _end(self) -> None:
+        _open_pools.discard(self)
+        del self.attachments[:]
+
+    def _keep_apart(self) -> None:
         if not self.closed:
-            assert (idle_bytes, idle_slabs) == (self.idle_bytes, self.idle_slabs)
-            assert free_bytes + self.live_bytes <= reserved
+            forks.keep_shared_blocks_apart(self.slabs)
+
+    def _enter_child(self) -> None:
+        self.lock.renew()
+        self.accounts.begin_sweep()
+        if not self.progress.survives_fork:
+            self.orphaned, self.reclaimer.is_active = True, False
+            self.cache.attention = True
+            never_drop(self)
+            return
+        for attachment in self.attachments:
+            attachment.enter_child()
+        forks.leave_handles_to_parent(self.slabs)
+        if not self.closed:
+            self.reclaimer.has_retired = self.cache.attention = True
+            background.add(self.sweeper, float("inf"))
+
+
+def _close_all() -> None:
+    """A kernel that outlives the interpreter would run on memory that is gone."""
+    for pool in list(_open_pools):
+        call_unraisably(pool.close)
+        call_unraisably(pool.release_unpinned)
+
+
+def _keep_all_apart() -> None:
+    for pool in list(_open_pools):
+        pool._keep_apart()
+
+
+def _enter_child() -> None:
+    for pool in list(_open_pools):
+        pool._enter_child()
+
+
+lifecycle.at_exit(_close_all)
+# Both before and after, since other threads can allocate between the first call and the fork.
+lifecycle.at_fork(before=_keep_all_apart, in_parent=_keep_all_apart, in_child=_enter_child)

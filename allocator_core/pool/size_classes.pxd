@@ -1,18 +1,25 @@
 cimport cython
 
-cdef int floor_class(Py_ssize_t units) noexcept
+cdef enum:
+    CLASS_COUNT = 2048
 
-@cython.locals(leading_bits=Py_ssize_t)
-cdef Py_ssize_t class_units(int size_class) noexcept
+@cython.locals(dropped_bits=int)
+cdef int floor_class(Py_ssize_t units) noexcept nogil
+
+@cython.locals(step=Py_ssize_t)
+cpdef Py_ssize_t round_to_class(Py_ssize_t size, Py_ssize_t unit) noexcept
 
 @cython.locals(one=cython.ulonglong)
-cdef unsigned long long _bit(int index) noexcept
+cdef unsigned long long _bit(int index) noexcept nogil
 
 @cython.final
 cdef class ClassSet:
     cdef unsigned long long summary
     cdef unsigned long long[32] words
 
-    cdef void add(self, int size_class) noexcept
-    cdef void discard(self, int size_class) noexcept
-    cdef int first_from(self, int size_class) noexcept
+    cdef void add(self, int size_class) noexcept nogil
+    cdef void discard(self, int size_class) noexcept nogil
+    @cython.locals(index=int, word=cython.ulonglong)
+    cdef int first_from(self, int size_class) noexcept nogil
+    @cython.locals(index=int, word=cython.ulonglong)
+    cdef int last_up_to(self, int size_class) noexcept nogil

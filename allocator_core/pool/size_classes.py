@@ -3,8 +3,6 @@
 
 from cython.cimports.allocator_core.system.bits import leading_zeros, trailing_zeros
 
-CLASS_COUNT = 2048
-
 
 def floor_class(units: int) -> int:
     """The largest class that fits in `units`. The least that holds n is floor_class(n - 1) + 1."""
@@ -14,11 +12,12 @@ def floor_class(units: int) -> int:
     return (dropped_bits << 5) + (units >> dropped_bits)
 
 
-def class_units(size_class: int) -> int:
-    if size_class < 64:
-        return size_class
-    leading_bits = 32 + (size_class & 31)
-    return leading_bits << ((size_class >> 5) - 1)
+def round_to_class(size: int, unit: int) -> int:
+    """The largest size of the class that `size` is in."""
+    step = unit
+    while step << 6 < size:
+        step <<= 1
+    return (size + step - 1) & -step
 
 
 def _bit(index: int) -> int:
@@ -54,4 +53,20 @@ class ClassSet:
             size_class = index << 6
             word = self.words[index]
         size_class += trailing_zeros(word)
+        return size_class
+
+    def last_up_to(self, size_class: int) -> int:
+        """The greatest member that is at most `size_class`, or -1."""
+        if size_class < 0:
+            return -1
+        index = size_class >> 6
+        word = self.words[index] << (63 - (size_class & 63))
+        if not word:
+            word = self.summary & (_bit(index) - 1)
+            if not word:
+                return -1
+            index = 63 - leading_zeros(word)
+            size_class = (index << 6) + 63
+            word = self.words[index]
+        size_class -= leading_zeros(word)
         return size_class

@@ -1,19 +1,16 @@
-"""Calls a plugin: one call at a time, never re-entered, and with its answers checked."""
+"""Gets memory from a plugin, and checks its answers."""
 
-import collections
 import errno
 import functools
 import os
-import threading
-import weakref
-from typing import Any
 
-from allocator_core.contract import Handle, ICustomAllocator, MemorySource
+from allocator_core.contract import Handle, ICustomAllocator, MemorySource, can_purge
 from allocator_core.errors import PluginError
-from allocator_core.regions.storage import Memory
+from allocator_core.pool.memory import Memory
+from allocator_core.pool.plugin_calls import calls_to
 from allocator_core.system import host, machine
+from allocator_core.system.arguments import byte_count
 from allocator_core.system.host import PAGE, HostMemory
-from allocator_core.system.unraisable import call_unraisably
 
 DESCRIPTOR_SOURCES = (MemorySource.DmaBuf, MemorySource.DmaBufProtected)
 _VALID_SOURCES = (MemorySource.Malloc, *DESCRIPTOR_SOURCES, MemorySource.Gralloc)
@@ -24,73 +21,6 @@ def is_exhaustion(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, OSError) and error.errno in _EXHAUSTION_CODES
     )
-
-
-class _Turnstile:
-    """Serialises the calls to one plugin instance, across all the backends that share it."""
-
-    def __init__(self, allocator: ICustomAllocator) -> None:
-        self.allocator = allocator
-        self.reset()
-
-    def reset(self) -> None:
-        # Never entered twice. This kind knows its owner, which no flag could after a Ctrl-C.
-        self._lock: Any = threading.RLock()
-        self._to_free: collections.deque[Handle] = collections.deque()
-
-    def allocate(self, size: int, alignment: int) -> Handle:
-        if self._lock._is_owned():
-            raise PluginError(
-                f"{type(self.allocator).__name__} was asked for memory from inside one of its own "
-                "calls. A plugin can't allocate from a backend that it serves."
-            )
-        try:
-            # Since Python 3.14, Ctrl-C can come between a `with`'s entry and its block.
-            self._lock.acquire()
-            self._free_now()
-            return self.allocator.allocate(size, alignment)
-        finally:
-            try:  # noqa: SIM105, as below
-                self._lock.release()
-            except RuntimeError:
-                pass
-            self._free_queued()
-
-    def free(self, handle: Handle) -> None:
-        """Never waits: if the plugin is busy, the thread inside it frees the handle on leaving."""
-        self._to_free.append(handle)
-        self._free_queued()
-
-    def _free_queued(self) -> None:
-        while self._to_free and not self._lock._is_owned():
-            try:
-                if not self._lock.acquire(blocking=False):
-                    return
-                self._free_now()
-            finally:
-                try:  # noqa: SIM105, as Ctrl-C in `suppress` would leave the lock held
-                    self._lock.release()
-                except RuntimeError:
-                    pass
-
-    def _free_now(self) -> None:
-        while self._to_free:
-            call_unraisably(self.allocator.free, self._to_free.popleft())
-
-
-# Keyed by identity, as a plugin needn't be hashable. An entry keeps its plugin alive.
-_turnstiles: weakref.WeakValueDictionary[int, _Turnstile] = weakref.WeakValueDictionary()
-_turnstiles_lock = threading.RLock()
-
-
-def _reset_in_child() -> None:
-    global _turnstiles_lock
-    _turnstiles_lock = threading.RLock()
-    for turnstile in _turnstiles.values():
-        turnstile.reset()
-
-
-os.register_at_fork(after_in_child=_reset_in_child)
 
 
 class Upstream:
@@ -105,19 +35,21 @@ class Upstream:
                 "one of MemorySource.Malloc, DmaBuf, DmaBufProtected and Gralloc."
             )
         self.source = MemorySource(source)
-        with _turnstiles_lock:
-            self._plugin = _turnstiles.setdefault(id(allocator), _Turnstile(allocator))
+        self.plugin = calls_to(allocator)
+        self.can_purge = can_purge(allocator)
+        self.reusable = bool(allocator.reusable)
+        self.capacity = _capacity_of(allocator, name)
         self.allocations = 0
         self.has_margins = False
         """A descriptor's memory lies between `alignment` private bytes and a private page."""
 
     def acquire(self, size: int, alignment: int) -> Memory:
         """Get `size` bytes. A `Malloc` source is aligned to a page at most, any other in full."""
-        if self.source in DESCRIPTOR_SOURCES:
+        if self.source in DESCRIPTOR_SOURCES and self.capacity is None:
             machine.require_memory(size)
-        handle = self._plugin.allocate(size - self._margins(alignment), min(alignment, PAGE))
+        handle = self.plugin.allocate(size - self._margins(alignment), min(alignment, PAGE))
         self.allocations += 1
-        give_back = functools.partial(self._plugin.free, handle)
+        give_back = functools.partial(self.plugin.free, handle)
         try:
             return Memory(
                 self.source, handle, size, self._reach(handle, size, alignment), give_back
@@ -177,6 +109,14 @@ class Upstream:
 
     def bad_handle(self, fault: str) -> PluginError:
         return PluginError(f"allocator {self.name!r} returned {fault}.")
+
+
+def _capacity_of(allocator: ICustomAllocator, name: str) -> int | None:
+    capacity = allocator.capacity
+    try:
+        return None if capacity is None else byte_count(capacity, "capacity")
+    except (TypeError, ValueError) as error:
+        raise PluginError(f"allocator {name!r}: {error}. It counts bytes, or is None.") from None
 
 
 def _is_int(handle: Handle) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 import cython
 
 from allocator_core.errors import MappingError
+from allocator_core.system.interrupts import uninterrupted
 
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
     from allocator_core.ordering.timeline import Event
-    from allocator_core.pool.blocks import Block
-    from allocator_core.pool.pool import Pool
+    from allocator_core.regions.allocation import Allocation
     from allocator_core.regions.coherence import (
         begin_device_access,
         end_device_access,
@@ -24,6 +24,8 @@ if not cython.compiled:  # the .pxd imports these
         upload,
         write_back,
     )
+    from allocator_core.regions.host_launches import Use
+    from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.mapping import refuse_overlap
     from allocator_core.regions.region import MemoryRegion
 
@@ -31,45 +33,47 @@ if not cython.compiled:  # the .pxd imports these
 def lead(region: MemoryRegion) -> int:
     """How many bytes the region starts past an offset at which the device can make a view."""
     offset = region.require_live().offset + region.start
-    return offset & (region.pool.view_alignment - 1) if region.size else 0
+    return offset & (region.manager.view_alignment - 1) if region.size else 0
 
 
 def needs_scratch(region: MemoryRegion) -> bool:
-    """Whether the region has a lead, or ends inside a word that holds other bytes of its block."""
+    """Whether the region has a lead, or ends inside a word that it shares with a sibling."""
     is_inner = region.start + region.size < region.require_live().size
-    return (is_inner and region.size % region.pool.word_size != 0) or lead(region) != 0
+    return (is_inner and region.size % region.manager.word_size != 0) or lead(region) != 0
 
 
 def overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
     return (
-        first.block is second.block
+        first.allocation is second.allocation
         and first.start < second.start + second.size
         and second.start < first.start + first.size
     )
 
 
-def check_regions(pool: Pool, regions: list[MemoryRegion], writes: list[bool]) -> bool:
+def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]) -> bool:
     """Raise unless a command may use these regions now. Tell whether none needs scratch."""
-    pool.prepare()
+    if manager.host_launches.uses:
+        _await_host_launches(manager, regions, writes)
+    manager.pool.prepare()
     aligned = True
     protected = False
     for index in range(len(regions)):
         region = regions[index]
-        block = region.require_live()
-        if region.pool is not pool:
+        allocation = region.require_live()
+        if region.manager is not manager:
             raise ValueError(f"{region} belongs to another backend")
-        refuse_overlap(block, region.start, region.start + region.size, True, "launch on")
-        if block.slab.bracketed and block.slab.storage.native:
+        refuse_overlap(allocation, region.start, region.start + region.size, True, "launch on")
+        if allocation.segment.bracketed and allocation.segment.storage.native:
             # The device takes such memory whole.
-            refuse_overlap(block, 0, block.size, True, "launch on")
+            refuse_overlap(allocation, 0, allocation.size, True, "launch on")
         if region.read_only and writes[index]:
             raise MappingError(
                 f"cannot launch with {region}: it is read-only, and the kernel may write to it. "
                 "Declare its parameter const (in GLSL, readonly)."
             )
-        if block.aliases and writes[index]:
+        if allocation.aliases and writes[index]:
             _refuse_second_writer(region, regions, writes)
-        protected = protected or block.slab.protected
+        protected = protected or allocation.segment.protected
         if needs_scratch(region):
             aligned = False
     if protected:
@@ -77,16 +81,30 @@ def check_regions(pool: Pool, regions: list[MemoryRegion], writes: list[bool]) -
     return aligned
 
 
+def _await_host_launches(
+    manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]
+) -> int:
+    index = 0
+    while index < len(regions):
+        region = regions[index]
+        stop = region.start + region.size
+        waited = manager.host_launches.wait_once(
+            region.require_live(), region.start, stop, writes[index]
+        )
+        index = 0 if waited else index + 1
+    return 0
+
+
 def _refuse_second_writer(
     region: MemoryRegion, regions: list[MemoryRegion], writes: list[bool]
 ) -> int:
     """Writing a staged copy back would undo what the kernel wrote through its alias."""
-    for alias, shift in region.block.aliases:
+    for alias, shift in region.allocation.aliases:
         for other, is_written in zip(regions, writes, strict=True):
             if (
                 is_written
-                and other.block is alias
-                and not (alias.slab.zero_copy and region.block.slab.zero_copy)
+                and other.allocation is alias
+                and not (alias.segment.zero_copy and region.allocation.segment.zero_copy)
                 and other.start + shift < region.start + region.size
                 and region.start < other.start + shift + other.size
             ):
@@ -108,30 +126,30 @@ def _refuse_leak(regions: list[MemoryRegion], writes: list[bool]) -> int:
 
 
 def _spoilt_ticket(
-    pool: Pool, regions: list[MemoryRegion], blocks: list[Block], writes: list[bool]
+    manager: MemoryManager,
+    regions: list[MemoryRegion],
+    allocations: list[Allocation],
+    writes: list[bool],
 ) -> int:
     """The failed command, if any, whose output a launch reads or leaves partly in place."""
-    for index in range(len(blocks)):
-        region, block = regions[index], blocks[index]
-        overwrites = writes[index] and region.size == block.size
-        if not overwrites and pool.timeline.is_spoilt(block.written):
-            return block.written
+    for index in range(len(allocations)):
+        region, allocation = regions[index], allocations[index]
+        overwrites = writes[index] and region.size == allocation.size
+        if not overwrites and manager.timeline.is_spoilt(allocation.written):
+            return allocation.written
     return 0
 
 
-def _view(region: MemoryRegion, block: Block) -> Any:
-    """`Storage.view`, with no Python call where the block's last command had the same range."""
+def _view(region: MemoryRegion, allocation: Allocation) -> Any:
+    """`Storage.view`, with no Python call where that has it."""
     early = lead(region)
-    offset, size = block.offset + region.start - early, region.size + early
-    if block.view_offset != offset or block.view_size != size:
-        key = offset, size
-        block.view_key, block.view_offset, block.view_size = key, offset, size
-    view = block.slab.views.get(block.view_key)
-    return block.slab.storage.view(offset, size) if view is None else view
+    key = allocation.offset + region.start - early, region.size + early
+    view = allocation.segment.views.get(key)
+    return allocation.segment.storage.view(*key) if view is None else view
 
 
 def run_command(
-    pool: Pool,
+    manager: MemoryManager,
     command: Callable[[list[Any]], Event | None],
     regions: list[MemoryRegion],
     writes: list[bool],
@@ -140,61 +158,104 @@ def run_command(
 
     The caller holds the timeline's lock and has checked the regions.
     """
-    timeline = pool.timeline
-    blocks = []
+    timeline = manager.timeline
+    allocations = []
     views: list[Any] = []
     leases: Any = None  # a chain of pairs, as most commands have none
     exposed = False
     try:
         for region in regions:
             # A finaliser that runs in the middle of this may free the region.
-            block = region.require_live()
-            block.holders += 1
-            blocks.append(block)
+            allocation = region.require_live()
+            allocation.retain()
+            allocations.append(allocation)
             if region.lease is not None:
                 leases = (region.lease, leases)
-            if block.aliases and follow_exposed_alias(pool, block):
+            if allocation.aliases and follow_exposed_alias(manager, allocation):
                 exposed = True
-            exposed = exposed or block.exposed
-            views.append(_view(region, block) if region.size else None)
-        exposed = exposed and timeline.has_foreign_queues
+            exposed = exposed or allocation.exposed
+            views.append(_view(region, allocation) if region.size else None)
+        exposed = exposed and timeline.has_other_queues()
         if exposed:
             timeline.prerequisites += timeline.mark_foreign_queues()
-        for index in range(len(blocks)):
-            region, block = regions[index], blocks[index]
-            if block.slab.bracketed:
-                begin_device_access(block, writes[index])
-            if not block.slab.zero_copy:
-                upload(pool, block, region.start, region.start + region.size)
+        for index in range(len(allocations)):
+            region, allocation = regions[index], allocations[index]
+            if allocation.segment.bracketed:
+                begin_device_access(allocation, writes[index])
+            if not allocation.segment.zero_copy:
+                upload(manager, allocation, region.start, region.start + region.size)
                 # Covers the upload even if a later one raises.
-                set_ticket(block, timeline.issued + 1)
+                set_ticket(allocation, timeline.issued + 1)
 
         ticket = timeline.issue()
-        spoilt = _spoilt_ticket(pool, regions, blocks, writes) if timeline.failures else 0
-        for index in range(len(blocks)):
-            region, block = regions[index], blocks[index]
-            set_ticket(block, ticket)
+        spoilt = _spoilt_ticket(manager, regions, allocations, writes) if timeline.failures else 0
+        for index in range(len(allocations)):
+            region, allocation = regions[index], allocations[index]
+            set_ticket(allocation, ticket)
             if writes[index]:
-                block.written = spoilt or ticket
-                mark_newer(block, region.start, region.start + region.size, False)
+                allocation.written = spoilt or ticket
+                mark_newer(allocation, region.start, region.start + region.size, False)
         timeline.record(ticket, command(views))
 
-        for index in range(len(blocks)):
-            region, block = regions[index], blocks[index]
-            if block.shared and not block.slab.zero_copy:
-                write_back(pool, block, region.start, region.start + region.size)
+        for index in range(len(allocations)):
+            region, allocation = regions[index], allocations[index]
+            if allocation.shared and not allocation.segment.zero_copy:
+                write_back(manager, allocation, region.start, region.start + region.size)
         if timeline.issued != ticket:
             # Who has seen the result takes the launch for over, so it mustn't write back later.
-            for block in blocks:
-                set_ticket(block, timeline.issued)
+            for allocation in allocations:
+                set_ticket(allocation, timeline.issued)
         if exposed:
             # Later than `ticket` if something is being written back.
             timeline.publish(timeline.issued)
     finally:
-        for block in blocks:
+        for allocation in allocations:
             try:
                 # An owner's own commands need it until the next map.
-                if block.slab.bracketed and not block.exposed:
-                    end_device_access(pool, block)
+                if allocation.segment.bracketed and not allocation.exposed:
+                    end_device_access(manager, allocation)
             finally:
-                pool.drop(block)
+                manager.drop(allocation)
+
+
+def run_on_host(
+    manager: MemoryManager,
+    function: Callable[[list[Any]], object],
+    regions: list[MemoryRegion],
+    infos: list[Any],
+) -> None:
+    """Claim the regions, then call `function` without the lock, with an array of each."""
+    lock, uses, arrays = manager.timeline.lock, [], []
+    writes = [not region.read_only for region in regions]
+    try:
+        with lock:
+            check_regions(manager, regions, writes)
+            for region, info in zip(regions, infos, strict=True):
+                arrays.append(region._array(info))
+                allocation, stop = region.require_live(), region.start + region.size
+                uses.append(
+                    manager.host_launches.begin(
+                        allocation, region.start, stop, not region.read_only
+                    )
+                )
+                if allocation.segment.bracketed:
+                    with uninterrupted:
+                        begin_device_access(allocation, not region.read_only)
+        function(arrays)
+    finally:
+        lock.enter_regardless()
+        try:
+            _end_uses(manager, uses)
+        finally:
+            lock.leave()
+
+
+def _end_uses(manager: MemoryManager, uses: list[Use]) -> int:
+    for use in uses:
+        manager.host_launches.end(use)
+    for use in uses:
+        segment = use.allocation.segment
+        if segment.bracketed and not manager.host_launches.uses_segment(segment):
+            with uninterrupted:
+                end_device_access(manager, use.allocation)
+    return 0

@@ -1,41 +1,45 @@
 cimport cython
+from cpython.object cimport PyObject
 
+from allocator_core.system cimport atomics
 from allocator_core.system.arrays cimport array_on, make_read_only
-from allocator_core.pool.blocks cimport Block, Slab
+from allocator_core.regions.allocation cimport Allocation, Segment
 from allocator_core.regions.coherence cimport (
     catch_up_with_owner, download, end_device_access, follow_events, follow_exposed_alias,
     last_event, mark_newer, publish
 )
 from allocator_core.system.intervals cimport Interval, Intervals
-from allocator_core.pool.pool cimport Pool
+from allocator_core.regions.manager cimport MemoryManager
 
-# Unlike an ordinary global, this one outlasts the wiping of the module.
-cdef object _last_module
+cdef extern from "Python.h":
+    object PyCapsule_New(void *pointer, const char *name, void (*destroy)(PyObject *) noexcept)
+    void *capsule_pointer "PyCapsule_GetPointer" (PyObject *capsule, const char *name) noexcept
 
 @cython.final
 cdef class Claim(Interval):
-    cdef Pool pool
-    cdef Block block
+    cdef MemoryManager manager
+    cdef Allocation allocation
     cdef str mode
     cdef long long ticket
     cdef list transfers
-    cdef bint writes, is_open, is_ready
+    cdef bint writes, is_open, is_ready, is_in_bare_use
     cdef object array
 
     @cython.locals(other=Claim)
     cdef int begin(self) except -1
     cdef int wait(self) except -1
     cpdef end(self)
+    cdef int _end(self) except -1
     cdef int _hand_to_device(self) except -1
 
 @cython.locals(claim=Claim)
-cdef int _refuse_claimed(Block block, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
+cdef int _refuse_claimed(Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
 
-@cython.locals(alias=Block, shift=Py_ssize_t)
-cdef int refuse_overlap(Block block, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
+@cython.locals(alias=Allocation, shift=Py_ssize_t)
+cdef int refuse_overlap(Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
 
 @cython.locals(claim=Claim)
-cdef Claim open_claim(Pool pool, Block block, Py_ssize_t start, Py_ssize_t stop, str mode)
+cdef Claim open_claim(MemoryManager manager, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, str mode)
 
 @cython.final
 cdef class Listing(Interval):
@@ -44,27 +48,34 @@ cdef class Listing(Interval):
 @cython.locals(listing=Listing)
 cdef int _list_by_address(Claim claim) except -1
 
-cdef int _start_index(Pool pool) except -1
+cdef int _start_index(MemoryManager manager) except -1
 
-@cython.locals(slab=Slab, listing=Listing)
-cdef Claim claim_around(Pool pool, Py_ssize_t start, Py_ssize_t stop)
+@cython.locals(segment=Segment, listing=Listing)
+cdef Claim claim_around(MemoryManager manager, Py_ssize_t start, Py_ssize_t stop)
 
 @cython.final
 cdef class Pin:
-    cdef Pool pool
-    cdef Block block
+    cdef MemoryManager manager
+    cdef Allocation allocation
     cdef object keep, lease
     cdef Py_ssize_t start, size
-    cdef bint writable
+    cdef bint writable, is_device_export
     cdef Claim claim
 
 @cython.locals(pin=Pin)
-cdef Pin make_pin(Pool pool, Block block, Py_ssize_t start, Py_ssize_t size)
+cdef Pin make_pin(MemoryManager manager, Allocation allocation, Py_ssize_t start, Py_ssize_t size)
 
 @cython.final
 cdef class Mapping:
+    cdef object safety_net
     cdef Claim claim
     cdef Pin pin
     cdef object info, taken
+
+    cdef object _array(self)
+
+cdef object safety_net(Claim claim)
+@cython.locals(claim=Claim)
+cdef void _end_if_unwinding(PyObject *capsule) noexcept
 
 cdef object make_array(Pin pin, object info)

@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 import cython
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
+from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Occurred, PyErr_Restore
+from cython.cimports.cpython.object import PyObject
+from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.cpython.weakref import PyWeakref_NewRef
 
 from allocator_core.errors import MappingError
-from allocator_core.pool import lifecycle
+from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
+from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd imports these
     import weakref
@@ -21,8 +25,7 @@ if not cython.compiled:  # the .pxd imports these
     from numpy.typing import NDArray
 
     from allocator_core.ordering.timeline import Event
-    from allocator_core.pool.blocks import Block
-    from allocator_core.pool.pool import Pool
+    from allocator_core.regions.allocation import Allocation
     from allocator_core.regions.coherence import (
         catch_up_with_owner,
         download,
@@ -33,67 +36,71 @@ if not cython.compiled:  # the .pxd imports these
         mark_newer,
         publish,
     )
+    from allocator_core.regions.manager import MemoryManager
     from allocator_core.system.arrays import array_on, make_read_only
     from allocator_core.system.intervals import Intervals
 
-_last_module = lifecycle.last_module
+    PyCapsule_New: Any = None
+    atomics: Any = None
+    capsule_pointer: Any = None
 
 
 @cython.no_gc
 @cython.cclass
 class Claim(Interval):
-    """The host's use of a range of a block, from `map` to `unmap`."""
+    """The host's use of a range of an allocation, from `map` to `unmap`."""
 
     if TYPE_CHECKING:
-        pool: Pool
-        block: Block
+        manager: MemoryManager
+        allocation: Allocation
         mode: str
         writes: bool
         ticket: int
         transfers: list[Event]
         is_open: bool
         is_ready: bool  # the host may touch the bytes
+        is_in_bare_use: bool  # the caller has taken its array or address, with no `with`
         array: weakref.ref[NDArray[Any]] | None
 
     def begin(self) -> int:
         """Start whatever must happen before the host looks."""
-        pool, block = self.pool, self.block
-        if block.exposed:
-            catch_up_with_owner(pool, block)
-        if block.aliases:
-            follow_exposed_alias(pool, block)
+        manager, allocation = self.manager, self.allocation
+        if allocation.exposed:
+            catch_up_with_owner(manager, allocation)
+        if allocation.aliases:
+            follow_exposed_alias(manager, allocation)
         self.transfers = []
-        if block.slab.zero_copy:
+        if allocation.segment.zero_copy:
             if self.start < self.stop:
-                event = block.slab.storage.map(
-                    block.offset + self.start,
+                event = allocation.segment.storage.map(
+                    allocation.offset + self.start,
                     self.stop - self.start,
                     self.mode,
-                    last_event(pool, block),
+                    last_event(manager, allocation),
                 )
                 if event is not None:
                     self.transfers.append(event)
-        elif pool.require_zero_copy:
+        elif manager.require_zero_copy:
             raise MappingError(
-                f"require_zero_copy=True forbids mapping memory of {pool.upstream.name!r} here: "
-                "the host and this device don't share it, so it would be copied."
+                f"require_zero_copy=True forbids mapping memory of {manager.pool.upstream.name!r} "
+                "here: the host and this device don't share it, so it would be copied."
             )
         elif self.mode != "discard":
-            self.transfers = download(pool, block, self.start, self.stop)
+            self.transfers = download(manager, allocation, self.start, self.stop)
             # Another reader's download of the same bytes may still be on its way.
-            if block.claims.count:
-                for other in block.claims.overlapping(self.start, self.stop):
+            if allocation.claims.count:
+                for other in allocation.claims.overlapping(self.start, self.stop):
                     self.transfers += other.transfers
-        if block.slab.bracketed:
-            end_device_access(pool, block)
-        self.ticket = block.ticket
+        if allocation.segment.bracketed:
+            end_device_access(manager, allocation)
+        self.ticket = allocation.ticket
         return 0
 
     def wait(self) -> int:
         """Called without the lock, so that other threads go on meanwhile."""
-        if self.pool.orphaned:
-            self.pool.prepare()
-        timeline = self.pool.timeline
+        if self.manager.pool.orphaned:
+            self.manager.pool.prepare()
+        timeline = self.manager.timeline
         # Transfers follow the commands, so waiting for them first saves a wake-up.
         arrived = True
         for event in self.transfers:
@@ -107,14 +114,15 @@ class Claim(Interval):
                 raise MappingError("the region was unmapped or freed before its array was ready.")
             if not self.is_ready:
                 if timeline.unreported is not None or timeline.failures:
-                    timeline.report(0 if self.mode == "discard" else self.block.written)
+                    timeline.report(0 if self.mode == "discard" else self.allocation.written)
                 if not arrived:  # and another thread has taken the report
                     for event in self.transfers:
                         timeline.is_done(event)
-                if self.pool.guards is not None:
-                    self.pool.guards.before_map(self.block)
-                if self.block.slab.bracketed:
-                    self.block.slab.host.begin_access(self.mode)
+                self.manager.pool.check_access(self.allocation.segment, False)
+                if self.allocation.segment.bracketed:
+                    with uninterrupted:
+                        self.allocation.segment.host.begin_access(self.mode)
+                        self.is_ready = True
                 self.is_ready = True
         finally:
             lock.leave()
@@ -122,66 +130,76 @@ class Claim(Interval):
 
     def end(self) -> None:
         """Never waits for the device."""
-        pool, block = self.pool, self.block
-        lock = pool.timeline.lock
-        lock.enter()
+        if self.is_open and (self.allocation.segment.bracketed or self.allocation.exposed):
+            with uninterrupted:
+                self._end()
+        else:
+            self._end()
+
+    def _end(self) -> int:
+        manager, allocation = self.manager, self.allocation
+        lock = manager.timeline.lock
+        lock.enter_regardless()
         try:
             if not self.is_open:
-                return
+                return 0
             self.is_open = False
-            block.claims.remove(self)
-            block.slab.open_claims -= 1
-            listing = pool.claims.pop(self)
+            allocation.claims.remove(self)
+            allocation.segment.open_claims -= 1
+            listing = manager.claims.pop(self)
             if listing is not None:
-                pool.claims_by_address.remove(listing)
+                manager.claims_by_address.remove(listing)
             array = None if self.array is None else self.array()
             if array is not None:
                 make_read_only(array)
-            if pool.orphaned:
-                return
+            if manager.pool.orphaned:
+                return 0
             # A finaliser or a signal handler may free the region meanwhile.
-            block.holders += 1
+            allocation.retain()
             try:
                 self._hand_to_device()
             finally:
-                pool.drop(block)
+                manager.drop(allocation)
         finally:
             lock.leave()
+        return 0
 
     def _hand_to_device(self) -> int:
-        pool, block = self.pool, self.block
+        manager, allocation = self.manager, self.allocation
         if self.is_ready and self.writes:
-            mark_newer(block, self.start, self.stop, True)
-            if self.stop - self.start == block.size:
-                block.written = 0
-        if block.slab.zero_copy and self.start < self.stop:
-            pool.timeline.require(
-                block.slab.storage.unmap(
-                    block.offset + self.start, self.stop - self.start, self.mode
+            mark_newer(allocation, self.start, self.stop, True)
+            if self.stop - self.start == allocation.size:
+                allocation.written = 0
+        if allocation.segment.zero_copy and self.start < self.stop:
+            manager.timeline.require(
+                allocation.segment.storage.unmap(
+                    allocation.offset + self.start, self.stop - self.start, self.mode
                 )
             )
         if not self.is_ready and self.transfers:
             # If one of them fails, so does this marker, and the next reader hears of it.
-            follow_events(pool, block, self.transfers)
-            if block.written and not pool.timeline.is_spoilt(block.written):
-                block.written = block.ticket
-        if self.is_ready and block.slab.bracketed:
-            block.slab.host.end_access(self.mode)
-        if block.exposed:
-            publish(pool, block, self.start, self.stop)
+            follow_events(manager, allocation, self.transfers)
+            if allocation.written and not manager.timeline.is_spoilt(allocation.written):
+                allocation.written = allocation.ticket
+        if self.is_ready and allocation.segment.bracketed:
+            allocation.segment.host.end_access(self.mode)
+        if allocation.exposed:
+            publish(manager, allocation, self.start, self.stop)
         return 0
 
 
-def refuse_overlap(block: Block, start: int, stop: int, writes: bool, action: str) -> int:
-    if block.aliases:
-        for alias, shift in block.aliases:
+def refuse_overlap(allocation: Allocation, start: int, stop: int, writes: bool, action: str) -> int:
+    if allocation.aliases:
+        for alias, shift in allocation.aliases:
             _refuse_claimed(alias, start - shift, stop - shift, writes, action)
-    return _refuse_claimed(block, start, stop, writes, action)
+    return _refuse_claimed(allocation, start, stop, writes, action)
 
 
-def _refuse_claimed(block: Block, start: int, stop: int, writes: bool, action: str) -> int:
-    if block.claims is not None and block.claims.count:
-        for claim in block.claims.overlapping(start, stop):
+def _refuse_claimed(
+    allocation: Allocation, start: int, stop: int, writes: bool, action: str
+) -> int:
+    if allocation.claims is not None and allocation.claims.count:
+        for claim in allocation.claims.overlapping(start, stop):
             if writes or claim.writes:
                 raise MappingError(
                     f"cannot {action} bytes {start} to {stop}: bytes {claim.start} to {claim.stop} "
@@ -190,23 +208,25 @@ def _refuse_claimed(block: Block, start: int, stop: int, writes: bool, action: s
     return 0
 
 
-def open_claim(pool: Pool, block: Block, start: int, stop: int, mode: str) -> Claim:
+def open_claim(
+    manager: MemoryManager, allocation: Allocation, start: int, stop: int, mode: str
+) -> Claim:
     claim = Claim.__new__(Claim)
-    claim.pool = pool
-    claim.block = block
+    claim.manager = manager
+    claim.allocation = allocation
     claim.start = start
     claim.stop = stop
     claim.mode = mode
     claim.writes = mode != "r"
-    if block.claims is None:
-        block.claims = Intervals()
-    refuse_overlap(block, start, stop, claim.writes, "map")
+    if allocation.claims is None:
+        allocation.claims = Intervals()
+    refuse_overlap(allocation, start, stop, claim.writes, "map")
     claim.begin()
     claim.is_open = True
-    block.claims.add(claim)
-    block.slab.open_claims += 1
-    pool.claims[claim] = None
-    if pool.claims_by_address is not None:
+    allocation.claims.add(claim)
+    allocation.segment.open_claims += 1
+    manager.claims[claim] = None
+    if manager.claims_by_address is not None:
         _list_by_address(claim)
     return claim
 
@@ -221,23 +241,23 @@ class Listing(Interval):
 
 
 def _list_by_address(claim: Claim) -> int:
-    first = claim.block.slab.address + claim.block.offset
+    first = claim.allocation.segment.address + claim.allocation.offset
     listing = Listing.__new__(Listing)
     listing.claim, listing.start, listing.stop = claim, first + claim.start, first + claim.stop
-    claim.pool.claims_by_address.add(listing)
+    claim.manager.claims_by_address.add(listing)
     if claim.is_open:
-        claim.pool.claims[claim] = listing
+        claim.manager.claims[claim] = listing
     else:  # A finaliser has ended it meanwhile.
-        claim.pool.claims_by_address.remove(listing)
+        claim.manager.claims_by_address.remove(listing)
     return 0
 
 
-def _start_index(pool: Pool) -> int:
+def _start_index(manager: MemoryManager) -> int:
     # A finaliser would miss a mapping that isn't listed yet, or have its own listed twice.
     collecting = PyGC_Disable()
     try:
-        pool.claims_by_address = Intervals()
-        for claim in list(pool.claims):
+        manager.claims_by_address = Intervals()
+        for claim in list(manager.claims):
             _list_by_address(claim)
     finally:
         if collecting:
@@ -245,17 +265,17 @@ def _start_index(pool: Pool) -> int:
     return 0
 
 
-def claim_around(pool: Pool, start: int, stop: int) -> Claim | None:
+def claim_around(manager: MemoryManager, start: int, stop: int) -> Claim | None:
     """The open mapping, if any, that holds all these addresses."""
-    if pool.claims_by_address is None:
+    if manager.claims_by_address is None:
         # Only a program that imports its own mapped arrays pays for the index.
-        for slab in pool.by_address.overlapping(start, stop):
-            if slab.open_claims:
+        for segment in manager.segments.overlapping(start, stop):
+            if segment.open_claims:
                 break
         else:
             return None
-        _start_index(pool)
-    for listing in pool.claims_by_address.overlapping(start, stop):
+        _start_index(manager)
+    for listing in manager.claims_by_address.overlapping(start, stop):
         if listing.start <= start and stop <= listing.stop:
             return listing.claim  # type: ignore[no-any-return]
     return None
@@ -265,42 +285,54 @@ def claim_around(pool: Pool, start: int, stop: int) -> Claim | None:
 @cython.freelist(8)
 @cython.cclass
 class Pin:
-    """Keeps a block's memory in place. It is an array's base, so it offers no way to let go."""
+    """Keeps an allocation in place. It is an array's base, so it offers no way to let go."""
 
     if TYPE_CHECKING:
-        pool: Pool
-        block: Block
+        manager: MemoryManager
+        allocation: Allocation
         start: int
         size: int
         writable: bool
         claim: Claim | None  # if set, the bytes are writable only while it is open
+        is_device_export: bool
         keep: object
         lease: object  # as the region's
 
     @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
     def __getbuffer__(self, view: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
-        if self.block is None:
+        if self.allocation is None:
             raise BufferError("this Pin holds no memory")
-        address = self.block.slab.address + self.block.offset + self.start
+        address = self.allocation.segment.address + self.allocation.offset + self.start
         writable = self.writable and (self.claim is None or self.claim.is_open)
         PyBuffer_FillInfo(
             view, self, cython.cast(cython.p_void, address), self.size, not writable, flags
         )
 
     def __dealloc__(self) -> None:
-        if self.block is not None:
-            if self.pool.closed and self.block.exposed:
-                self.pool.unseen_work = True
-            self.pool.unpin(self.block)
-            if self.pool.closed and not self.block.slab.pins and _last_module.intact:
-                lifecycle.release_from_finaliser(self.pool)
+        allocation = self.allocation
+        if allocation is None:
+            return
+        pool = self.manager.pool
+        pins = atomics.add(cython.address(allocation.pins), -1, atomics.ACQUIRE_RELEASE)
+        if self.is_device_export:
+            atomics.add(cython.address(allocation.device_exports), -1, atomics.RELAXED)
+        if pool.closed and allocation.exposed:
+            pool.expect_work()
+        if allocation.block:
+            pool.release(allocation.block, True, 0, False)
+        elif pool.closed and not pins:
+            pool.unpinned_after_close()
+        self.manager.drop(allocation)
 
 
-def make_pin(pool: Pool, block: Block, start: int, size: int) -> Pin:
+def make_pin(manager: MemoryManager, allocation: Allocation, start: int, size: int) -> Pin:
     pin = Pin.__new__(Pin)
-    pool.pin(block)
-    pin.pool = pool
-    pin.block = block
+    allocation.retain()
+    atomics.add(cython.address(allocation.pins), 1, atomics.RELAXED)
+    if allocation.block:
+        manager.pool.retain(allocation.block)
+    pin.manager = manager
+    pin.allocation = allocation
     pin.start = start
     pin.size = size
     pin.writable = True
@@ -308,7 +340,9 @@ def make_pin(pool: Pool, block: Block, start: int, size: int) -> Pin:
 
 
 def make_array(pin: Pin, info: Any) -> NDArray[Any]:
-    array = array_on(pin, pin.block.slab.address + pin.block.offset + pin.start, pin.size, info)
+    array = array_on(
+        pin, pin.allocation.segment.address + pin.allocation.offset + pin.start, pin.size, info
+    )
     if not pin.writable:
         make_read_only(array)
     return array
@@ -321,6 +355,7 @@ class Mapping:
     """What `map` returns. Take the ndarray with `with`, which also unmaps, or from `array`."""
 
     if TYPE_CHECKING:
+        safety_net: object
         claim: Claim
         pin: Any
         info: Any
@@ -332,6 +367,11 @@ class Mapping:
     @property
     def array(self) -> NDArray[Any]:
         """The mapped memory. It turns read-only at unmap, and keeps its memory alive."""
+        array = self._array()
+        self.claim.is_in_bare_use = True
+        return array
+
+    def _array(self) -> NDArray[Any]:
         # Another thread or a finaliser may end the mapping, or take the array, at any call.
         pin, array = self.pin, self.taken
         if pin is None or not self.claim.is_open:
@@ -353,7 +393,7 @@ class Mapping:
 
     def __enter__(self) -> NDArray[Any]:
         try:
-            return self.array
+            return self._array()
         except BaseException:
             self.__exit__(None, None, None)
             raise
@@ -362,3 +402,27 @@ class Mapping:
         if self.claim is not None:
             self.claim.end()
         self.taken = self.pin = None
+
+
+def safety_net(claim: Claim) -> object:
+    """For its `Mapping` to hold. Ctrl-C can come between `map` and the `with` that would end it.
+
+    So a claim ends if an exception drops its mapping. Only a capsule's destructor can see that.
+    """
+    capsule = PyCapsule_New(cython.cast(cython.p_void, claim), cython.NULL, _end_if_unwinding)
+    Py_INCREF(claim)
+    return capsule
+
+
+def _end_if_unwinding(capsule: Any) -> None:
+    error = cython.declare(cython.pointer[PyObject][3])
+    claim = cython.cast(Claim, capsule_pointer(capsule, cython.NULL))
+    Py_DECREF(claim)
+    if claim.is_open and not claim.is_in_bare_use and PyErr_Occurred():
+        PyErr_Fetch(error, error + 1, error + 2)
+        try:
+            claim.end()
+        except Exception as failure:
+            report_unraisable(failure)
+        finally:
+            PyErr_Restore(error[0], error[1], error[2])

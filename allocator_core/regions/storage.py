@@ -1,38 +1,13 @@
 """What passes between the pool and a backend for each piece of memory that a plugin returns."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-from allocator_core.contract import Handle, MemorySource
 from allocator_core.ordering.timeline import Event
-from allocator_core.system.host import HostMemory
+from allocator_core.pool.memory import Memory
+
+__all__ = ["Memory", "Storage", "Window"]
 
 _MOST_VIEWS = 512
-
-
-@dataclasses.dataclass
-class Memory:
-    """A checked handle, with the host's way to it."""
-
-    source: MemorySource
-    handle: Handle
-    """What the plugin returned, or the caller imported."""
-    size: int
-    host: HostMemory
-    """The memory itself, or staging memory of ours where the handle belongs to a device."""
-    give_back: Callable[[], object]
-    read_only: bool = False
-    """Writing through `host` would crash. Only imported memory is ever so."""
-
-    @property
-    def protected(self) -> bool:
-        """Whether the host may never see it."""
-        return self.source == MemorySource.DmaBufProtected
-
-    def release(self) -> None:
-        self.host.close()
-        self.give_back()
 
 
 class Storage:
@@ -91,10 +66,6 @@ class Storage:
         """Polled after `release`. The plugin's `free` waits until the driver has let go too."""
         return True
 
-    def is_view_in_use(self, view: Any) -> bool:
-        """Whether a dropped export left something behind, such as a map, that bars reuse."""
-        return False
-
     def view(self, offset: int, size: int) -> Any:
         """`make_view`, remembered: a recycled block asks for the same range again."""
         view = self._views.get((offset, size))
@@ -121,6 +92,3 @@ class Window(Storage):
 
     def unmap(self, offset: int, size: int, mode: str) -> Event | None:
         return self._whole.unmap(self._origin + offset, size, mode)
-
-    def is_view_in_use(self, view: Any) -> bool:
-        return self._whole.is_view_in_use(view)

@@ -1,23 +1,23 @@
 cimport cython
 
-from allocator_core.imports.book cimport Lease
-from allocator_core.pool.blocks cimport Block
+from allocator_core.imports.book cimport ImportLease
+from allocator_core.regions.allocation cimport Allocation, Lease
 from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
 from allocator_core.regions.mapping cimport Claim
 from allocator_core.regions.region cimport MemoryRegion, make_region
 from allocator_core.system.intervals cimport Intervals
 
-cdef class FrameLease:
-    cdef readonly Py_ssize_t extent
+cdef class FrameLease(Lease):
+    pass
 
-@cython.locals(region=MemoryRegion, block=Block)
+@cython.locals(region=MemoryRegion, allocation=Allocation)
 cdef MemoryRegion lend(MemoryRegion whole, FrameLease lease, bint read_only)
 cdef object lease_of(MemoryRegion region)
-@cython.locals(block=Block)
+@cython.locals(allocation=Allocation)
 cdef int revoke(MemoryRegion region) except -1
-@cython.locals(block=Block)
+@cython.locals(allocation=Allocation)
 cdef bint has_parts(MemoryRegion region, MemoryRegion whole) except -1
-@cython.locals(guard=Claim, block=Block)
+@cython.locals(guard=Claim, allocation=Allocation)
 cdef object forbid_writes(MemoryRegion whole)
 cdef int allow_writes(object guard) except -1
 cdef bint may_be_busy(MemoryRegion region) noexcept

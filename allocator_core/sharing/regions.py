@@ -3,39 +3,43 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cython
 
 from allocator_core.contract import MemorySource
 from allocator_core.regions import coherence
+from allocator_core.regions.allocation import Lease
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
-    from allocator_core.imports.book import Lease
+    from allocator_core.imports.book import ImportLease
     from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
     from allocator_core.regions.mapping import Claim
     from allocator_core.regions.region import MemoryRegion, make_region
     from allocator_core.system.intervals import Intervals
 
+_ADVICE_ON_A_SNAPSHOT = (
+    "multiprocessing had to copy it, so its sender would never see a write. Share it with "
+    "ac.send, or whole as the argument of a process or a pool's task. "
+    "Or map it 'r', or write to copy.copy() of it."
+)
+
 
 @cython.no_gc
 @cython.cclass
-class FrameLease:
-    """A frame's region, subregions, arrays and exported buffers all refer to it."""
+class FrameLease(Lease):
+    """A frame's region, subregions, arrays and exported buffers all refer to it.
 
-    if TYPE_CHECKING:
-        extent: int
-
-    def wait(self) -> None:
-        """`free` needn't wait for kernels, as the memory stays held until they end."""
+    `free` needn't wait for kernels, as the memory stays held until they end.
+    """
 
 
 def lend(whole: MemoryRegion, lease: FrameLease, read_only: bool) -> MemoryRegion:
     """A region on the first `lease.extent` bytes of `whole`."""
-    block = whole.require_live()
-    block.holders += 1
-    region = make_region(whole.pool, whole._backend, block, whole.start, lease.extent)
+    allocation = whole.require_live()
+    allocation.retain()
+    region = make_region(whole.manager, whole._backend, allocation, whole.start, lease.extent)
     region.read_only, region.lease = read_only, lease
     return region
 
@@ -48,62 +52,64 @@ def lease_of(region: MemoryRegion) -> Any:
 
 def revoke(region: MemoryRegion) -> int:
     """`free` for an unmapped region from `lend`. It runs no Python code before the lease's own."""
-    block = region.block
-    region.block = None
-    region.pool.drop(block)
+    allocation = region.allocation
+    region.allocation = None
+    region.manager.drop(allocation)
     region.claim = region.lease = region._backend = None
     return 0
 
 
 def has_parts(region: MemoryRegion, whole: MemoryRegion) -> bool:
     """Whether subregions are left of a region that was lent from `whole`."""
-    block = region.block
+    allocation = region.allocation
     # `whole`, its import if it is one, and the region itself are holders.
-    return block.holders - block.pins > 2 + (whole.lease is not None)  # type: ignore[no-any-return]
+    return allocation.holders - allocation.pins > 2 + (whole.lease is not None)  # type: ignore[no-any-return]
 
 
 def forbid_writes(whole: MemoryRegion) -> Any:
     """Stand in for other processes' mappings, until the result goes to `allow_writes`."""
-    block = whole.block
+    allocation = whole.require_live()
     guard = Claim.__new__(Claim)
-    guard.block, guard.stop, guard.transfers = block, block.size, []
+    guard.allocation, guard.stop, guard.transfers = allocation, allocation.size, []
     guard.mode = "r, by the channel's readers"
-    if block.claims is None:
-        block.claims = Intervals()
-    block.claims.add(guard)
+    if allocation.claims is None:
+        allocation.claims = Intervals()
+    allocation.claims.add(guard)
     return guard
 
 
 def allow_writes(guard: Any) -> int:
-    cython.cast(Claim, guard).block.claims.remove(cython.cast(Claim, guard))
+    cython.cast(Claim, guard).allocation.claims.remove(cython.cast(Claim, guard))
     return 0
 
 
 def may_be_busy(region: MemoryRegion) -> bool:
     """Whether a command may still use it. A finaliser may ask."""
-    block = region.block
-    if region.pool.closed:
+    allocation = region.allocation
+    if allocation is None or region.manager.pool.closed:
         return False
-    return block.exposed or block.ticket > region.pool.timeline.completed  # type: ignore[no-any-return]
+    return allocation.exposed or allocation.ticket > region.manager.timeline.completed  # type: ignore[no-any-return]
 
 
 def poll_commands(region: MemoryRegion) -> bool:
     """Tell whether the commands are over on memory that its user has let go of."""
-    pool, block = region.pool, region.block
-    with pool.timeline.lock:
-        if block.exposed and not pool.closed:
-            catch_up_with_owner(pool, block)
-            block.exposed = False
-            if block.slab.bracketed:
-                end_device_access(pool, block)
-        return pool.timeline.reached(block.ticket)
+    manager, allocation = region.manager, region.allocation
+    with manager.timeline.lock:
+        if allocation.exposed and not manager.pool.closed:
+            catch_up_with_owner(manager, allocation)
+            allocation.exposed = False
+            if allocation.segment.bracketed:
+                end_device_access(manager, allocation)
+        return manager.timeline.reached(allocation.ticket)
 
 
 def finish_writes(region: MemoryRegion) -> None:
     """Make the bytes ready for another process. Raises if some are mapped for writing."""
-    block = region.require_live()
-    timeline = region.pool.timeline
-    is_plain = block.slab.zero_copy and not (block.claims or block.aliases or timeline.failures)
+    allocation = region.require_live()
+    timeline = region.manager.timeline
+    is_plain = allocation.segment.zero_copy and not (
+        allocation.claims or allocation.aliases or timeline.failures
+    )
     if not is_plain or may_be_busy(region):
         with region.subregion(0, region.size).map("r"):
             pass
@@ -113,41 +119,21 @@ def is_in_channel(region: MemoryRegion) -> bool:
     return isinstance(region.lease, FrameLease)
 
 
-class _Arrival:
-    """The lease of an import whose file holds `extent` bytes, and after them only padding."""
-
-    def __init__(self, lease: Lease, extent: int) -> None:
-        self.wait = lease.wait
-        self.extent = extent
-
-
-class _Snapshot:
-    """The lease of a copy whose owner might take it for the original."""
-
-    advice = (
-        "multiprocessing had to copy it, so its sender would never see a write. Share it with "
-        "ac.send, or whole as the argument of a process or a pool's task. "
-        "Or map it 'r', or write to copy.copy() of it."
-    )
-
-    def wait(self) -> None:
-        pass
-
-
 def mark_as_arrival(region: MemoryRegion) -> None:
     """Let an import give out its descriptor, though the file is longer."""
     if region.lease is not None:
-        region.lease = _Arrival(region.lease, region.size)
+        region.lease.extent = region.size
 
 
 def mark_as_snapshot(region: MemoryRegion) -> None:
-    region.read_only, region.lease = True, _Snapshot()
+    region.read_only, region.lease = True, Lease()
+    region.lease.advice = _ADVICE_ON_A_SNAPSHOT
 
 
 def keep_out_of_cache(region: MemoryRegion) -> None:
     """Have an import's descriptor closed once it is unused."""
-    if isinstance(region.lease, Lease):
-        cython.cast(Lease, region.lease).entry.reusable = False
+    if isinstance(region.lease, ImportLease):
+        cython.cast(ImportLease, region.lease).entry.reusable = False
 
 
 def backend_of(region: MemoryRegion) -> Any:
@@ -160,7 +146,7 @@ def keep_alive(region: MemoryRegion) -> Any:
 
 
 def count_copy(region: MemoryRegion, size: int, cause: str) -> None:
-    coherence.count_copy(backend_of(region)._pool, size, cause)
+    coherence.count_copy(backend_of(region)._manager, size, cause)
 
 
 def require_usable(backend: Backend) -> None:

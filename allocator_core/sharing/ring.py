@@ -47,9 +47,9 @@ from cython.cimports.allocator_core.system.threads import sched_getcpu, sched_yi
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 
 from allocator_core.errors import SharingError
-from allocator_core.pool import lifecycle
 from allocator_core.regions.storage import Memory
 from allocator_core.sharing.waiting import EndOfStreamError
+from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.sharing.waiting import deadline_after, poll_until

@@ -1,48 +1,51 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Asks the kernel what lies at an address of this process."""
 
 from __future__ import annotations
 
+import fcntl
 import os
-from typing import TYPE_CHECKING, Any
-
-import cython
-from cython.cimports.libc.errno import EFAULT, errno
-from cython.cimports.libc.string import memset
-from cython.cimports.posix.mman import madvise
-from cython.cimports.posix.unistd import close
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from allocator_core.errors import MemoryImportError, format_bytes
-from allocator_core.system.host import PAGE, HostMemory
-
-if not cython.compiled:  # the .pxd declares these
-    ioctl = makedev = Query = cython.NULL
+from allocator_core.system.host import HostMemory
+from allocator_core.system.pages import is_past_end_of_file
 
 MAPS = "/proc/self/maps"
-_PROCMAP_QUERY = cython.declare(cython.ulong, 0xC0686611)
-_READABLE = cython.declare(cython.int, 1)
-_WRITABLE = cython.declare(cython.int, 2)
-_SHARED = cython.declare(cython.int, 8)
-_MADV_POPULATE_READ = cython.declare(cython.int, 22)
-_PAGE = cython.declare(cython.size_t, PAGE)
+_PROCMAP_QUERY = 0xC0686611
+# The kernel's `struct procmap_query`: its size, flags and an address in, and an `Area` out.
+_QUESTION, _ANSWER = struct.Struct("=3Q80x"), struct.Struct("=24x3Q8x2Q2I24x")
+_READABLE, _WRITABLE, _SHARED = 1, 2, 8
+
+
+class Area(NamedTuple):
+    """One mapping."""
+
+    start: int
+    stop: int
+    flags: int
+    offset: int
+    inode: int
+    major: int
+    minor: int
 
 
 class AddressSpace:
     """Linux 6.11 answers for one address. Before that, the whole list has to be read."""
 
-    if TYPE_CHECKING:
-        descriptor: int
-        is_open: bool
-        found_read_only: bool  # some of the last range can't be written
-        area: Any  # the last answer
+    def __init__(self) -> None:
+        self._maps: Any = None
+        self.found_read_only = False
+        """Whether some of the last range can't be written."""
 
-    def __dealloc__(self) -> None:
+    def __del__(self) -> None:
         self.close()
 
     def close(self) -> None:
-        if self.is_open:
-            close(self.descriptor)
-            self.is_open = False
+        maps, self._maps = self._maps, None
+        if maps is not None:
+            maps.close()
 
     def survey(self, start: int, size: int) -> Any:
         """A range's place. Sets `found_read_only`, and raises unless all is readable.
@@ -52,52 +55,49 @@ class AddressSpace:
         """
         reached, read_only, place = start, False, None
         while reached < start + size:
-            if not self._look_up(reached) or not self.area.flags & _READABLE:
+            area = self._look_up(reached)
+            if area is None or not area.flags & _READABLE:
                 raise unreadable(start, size, reached)
-            read_only = read_only or not self.area.flags & _WRITABLE
-            here = None
-            if self.area.inode:
-                here = None, 0
-                if self.area.flags & _SHARED:
-                    file = makedev(self.area.major, self.area.minor), self.area.inode
-                    here = file, self.area.offset + start - self.area.start  # type: ignore
+            read_only = read_only or not area.flags & _WRITABLE
+            here: Any = (None, 0) if area.inode else None
+            if area.inode and area.flags & _SHARED:
+                file = os.makedev(area.major, area.minor), area.inode
+                here = file, area.offset + start - area.start
             place = here if reached == start or here == place else (None, 0)
-            reached = self.area.stop
+            reached = area.stop
         if place is not None and is_past_end_of_file(start + size - 1):
             raise cut_short(start, size)
         self.found_read_only = read_only
         return place
 
-    def _look_up(self, address: int) -> bool:
-        if not self.is_open:
-            self.descriptor = os.open(MAPS, os.O_RDONLY)
-            self.is_open = True
-        memset(cython.address(self.area), 0, cython.sizeof(Query))
-        self.area.size = cython.sizeof(Query)
-        self.area.address = address
-        if ioctl(self.descriptor, _PROCMAP_QUERY, cython.address(self.area)) == 0:
-            return True
-        return self._read_up_to(address)
+    def _look_up(self, address: int) -> Area | None:
+        if self._maps is None:
+            self._maps = open(MAPS, "rb", buffering=0)  # noqa: SIM115, kept for the next question
+        question = _QUESTION.pack(_QUESTION.size, 0, address)
+        try:
+            return Area._make(_ANSWER.unpack(fcntl.ioctl(self._maps, _PROCMAP_QUERY, question)))
+        except OSError:
+            area = next((area for area in _areas() if area.stop > address), None)
+            return area if area is not None and area.start <= address else None
 
-    def _read_up_to(self, address: int) -> bool:
-        os.lseek(self.descriptor, 0, os.SEEK_SET)
-        with open(self.descriptor, "rb", closefd=False) as lines:
-            for line in lines:
-                first, _, rest = line.partition(b"-")
-                last, _, rest = rest.partition(b" ")
-                if int(last, 16) > address:
-                    access, offset, device, inode = rest.split()[:4]
-                    self.area.start, self.area.stop = int(first, 16), int(last, 16)
-                    self.area.flags = (
-                        _READABLE * (b"r" in access)
-                        | _WRITABLE * (b"w" in access)
-                        | _SHARED * (b"s" in access)
-                    )
-                    major, minor = device.split(b":")
-                    self.area.major, self.area.minor = int(major, 16), int(minor, 16)
-                    self.area.offset, self.area.inode = int(offset, 16), int(inode)
-                    return bool(self.area.start <= address)
-        return False
+
+def _areas() -> Iterator[Area]:
+    with open(MAPS, "rb") as lines:
+        for line in lines:
+            bounds, access, offset, device, inode = line.split()[:5]
+            start, stop = (int(bound, 16) for bound in bounds.split(b"-"))
+            major, minor = (int(number, 16) for number in device.split(b":"))
+            flags = (
+                _READABLE * (b"r" in access)
+                | _WRITABLE * (b"w" in access)
+                | _SHARED * (b"s" in access)
+            )
+            yield Area(start, stop, flags, int(offset, 16), int(inode), major, minor)
+
+
+def shared_mappings() -> list[Area]:
+    """Those whose pages a fork doesn't copy."""
+    return [area for area in _areas() if area.flags & _SHARED]
 
 
 class MappedFile(HostMemory):
@@ -115,12 +115,6 @@ class MappedFile(HostMemory):
 def place_of(start: int, size: int) -> Any:
     """`AddressSpace.survey`, for a caller that keeps no descriptor open."""
     return AddressSpace().survey(start, size)
-
-
-def is_past_end_of_file(address: int) -> bool:
-    """Whether touching it would raise SIGBUS. Linux before 5.14 can't tell."""
-    page = cython.cast(cython.p_void, address - address % _PAGE)
-    return bool(madvise(page, _PAGE, _MADV_POPULATE_READ) != 0 and errno == EFAULT)
 
 
 def cut_short(start: int, size: int) -> MemoryImportError:

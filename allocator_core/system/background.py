@@ -47,10 +47,17 @@ def add(chore: Chore, seconds: float) -> None:
 
 
 def remove(chore: Chore) -> None:
-    try:  # noqa: SIM105, as `suppress` would run Python code
+    """The thread then looks whether it still has a reason to exist."""
+    if _discard(chore) and is_running():
+        wake_within(0)
+
+
+def _discard(chore: Chore) -> bool:
+    try:
         _chores.remove(chore)
     except ValueError:
-        pass
+        return False
+    return True
 
 
 def call_when(condition: Callable[[], object], action: Callable[[], object]) -> None:
@@ -123,7 +130,7 @@ def _run_chores() -> None:
             report_unraisable(error)
             answer = None
         if answer is None:
-            remove(chore)
+            _discard(chore)
         else:
             delay = answer
             soonest = min(soonest, delay)

@@ -68,6 +68,16 @@ class Lock:
             if atomics.exchange(cython.address(self.state), _FREE, atomics.RELEASE) == _CONTENDED:
                 wake_on(cython.address(self.state), 1)
 
+    def leave_all(self) -> int:
+        """Let go, however often this thread has entered. Pass the result to `enter_again`."""
+        depth, self.depth = self.depth, 1
+        self.leave()
+        return depth
+
+    def enter_again(self, depth: int) -> None:
+        self.enter_regardless()
+        self.depth = depth
+
     def renew(self) -> None:
         """In a forked child, any other thread that held it is gone."""
         if not self.is_mine():

@@ -1,11 +1,6 @@
-from cpython.object cimport PyObject
-
 cdef extern from "Python.h":
     int PyTraceMalloc_Track(unsigned int domain, size_t key, size_t size) noexcept
     int PyTraceMalloc_Untrack(unsigned int domain, size_t key) noexcept
     int Py_AddPendingCall(int (*call)(void *) except -1, void *argument) noexcept
     int PyGC_Disable() noexcept
     int PyGC_Enable() noexcept
-    PyObject *current_frame "(PyObject *) PyEval_GetFrame" () noexcept
-    # Reading `f_code` would run the audit hooks, which are Python code.
-    object code_of "(PyObject *) PyFrame_GetCode" (void *frame)

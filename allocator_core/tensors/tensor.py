@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, MemoryImportError
 from allocator_core.regions.mapping import Mapping
-from allocator_core.regions.region import MemoryRegion, _pickling
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.system.providers import provider
 from allocator_core.tensors.conversion import storable
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.import_checks import check_buffer, check_source
@@ -193,10 +194,10 @@ class Tensor:
         raise TypeError("a Tensor is no array: take a copy with numpy(), or a view with map()")
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return _pickling().reduce(self, protocol)
+        return provider("pickling").reduce(self, protocol)
 
     def __deepcopy__(self, memo: object = None) -> Any:
-        return _pickling().duplicate(self)
+        return provider("pickling").duplicate(self)
 
     __copy__ = __deepcopy__
 

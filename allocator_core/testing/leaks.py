@@ -56,6 +56,7 @@ def _describe(pool: Pool, tracer: Tracer) -> list[str]:
     if not pool.closed or not lines:
         return lines
     # A trace ends at `close`, which frees all but what arrays and buffers hold.
-    if not pool.pinned_blocks:
+    pinned = pool.figures()
+    if not pinned["live_blocks"]:
         return []
-    return [f"{format_bytes(pool.pinned_bytes)} outlived its backend, out of:", *lines]
+    return [f"{format_bytes(pinned['live_bytes'])} outlived its backend, out of:", *lines]

@@ -15,6 +15,8 @@ from allocator_core import ICustomAllocator, MemorySource, hookimpl
 _MIN_ALIGNMENT = 128
 # malloc may keep what is freed, so larger blocks are mapped and unmapped directly.
 _MAP_THRESHOLD = 64 * 1024
+# Some Arm kernels have huge pages of 32 or 512 MiB, too much to make resident at one touch.
+_LARGEST_HUGE_PAGE = 2 << 20
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None)
@@ -51,11 +53,15 @@ class AlignedMallocAllocator(ICustomAllocator):
         else:
             _munmap(*mapping)
 
+    def purge(self, handle: int, offset: int, size: int) -> None:
+        # This fails only for pages that the program has locked, which it means to keep.
+        _madvise(handle + offset, size, mmap.MADV_DONTNEED)
+
     def GetMemorySourceType(self) -> MemorySource:
         return MemorySource.Malloc
 
     def _map(self, size: int, alignment: int) -> int:
-        huge = 0 < self._huge_page <= size
+        huge = 0 < self._huge_page <= min(size, _LARGEST_HUGE_PAGE)
         alignment = max(alignment, self._huge_page if huge else mmap.PAGESIZE)
         # The slack that makes room to align is never touched, so it costs only addresses.
         length = size + alignment - mmap.PAGESIZE

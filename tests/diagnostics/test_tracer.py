@@ -143,16 +143,15 @@ def test_a_long_trace_stops_growing(host):
     assert tracer.snapshot().allocated_by_site()[0].regions == 50_000
 
 
-def test_recording_runs_no_python_code_and_starts_no_collection():
+def test_recording_a_free_runs_no_python_code_and_starts_no_collection():
     run_python("""
         import sys
         backend = ac.open_backend("host")
         tracer, heard = ac.Tracer(backend), []
-        allocate = backend.allocate
-        allocate(64)
+        regions = [backend.allocate(64) for _ in range(100)]
         def fresh_frame():
             heard.clear()
-            allocate(64)
+            regions.pop()
             return len(heard)
         gc.callbacks.append(lambda *_: heard.append("collection"))
         sys.addaudithook(lambda event, _: heard.append(event))

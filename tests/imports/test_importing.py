@@ -369,7 +369,7 @@ def test_staged_region_has_a_descriptor_or_a_device_buffer_but_not_both(open_bac
     region, add = backend.allocate(4096), kernel(backend, "add")
     buffer = region.cl_buffer(backend.queue)
     cl.enqueue_fill_buffer(backend.queue, buffer, np.uint32(5), 0, 4096)
-    with pytest.raises(ac.MappingError, match="Drop its cl_buffer"):
+    with pytest.raises(ac.MappingError, match="Drop the device's buffers"):
         region.fileno()
     del buffer
     descriptor = region.fileno()

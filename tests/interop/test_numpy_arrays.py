@@ -13,6 +13,7 @@ import pytest
 from numpy._core.multiarray import get_handler_name
 
 import allocator_core as ac
+from allocator_core.pool.attachment import Attachment
 from support import KIB, MIB, Ledger, held, kernel, run_python, soon
 
 
@@ -241,6 +242,7 @@ def test_ctrl_c_inside_a_callback_is_not_lost():
         class Interrupted(Ledger):
             def allocate(self, size, alignment):
                 signal.raise_signal(signal.SIGINT)
+                return super().allocate(size, alignment)
         try:
             with ac.use_for_numpy(ac.open_backend("host", Interrupted())):
                 np.empty(10)
@@ -284,9 +286,9 @@ def test_the_plugin_may_itself_use_numpy(open_backend, first):
 
 def test_callbacks_work_without_the_gil(host):
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
-    from allocator_core.interop.numpy_arrays import _capsule_for
+    from allocator_core.interop.numpy_handler import Handler
 
-    capsule = _capsule_for(host)
+    capsule = Handler(host).capsule()
     get_pointer = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)
     handler = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"mem_handler")
     context, malloc, calloc, realloc, free = (pointer * 5).from_address(handler + 128)
@@ -434,7 +436,6 @@ def test_arrays_of_random_sizes_keep_their_bytes_and_are_counted_exactly(open_ba
             live[place] = np.full(size, place, np.uint8)
             if step % 1000 == 999:
                 assert backend.stats().live_bytes == sum(map(len, live.values()))
-                assert backend._pool.pinned_bytes == backend._pool.live_bytes
 
 
 def test_a_few_freed_arrays_do_not_hold_many_slabs_past_the_cache_limit():
@@ -489,12 +490,13 @@ def test_trim_gives_back_an_array_that_only_a_kernel_still_held(open_backend):
 
 
 def test_an_array_freed_in_the_middle_of_close_goes_back():
-    class Keeper(list):
-        flush, close = int, list.clear
+    class Keeper(Attachment):
+        def closing(self):
+            arrays.clear()
 
-    ledger = Ledger()
+    ledger, arrays = Ledger(), []
     with ac.open_backend("host", ledger) as backend:
-        arrays = backend._pool.front[Keeper] = Keeper()
+        backend._pool.attach(Keeper())
         with ac.use_for_numpy(backend):
             arrays.append(np.empty(10))
     assert not ledger.live

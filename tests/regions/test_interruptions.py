@@ -32,7 +32,7 @@ def interrupted(step, action, work):
     return next(places) > step
 
 def ctrl_c():
-    raise KeyboardInterrupt
+    interrupt()
 
 def submit_fill(backend, region, before=int, after=int):
     def command(views):
@@ -158,7 +158,7 @@ def test_a_transfer_interrupted_after_it_was_enqueued_keeps_its_memory(transfer)
         backend.finish()
         enqueue = MirroredStorage.{transfer}
         MirroredStorage.{transfer} = lambda *arguments: (enqueue(*arguments), ctrl_c())
-        with held(backend._pool.timeline.ready), held(backend._pool.timeline.uploads):
+        with held(backend._manager.timeline.ready), held(backend._manager.timeline.uploads):
             interrupted(-1, None, lambda: (fill(4, region, 3), backend.finish(), region.map()))
             region.free()
             assert backend.stats().reserved_bytes == MIB

@@ -126,7 +126,7 @@ class OpenCLBackend(Backend):
         return exports.export(*region._expose())
 
     @functools.cached_property
-    def divides_slabs(self) -> bool:
+    def divides_slabs(self) -> bool:  # type: ignore[override]
         # Arm bans a read and a write at once anywhere in one import, so no two regions share one.
         if not self._routes.imports_host_memory:
             return True

@@ -1,0 +1,11 @@
+cimport cython
+
+@cython.final
+cdef class Entry:
+    cdef readonly object handler, capsule
+    cdef public object token
+
+@cython.final
+cdef class NumPyBlock:
+    cdef object backend
+    cdef list entries

@@ -1,0 +1,25 @@
+cimport cython
+
+from allocator_core.pool.blocks cimport SHARED, Block, Place, place_of
+from allocator_core.pool.slabs cimport Slab
+
+@cython.final
+cdef class HeldBlock:
+    cdef Block *block
+    cdef list returned
+    cdef Py_ssize_t stage
+    cdef readonly object wrapper
+    cdef readonly Py_ssize_t offset, size, capacity
+    cdef readonly bint is_shared, was_exposed
+    cdef public long long ticket
+
+    cpdef let_go(self)
+
+@cython.locals(held=HeldBlock, place=Place)
+cdef HeldBlock hold_block(Block *block, list returned, bint was_exposed)
+
+cdef class Attachment:
+    cdef int allocated(self, Block *block) except -1
+    cdef void freed(self, Block *block) noexcept
+    cpdef bint keep(self, HeldBlock held) except -1
+    cpdef bint collect(self, bint wait) except -1

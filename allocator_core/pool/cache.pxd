@@ -1,0 +1,109 @@
+cimport cython
+
+from allocator_core.pool.blocks cimport (
+    CACHED, FREE, HELD, INSPECT, LIVE, LOST, RECYCLE, Block, SlabRecord
+)
+from allocator_core.pool.heap cimport Heap
+from allocator_core.pool.size_classes cimport CLASS_COUNT, ClassSet, floor_class
+from allocator_core.pool.table cimport AddressTable
+from allocator_core.system cimport atomics
+from allocator_core.system.background cimport wake_within
+from allocator_core.system.clock cimport now
+from allocator_core.system.mutex cimport Mutex, enrol, hold, let_go, retire
+
+cdef enum:
+    SMALL_BLOCK = 65536  # Anything smaller lies in small slabs, apart from the rest.
+    _INSPECTED_BLOCK = 8388608
+
+# How far a search goes.
+cdef enum Effort:
+    QUICK  # what is free and idle, or purged and within the budget
+    THOROUGH  # all that is free, busy or not
+    OVER_BUDGET  # and purged pages, up to the limit
+    ANYWHERE  # and slabs that are meant for other sizes
+
+# What `release` did.
+cdef enum Outcome:
+    KEPT  # the block has other holders, or nothing more is due
+    RECYCLED
+    OVERFLOWED  # recycled, and now too many slabs are idle
+    WITHHELD  # it is HELD, for the caller to pass to the reclaimer
+    UNPINNED  # the pool is closed, and that was its slab's last pin
+    UNKNOWN  # no block is at that address
+    DEFERRED  # nothing, as it takes the GIL
+
+cdef struct Figures:
+    Py_ssize_t live_bytes, peak_bytes, live_blocks
+    Py_ssize_t used_bytes  # the capacity of the LIVE blocks
+    Py_ssize_t demand  # the recent peak of that
+    Py_ssize_t reserved_bytes, peak_reserved_bytes
+    Py_ssize_t idle_bytes, idle_slabs
+    long long idlings  # how often a slab has fallen idle
+
+cdef struct Bounds:
+    Py_ssize_t limit, cached_bytes, idle_slabs
+    Py_ssize_t slack_percent, slack_bytes  # the budget, over the demand
+    int inspections
+
+@cython.final
+cdef class Bins:
+    cdef ClassSet filled
+    cdef Block *heads[CLASS_COUNT]
+    cdef bint listed[CLASS_COUNT]
+
+    cdef inline void push(self, Block *block) noexcept nogil
+    cdef inline Block *pop(self, int size_class, Py_ssize_t size, Py_ssize_t alignment) noexcept nogil
+
+@cython.final
+cdef class Cache:
+    cdef Mutex mutex
+    cdef Figures figures
+    cdef Bounds bounds
+    cdef readonly Py_ssize_t unit
+    cdef int shift, first_large_class
+    cdef bint attention, observed
+    cdef readonly bint closed, purges
+    cdef double sweep_seconds, sweep_due
+    cdef long long *completed
+    cdef object progress
+    cdef Bins bins
+    cdef Heap small, large
+    cdef AddressTable table
+    cdef SlabRecord *candidates
+
+    cdef inline int class_of(self, Py_ssize_t size) noexcept nogil
+    cdef bint is_idle(self, Block *block) noexcept nogil
+    cdef Block *take(self, Py_ssize_t size, Py_ssize_t alignment) noexcept nogil
+    cdef Block *take_pinned(self, Py_ssize_t size) noexcept nogil
+    cdef inline Block *find(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
+    @cython.locals(small=bint)
+    cdef Block *_carve(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
+    @cython.locals(thorough=bint, padded=Py_ssize_t, most=Py_ssize_t, added=Py_ssize_t)
+    cdef Block *_carve_from(self, Heap heap, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
+    cdef inline void hand_out(self, Block *block, Py_ssize_t size) noexcept nogil
+    @cython.locals(demand=Py_ssize_t)
+    cdef Py_ssize_t budget(self, Py_ssize_t size) noexcept nogil
+    cdef void merge(self, int first_class, int last_class, bint even_busy) noexcept nogil
+    cdef void list_as(self, Block *block, int state) noexcept nogil
+    cdef void unlist(self, Block *block) noexcept nogil
+    cdef void retain(self, Block *block) noexcept nogil
+    cdef void hand_to_pin(self, Block *block) noexcept nogil
+    cdef inline void _pin_by_address(self, Block *block) noexcept nogil
+    cdef int release(self, Block *block, bint pinned, long long ticket, bint withhold) noexcept nogil
+    cdef Block *block_at(self, size_t address) noexcept nogil
+    cdef int release_at(self, size_t address) noexcept nogil
+    cdef inline Block *_pinned_at(self, size_t address) noexcept nogil
+    cdef inline int _free(self, Block *block, bint withhold) noexcept nogil
+    cdef int _release_after_close(self, Block *block, bint pinned) noexcept nogil
+    cdef inline int recycle(self, Block *block) noexcept nogil
+    cdef inline void leave_slab(self, SlabRecord *slab) noexcept nogil
+    cdef inline void nominate(self, SlabRecord *slab) noexcept nogil
+    cdef inline Py_ssize_t cached_bytes(self) noexcept nogil
+    cdef inline void unlock(self, int outcome) noexcept nogil
+    @cython.locals(seconds=double)
+    cdef void _schedule(self, bint soon) noexcept nogil
+    cdef void ask_for_attention(self) noexcept nogil
+    cdef void plan_sweep(self) noexcept nogil
+    cdef bint needs_attention(self) noexcept nogil
+    cdef void clear_attention(self) noexcept nogil
+    cdef inline bint has_overflowed(self) noexcept nogil

@@ -1,0 +1,367 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""Takes blocks and takes them back, with no need for the GIL.
+
+All of it is C structs under one mutex, and nothing here calls a plugin, a driver or Python. So any
+thread may use it, and any finaliser. What needs such a call is left to the pool's slow path: `take`
+gives NULL, and `release` says so.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import cython
+from cython.cimports.libc.math import INFINITY
+from cython.cimports.libc.stdlib import free
+
+from allocator_core.system.host import PAGE
+
+if not cython.compiled:  # the .pxd has these
+    from allocator_core.pool.heap import Heap
+    from allocator_core.pool.size_classes import ClassSet, floor_class
+    from allocator_core.pool.table import AddressTable
+    from allocator_core.system.background import wake_within
+    from allocator_core.system.clock import now
+    from allocator_core.system.mutex import atomics, enrol, hold, let_go, retire
+
+    Pointer = Any
+    CACHED = FREE = HELD = INSPECT = LIVE = LOST = RECYCLE = 0
+    CLASS_COUNT = SMALL_BLOCK = _INSPECTED_BLOCK = 0
+    QUICK, THOROUGH, OVER_BUDGET, ANYWHERE = range(4)
+    KEPT, RECYCLED, OVERFLOWED, WITHHELD, UNPINNED, UNKNOWN, DEFERRED = range(7)
+
+
+class Bins:
+    """Freed blocks by size class, newest first. They merge only when a request finds none."""
+
+    if TYPE_CHECKING:
+        heads: Pointer
+        listed: Pointer  # whether each class is in `filled`, which may list empty bins too
+
+    def __init__(self) -> None:
+        self.filled = ClassSet()
+
+    def push(self, block: Pointer) -> None:
+        block.state = CACHED
+        block.following = self.heads[block.size_class]
+        self.heads[block.size_class] = block
+        if not self.listed[block.size_class]:
+            self.listed[block.size_class] = True
+            self.filled.add(block.size_class)
+
+    def pop(self, size_class: int, size: int, alignment: int) -> Pointer:
+        block = self.heads[size_class]
+        if not block or block.capacity < size or block.address & (alignment - 1):
+            return cython.NULL
+        self.heads[size_class] = block.following
+        return block
+
+
+class Cache:
+    """Bins in front of two heaps, so that small blocks never settle among large ones."""
+
+    if TYPE_CHECKING:
+        mutex: Any
+        figures: Any
+        bounds: Any
+        candidates: Pointer  # every slab that could go back, and perhaps more
+        attention: bool  # the slow path has work, so nothing is taken until it has run
+        observed: bool  # someone must hear of every block, which takes the GIL
+        closed: bool
+        purges: bool
+        sweep_due: float  # 0 while no sweep is planned
+        sweep_seconds: float
+        completed: Pointer  # into `progress`
+        progress: object
+
+    def __cinit__(self) -> None:
+        enrol(cython.address(self.mutex))
+
+    def __init__(self, unit: int) -> None:
+        self.unit = unit
+        self.shift = unit.bit_length() - 1
+        self.first_large_class = self.class_of(SMALL_BLOCK)
+        self.bins = Bins()
+        self.small, self.large = Heap(unit, PAGE), Heap(unit, PAGE)
+        self.table = AddressTable()
+
+    def __dealloc__(self) -> None:
+        retire(cython.address(self.mutex))
+
+    def class_of(self, size: int) -> int:
+        return floor_class((size - 1) >> self.shift) + 1 if size else 1
+
+    def is_idle(self, block: Pointer) -> bool:
+        return block.ticket <= atomics.load(self.completed, atomics.ACQUIRE)  # type: ignore[no-any-return]
+
+    def take(self, size: int, alignment: int) -> Pointer:
+        """A block that may still be busy, or NULL. `alignment` is a power of two."""
+        hold(cython.address(self.mutex))
+        block = cython.NULL if self.attention else self.find(size, alignment, QUICK)
+        let_go(cython.address(self.mutex))
+        return block
+
+    def take_pinned(self, size: int) -> Pointer:
+        """`take` for a caller that keeps only the address."""
+        hold(cython.address(self.mutex))
+        block = cython.NULL if self.attention or self.observed else self.find(size, 1, QUICK)
+        if block:
+            self._pin_by_address(block)
+        let_go(cython.address(self.mutex))
+        return block
+
+    def find(self, size: int, alignment: int, effort: int) -> Pointer:
+        size_class = self.class_of(size)
+        block = self.bins.pop(size_class, size, alignment)
+        if not block:
+            block = self._carve(size or 1, alignment, effort)
+            if not block:
+                return cython.NULL
+            block.size_class = size_class
+        self.hand_out(block, size)
+        return block
+
+    def _carve(self, size: int, alignment: int, effort: int) -> Pointer:
+        if effort == ANYWHERE:
+            self.merge(0, CLASS_COUNT, True)
+            block = self._carve_from(self.small, size, alignment, effort)
+            return block if block else self._carve_from(self.large, size, alignment, effort)
+        if size >= SMALL_BLOCK:
+            # Carving around cached blocks would scatter what should lie together.
+            self.merge(self.first_large_class, CLASS_COUNT, effort != QUICK)
+            return self._carve_from(self.large, size, alignment, effort)
+        block = self.small.take(size, alignment, False, False)
+        if block:
+            return block
+        self.merge(0, self.first_large_class, effort != QUICK)
+        return self._carve_from(self.small, size, alignment, effort)
+
+    def _carve_from(self, heap: Heap, size: int, alignment: int, effort: int) -> Pointer:
+        thorough = effort != QUICK
+        block = heap.take(size, alignment, thorough, effort == ANYWHERE)
+        if block or not self.purges or effort == THOROUGH:
+            return block
+        most = self.bounds.limit if thorough else min(self.bounds.limit, self.budget(size))
+        padded = size + max(0, alignment - self.unit)
+        added = heap.commit(padded, most - self.figures.reserved_bytes)
+        if not added:
+            return cython.NULL
+        self.figures.reserved_bytes += added
+        if not thorough:  # The slow path purges first, and then notes the peak.
+            self.figures.peak_reserved_bytes = max(
+                self.figures.peak_reserved_bytes, self.figures.reserved_bytes
+            )
+        block = heap.take(size, alignment, True, True)
+        if block and added >= _INSPECTED_BLOCK and self.bounds.inspections > 0:
+            self.bounds.inspections -= 1
+            block.fate = INSPECT
+        return block
+
+    def hand_out(self, block: Pointer, size: int) -> None:
+        figures = cython.address(self.figures)
+        block.state, block.owned, block.size = LIVE, True, size
+        if not block.slab.live:
+            figures.idle_bytes -= block.slab.size
+            figures.idle_slabs -= 1
+        block.slab.live += 1
+        figures.live_blocks += 1
+        figures.live_bytes += size
+        figures.used_bytes += block.capacity
+        if figures.live_bytes > figures.peak_bytes:
+            figures.peak_bytes = figures.live_bytes
+        if figures.used_bytes > figures.demand:
+            figures.demand = figures.used_bytes
+
+    def budget(self, size: int) -> int:
+        """The most to have reserved once `size` more bytes are in use."""
+        demand = max(self.figures.demand, self.figures.used_bytes + size)
+        return demand + demand * self.bounds.slack_percent // 100 + self.bounds.slack_bytes  # type: ignore[no-any-return]
+
+    def merge(self, first_class: int, last_class: int, even_busy: bool) -> None:
+        """Empty bins into the heaps. What is cut from a busy block waits in its place."""
+        size_class = self.bins.filled.first_from(first_class)
+        while 0 <= size_class <= last_class:
+            link = cython.address(self.bins.heads[size_class])
+            while link[0]:
+                block = link[0]
+                if even_busy or self.is_idle(block) or block.slab.retired:
+                    link[0] = block.following
+                    if block.listed:
+                        self.table.remove(block)
+                    block.used_start = block.address
+                    block.used_stop = block.address + block.capacity
+                    self.list_as(block, FREE)
+                else:
+                    link = cython.address(block.following)
+            if not self.bins.heads[size_class]:
+                self.bins.listed[size_class] = False
+                self.bins.filled.discard(size_class)
+            size_class = self.bins.filled.first_from(size_class + 1)
+
+    def list_as(self, block: Pointer, state: int) -> None:
+        if block.slab.small:
+            self.small.add(block, state)
+        else:
+            self.large.add(block, state)
+
+    def unlist(self, block: Pointer) -> None:
+        if block.slab.small:
+            self.small.remove(block)
+        else:
+            self.large.remove(block)
+
+    def retain(self, block: Pointer) -> None:
+        """Add a pin: a holder that outlasts `close`."""
+        hold(cython.address(self.mutex))
+        block.pins += 1
+        if self.closed and block.slab:
+            block.slab.pins += 1
+        let_go(cython.address(self.mutex))
+
+    def hand_to_pin(self, block: Pointer) -> None:
+        """Make a taken block what `take_pinned` would have given."""
+        hold(cython.address(self.mutex))
+        self._pin_by_address(block)
+        if self.closed:
+            block.slab.pins += 1
+        let_go(cython.address(self.mutex))
+
+    def _pin_by_address(self, block: Pointer) -> None:
+        block.owned, block.pins = False, 1
+        if not block.listed:
+            self.table.add(block)
+        self.table.newest = block
+
+    def release(self, block: Pointer, pinned: bool, ticket: int, withhold: bool) -> int:
+        """A pin or the owner lets go, after commands up to `ticket`."""
+        hold(cython.address(self.mutex))
+        if pinned:
+            block.pins -= 1
+        else:
+            block.owned = False
+        if ticket > block.ticket:
+            block.ticket = ticket
+        if self.closed:
+            outcome = self._release_after_close(block, pinned)
+        elif block.owned or block.pins:
+            outcome = KEPT
+        else:
+            outcome = self._free(block, withhold)
+        self.unlock(outcome)
+        return outcome
+
+    def block_at(self, address: int) -> Pointer:
+        """The block that `take_pinned` gave at that address, or NULL."""
+        hold(cython.address(self.mutex))
+        block = self._pinned_at(address)
+        let_go(cython.address(self.mutex))
+        return block
+
+    def release_at(self, address: int) -> int:
+        """`release` by address, where that needs no GIL."""
+        hold(cython.address(self.mutex))
+        block = self._pinned_at(address)
+        if not block:
+            outcome = UNKNOWN
+        elif block.fate != RECYCLE or self.observed or self.closed:
+            outcome = DEFERRED
+        else:
+            block.pins = 0
+            outcome = self._free(block, False)
+        self.unlock(outcome)
+        return outcome
+
+    def _pinned_at(self, address: int) -> Pointer:
+        block = self.table.newest
+        if not block or block.address != address:
+            block = self.table.find(address)
+        return block if block and block.pins else cython.NULL
+
+    def _free(self, block: Pointer, withhold: bool) -> int:
+        self.figures.live_blocks -= 1
+        self.figures.live_bytes -= block.size
+        self.figures.used_bytes -= block.capacity
+        if block.fate == RECYCLE and not withhold:
+            return self.recycle(block)
+        block.state = HELD
+        return WITHHELD
+
+    def _release_after_close(self, block: Pointer, pinned: bool) -> int:
+        slab = block.slab
+        if not block.owned and not block.pins:
+            block.state = LOST
+            if not slab:
+                free(block)
+        if not slab or not pinned:
+            return KEPT
+        slab.pins -= 1
+        if slab.pins:
+            return KEPT
+        self.nominate(slab)
+        return UNPINNED
+
+    def recycle(self, block: Pointer) -> int:
+        self.bins.push(block)
+        self.leave_slab(block.slab)
+        return OVERFLOWED if self.has_overflowed() else RECYCLED
+
+    def has_overflowed(self) -> bool:
+        if self.figures.idle_slabs > self.bounds.idle_slabs:
+            return True
+        return self.cached_bytes() > self.bounds.cached_bytes  # type: ignore[no-any-return]
+
+    def leave_slab(self, slab: Pointer) -> None:
+        slab.live -= 1
+        if not slab.live:
+            self.figures.idle_bytes += slab.size
+            self.figures.idle_slabs += 1
+            self.figures.idlings += 1
+            slab.idle_since = self.figures.idlings
+            self.nominate(slab)
+
+    def nominate(self, slab: Pointer) -> None:
+        """So that looking for unused slabs costs nothing for those that stay in use."""
+        if not slab.is_candidate:
+            slab.is_candidate = True
+            slab.next_candidate, self.candidates = self.candidates, slab
+
+    def cached_bytes(self) -> int:
+        """What could go back to the plugin."""
+        if self.purges:
+            return self.figures.reserved_bytes - self.figures.used_bytes  # type: ignore[no-any-return]
+        return self.figures.idle_bytes  # type: ignore[no-any-return]
+
+    def unlock(self, outcome: int) -> None:
+        """Let go of the mutex, and see to it that what is cached now goes back in time."""
+        if outcome == OVERFLOWED or (outcome == RECYCLED and not self.sweep_due):
+            self._schedule(outcome == OVERFLOWED)
+        else:
+            let_go(cython.address(self.mutex))
+
+    def _schedule(self, soon: bool) -> None:
+        seconds = INFINITY
+        if not self.sweep_due:
+            seconds = self.sweep_seconds
+            self.sweep_due = now() + seconds
+        if soon and not self.attention:
+            atomics.store(cython.address(self.attention), True, atomics.RELAXED)
+            seconds = min(seconds, 0.05)
+        let_go(cython.address(self.mutex))
+        if seconds < INFINITY:
+            wake_within(seconds)
+
+    def ask_for_attention(self) -> None:
+        """Have the pool's next call take the slow path, or else the next sweep."""
+        hold(cython.address(self.mutex))
+        atomics.store(cython.address(self.attention), True, atomics.RELAXED)
+        self.unlock(RECYCLED)
+
+    def plan_sweep(self) -> None:
+        hold(cython.address(self.mutex))
+        self.unlock(RECYCLED)
+
+    def needs_attention(self) -> bool:
+        return bool(atomics.load(cython.address(self.attention), atomics.RELAXED))
+
+    def clear_attention(self) -> None:
+        hold(cython.address(self.mutex))
+        atomics.store(cython.address(self.attention), self.closed, atomics.RELAXED)
+        let_go(cython.address(self.mutex))

@@ -1,0 +1,95 @@
+"""Calls a plugin one call at a time and never re-entered, across all backends that share it."""
+
+import collections
+import weakref
+from collections.abc import Callable
+
+from allocator_core.contract import Handle, ICustomAllocator
+from allocator_core.errors import PluginError
+from allocator_core.system import lifecycle
+from allocator_core.system.lock import Lock
+from allocator_core.system.unraisable import call_unraisably
+
+
+class PluginCalls:
+    """Callers defer signals, so that no handle is lost between the plugin and the pool."""
+
+    def __init__(self, allocator: ICustomAllocator) -> None:
+        self._allocator = allocator
+        self.sharers: list[weakref.WeakMethod[Callable[[], None]]] = []
+        """For each pool on this plugin, what makes it give up its cache."""
+        self.held_bytes = self.peak_held_bytes = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = Lock()
+        self._to_free: collections.deque[Handle] = collections.deque()
+
+    def allocate(self, size: int, alignment: int) -> Handle:
+        if self._lock.is_mine():
+            raise PluginError(
+                f"{type(self._allocator).__name__} was asked for memory from inside one of its own "
+                "calls. A plugin can't allocate from a backend that it serves."
+            )
+        try:
+            with self._lock:
+                self._free_now()
+                return self._allocator.allocate(size, alignment)
+        finally:
+            self._free_queued()
+
+    def free(self, handle: Handle) -> None:
+        """Never waits: if the plugin is busy, the thread inside it frees the handle on leaving."""
+        self._to_free.append(handle)
+        self._free_queued()
+
+    def purge(self, handle: Handle, offset: int, size: int) -> bool:
+        """False if this thread is inside the plugin already."""
+        if self._lock.is_mine():
+            return False
+        try:
+            with self._lock:
+                self._allocator.purge(handle, offset, size)
+        finally:
+            self._free_queued()
+        return True
+
+    def count(self, size: int) -> None:
+        """Note bytes that a pool has taken on, or if negative, given back."""
+        self.held_bytes += size
+        self.peak_held_bytes = max(self.peak_held_bytes, self.held_bytes)
+
+    def _free_queued(self) -> None:
+        lock = self._lock
+        while self._to_free and not lock.is_mine():
+            try:
+                if not lock.try_enter():
+                    return
+                self._free_now()
+            finally:
+                if lock.is_mine():
+                    lock.leave()
+
+    def _free_now(self) -> None:
+        while self._to_free:
+            call_unraisably(self._allocator.free, self._to_free.popleft())
+
+
+# Keyed by identity, as a plugin needn't be hashable. An entry keeps its plugin alive.
+_by_plugin: weakref.WeakValueDictionary[int, PluginCalls] = weakref.WeakValueDictionary()
+_lock = Lock()
+
+
+def calls_to(allocator: ICustomAllocator) -> PluginCalls:
+    with _lock:
+        return _by_plugin.setdefault(id(allocator), PluginCalls(allocator))
+
+
+def _reset_in_child() -> None:
+    global _lock
+    _lock = Lock()
+    for calls in _by_plugin.values():
+        calls.reset()
+
+
+lifecycle.at_fork(in_child=_reset_in_child)

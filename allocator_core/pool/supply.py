@@ -1,0 +1,260 @@
+"""What happens at a miss: reuse what there is, grow, or say why neither works."""
+
+import gc
+import weakref
+
+from allocator_core.contract import MemorySource
+from allocator_core.errors import OutOfMemoryError, format_bytes
+from allocator_core.pool.accounts import Accounts
+from allocator_core.pool.attachment import Attachment
+from allocator_core.pool.giving_back import GivingBack
+from allocator_core.pool.growth import Growth
+from allocator_core.pool.memory import Memory, Owner, Wrapper
+from allocator_core.pool.progress import Progress
+from allocator_core.pool.reclaim import Reclaimer
+from allocator_core.pool.settings import Settings
+from allocator_core.pool.slabs import Request, Slab, Slabs
+from allocator_core.pool.upstream import Upstream
+from allocator_core.system.host import PAGE
+from allocator_core.system.interrupts import uninterrupted
+from allocator_core.system.unraisable import call_unraisably, report_unraisable
+from allocator_core.system.waiting import wait_until
+
+# Two pools that both run out may each hold the lock that the other asks for.
+_SHARER_PATIENCE_SECONDS = 0.2
+
+
+class _Refused(Exception):
+    """No slab was to be had. The text is the plugin's reason, and is empty for the limit."""
+
+
+class Supply:
+    """Callers hold the pool's lock."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        upstream: Upstream,
+        progress: Progress,
+        accounts: Accounts,
+        slabs: Slabs,
+        giving_back: GivingBack,
+        reclaimer: Reclaimer,
+        attachments: list[Attachment],
+    ) -> None:
+        self._settings, self._upstream, self._progress = settings, upstream, progress
+        self._accounts, self._slabs, self._attachments = accounts, slabs, attachments
+        self._giving_back, self._reclaimer = giving_back, reclaimer
+        self._growth = Growth(settings, accounts, upstream.capacity)
+        self._limit = settings.most_bytes
+        self._may_purge = upstream.can_purge and settings.divisible
+        sharers = upstream.plugin.sharers
+        sharers[:] = [*(each for each in sharers if each()), weakref.WeakMethod(self._give_way)]
+
+    def serve(self, request: Request) -> None:
+        """Fill `request`, unless the pool is closed meanwhile. Raises `OutOfMemoryError`."""
+        if request.take_free():
+            return
+        refusal = self._grow(request, frugally=False)
+        for make_way in (None, self._trim_sharers, gc.collect):
+            if refusal is None:
+                return
+            if make_way is not None:
+                make_way()
+            self._reclaimer.reclaim(True)
+            if request.take_free():
+                return
+            self._giving_back.give_all(True)
+            refusal = self._grow(request, frugally=True)
+            if refusal is not None and request.take_anywhere():
+                refusal = None
+                self._accounts.note_peak()
+        if refusal is not None:
+            raise self.exhausted(request.size, refusal)
+
+    def _grow(self, request: Request, frugally: bool) -> str | None:
+        """Reserve more, for `request`. Or else say what refused."""
+        with uninterrupted:
+            if self._may_purge:
+                self._may_purge = False
+                self._accounts.purges = not request.owner.pins_memory()
+                self._growth.reset_slack()
+            try:
+                if not (self._accounts.purges and self._commit(request)):
+                    self._add_slab(request, frugally)
+            except _Refused as refusal:
+                return str(refusal)
+            if self._accounts.purges:
+                # The new pages are untouched, so the peak doesn't have both them and the old.
+                self._shed(self._accounts.reserved_bytes - self._accounts.budget(0))
+            self._accounts.note_peak()
+        return None
+
+    def _commit(self, request: Request) -> bool:
+        """Use pages that were purged."""
+        if request.take_purged():
+            return True
+        needed = request.size + request.alignment + PAGE
+        excess = self._accounts.reserved_bytes + needed - self._limit
+        return excess > 0 and self._giving_back.shed(excess) > 0 and request.take_purged()
+
+    def _shed(self, excess: int) -> int:
+        shed = self._giving_back.shed(excess) if excess > 0 else 0
+        self._growth.note_shed(shed)
+        return shed
+
+    def _add_slab(self, request: Request, frugally: bool) -> None:
+        settings, size = self._settings, max(request.size, 1)
+        padding = 0
+        if settings.margin:
+            padding = max(request.alignment, settings.margin) + settings.margin
+        elif self._upstream.source == MemorySource.Malloc:
+            padding = max(0, request.alignment - PAGE)
+        least = size + padding
+        if least > settings.largest and settings.limit is None:
+            raise _Refused("the alignment needs too much padding")
+        if self._accounts.purges and not request.is_small and self._add_arena(request):
+            return
+        wanted = (
+            least if frugally else self._make_room(request, self._growth.rounded(size) + padding)
+        )
+        room = self._limit - self._accounts.reserved_bytes
+        if least > room:
+            raise _Refused("")
+        wanted = min(wanted, room, max(least, settings.largest))
+        self._enter(request, *self._get(request, least, wanted), is_purged=False)
+
+    def _make_room(self, request: Request, needed: int) -> int:
+        """Choose the next slab's size, and give back idle slabs that it would make redundant."""
+        if not self._settings.divisible:
+            self._giving_back.shed(self._accounts.reserved_bytes + needed - self._limit)
+            return needed
+        wanted = self._growth.slab_size(needed, request.is_small, 0)
+        if self._accounts.purges:
+            return wanted
+        budget = min(self._accounts.budget(request.size), self._limit)
+        shed = self._shed(self._accounts.reserved_bytes + wanted - budget)
+        replaced = min(shed, budget - self._accounts.reserved_bytes)
+        return self._growth.slab_size(needed, request.is_small, replaced) if shed else wanted
+
+    def _add_arena(self, request: Request) -> bool:
+        """A large slab that starts out purged. False where only one of the exact size will do."""
+        least = request.size + max(0, request.alignment - self._settings.unit)
+        least += -least % PAGE
+        if least > min(self._limit - self._accounts.reserved_bytes, self._settings.largest):
+            return False
+        self._giving_back.evict(0)
+        memory, wrapper = self._get(request, least, self._growth.arena_size(least), PAGE)
+        purged = False
+        try:
+            purged = wrapper.purgeable and self._upstream.plugin.purge(
+                memory.handle, 0, memory.size
+            )
+        except Exception as error:
+            report_unraisable(error)
+        finally:
+            if not purged:
+                _discard(memory, wrapper)
+        if purged:
+            self._enter(request, memory, wrapper, is_purged=True)
+        else:
+            self._accounts.purges = False
+            self._growth.reset_slack()
+        return purged
+
+    def _get(
+        self, request: Request, least: int, wanted: int, alignment: int = 1
+    ) -> tuple[Memory, Wrapper]:
+        """Ask for less after each refusal."""
+        owner: Owner = request.owner
+        while True:
+            memory = None
+            try:
+                memory = self._upstream.acquire(wanted, max(alignment, request.alignment))
+                return memory, owner._wrap_slab(memory)
+            except BaseException as error:
+                if memory is not None:
+                    memory.release()
+                if not owner.is_exhaustion(error):
+                    raise
+                if wanted == least:
+                    raise _Refused(str(error) or type(error).__name__) from None
+            self._growth.is_tight = True
+            wanted = max(least, wanted // 2 // least * least)
+
+    def _enter(self, request: Request, memory: Memory, wrapper: Wrapper, is_purged: bool) -> None:
+        purgeable = self._accounts.purges and wrapper.purgeable
+        slab = Slab(
+            memory,
+            wrapper,
+            least_block=self._growth.least_block(memory.size, purgeable),
+            divisible=self._settings.divisible,
+            purgeable=purgeable,
+            reusable=self._settings.pooled,
+        )
+        self._slabs.add(slab, request, self._settings.margin, is_purged)
+        self._upstream.plugin.count(slab.size)
+        for attachment in self._attachments[:]:
+            attachment.slab_added(slab)
+
+    def _trim_sharers(self) -> None:
+        for sharer in self._upstream.plugin.sharers[:]:
+            give_way = sharer()
+            if give_way is not None and give_way != self._give_way:
+                call_unraisably(give_way)
+
+    def _give_way(self) -> None:
+        """Another pool on the same plugin has been refused."""
+        lock = self._progress.lock
+        if lock.is_mine():
+            return
+        try:
+            if wait_until(lock.try_enter, _SHARER_PATIENCE_SECONDS) and self._reclaimer.is_active:
+                self._reclaimer.reclaim(True)
+                self._giving_back.give_all(True)
+        finally:
+            if lock.is_mine():
+                lock.leave()
+
+    def refuse_impossible(self, size: int) -> None:
+        if self._settings.limit is not None and size > self._settings.limit:
+            raise self.exhausted(size, "")
+        if size > self._settings.largest:
+            where = "on this machine and device"
+            if self._settings.largest == self._upstream.capacity:
+                where = "by its capacity"
+            raise OutOfMemoryError(
+                f"cannot allocate {format_bytes(size)} from {self._upstream.name!r}: one region "
+                f"can have at most {format_bytes(self._settings.largest)} {where}."
+            )
+
+    def exhausted(self, size: int, refusal: str) -> OutOfMemoryError:
+        figures, plugin = self._accounts.figures(), self._upstream.plugin
+        live, count, reserved = (
+            figures[k] for k in ("live_bytes", "live_blocks", "reserved_bytes")
+        )
+        if refusal or self._settings.limit is None:
+            obstacle, advice = f"no more was to be had ({refusal})", "Free regions."
+            room = (self._upstream.capacity or plugin.peak_held_bytes) - plugin.held_bytes
+        else:
+            obstacle = f"the limit is {format_bytes(self._limit)}"
+            advice, room = "Free regions or raise limit=.", self._limit - reserved
+        if self._settings.divisible:
+            room += reserved - figures["used_bytes"]
+        if 0 < size <= room and not self._settings.by_descriptor and not self._settings.margin:
+            advice = (
+                f"The cause is fragmentation: {format_bytes(room)} is unused, but in pieces that "
+                f"are too small. {advice}"
+            )
+        return OutOfMemoryError(
+            f"cannot allocate {format_bytes(size)} from {self._upstream.name!r}: "
+            f"{format_bytes(live)} is live in {count} region{'' if count == 1 else 's'} "
+            f"({format_bytes(reserved)} reserved) and {obstacle}. {advice}"
+        )
+
+
+def _discard(memory: Memory, wrapper: Wrapper) -> None:
+    """No command has used it, so the driver lets go at once."""
+    call_unraisably(wrapper.release)
+    wait_until(wrapper.is_released, 1.0)
+    memory.release()
