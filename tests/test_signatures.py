@@ -32,11 +32,18 @@ def lacking_signatures(thing):
         pytest.param(each, name, id=name)
         for each in (ac, testing)
         for name in each.__all__
-        if name not in ("Backend", "MemoryRegion", "Timeline")
+        if name not in ("MemoryRegion", "Timeline")
     ],
 )
 def test_every_exported_name_has_signatures(module, name):
     assert lacking_signatures(getattr(module, name)) == []
+
+
+def test_backends_and_what_they_return_have_signatures(open_backend, backend_name):
+    backend = open_backend(backend_name)
+    mapping = backend.allocate(8).map()
+    for thing in type(backend), backend.memory_group(), backend.stats(), mapping:
+        assert lacking_signatures(thing) == [], thing
 
 
 def test_a_kernel_has_the_signature_of_a_launch(open_backend, backend_name):
