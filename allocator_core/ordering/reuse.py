@@ -19,6 +19,7 @@ class ReuseOrder(Attachment):
 
     Each other queue gets a marker, and the block waits for those. A program that runs far ahead of
     its device would pile up such blocks, so past a bound the queues wait for each other instead.
+    They also do where that loses nothing, as the others are only waiting for the backend's.
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -50,7 +51,10 @@ class ReuseOrder(Attachment):
                 for marker in markers:
                     timeline.wait_quietly(marker)
             elif not all(map(timeline.has_ended, markers)):
-                if self.waiting_bytes <= _MOST_WAITING_BYTES:
+                if (
+                    self.waiting_bytes <= _MOST_WAITING_BYTES
+                    and not timeline.holds_up_other_queues()
+                ):
                     break
                 timeline.prerequisites += markers
                 ticket = timeline.mark()

@@ -73,6 +73,10 @@ class Timeline(Progress):
         """An event for the work so far on each other queue that may use the backend's memory."""
         return []
 
+    def holds_up_other_queues(self) -> bool:
+        """Whether the other queues' markers seem to wait for nothing but this queue's commands."""
+        return False
+
     def hold_foreign_queues(self, event: Event) -> None:
         """Make later commands on each other queue wait for `event`."""
 

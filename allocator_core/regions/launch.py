@@ -175,8 +175,7 @@ def run_command(
                 exposed = True
             exposed = exposed or allocation.exposed
             views.append(_view(region, allocation) if region.size else None)
-        exposed = exposed and timeline.has_other_queues()
-        if exposed:
+        if exposed and timeline.has_other_queues():
             timeline.prerequisites += timeline.mark_foreign_queues()
         for index in range(len(allocations)):
             region, allocation = regions[index], allocations[index]

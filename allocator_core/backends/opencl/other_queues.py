@@ -47,6 +47,7 @@ class OtherQueue:
     def marker(self) -> cl.Event:
         """An event for the queue's work so far."""
         self.check_if_dropped()
+        self._marks_while_waiting += 1
         return self._last_marker or self._enqueue_marker()
 
     def hold(self, event: cl.Event) -> None:
@@ -57,12 +58,20 @@ class OtherQueue:
             self._awaited = event
             self._unfinished.append(cl.enqueue_barrier(self._queue, wait_for=[event]))
 
-    def keeps_waiting_for_backend(self) -> bool:
-        """Whether it was idle when `hold` stopped it, and has been stopped for two markers."""
-        if not _is_running(self._awaited) or _is_running(self._before_waiting):
-            return False
-        self._marks_while_waiting += 1
-        return self._marks_while_waiting > 1
+    def is_busy(self) -> bool:
+        self._drop_finished()
+        return bool(self._unfinished)
+
+    def only_waits_for_backend(self) -> bool:
+        """Whether it was idle when `hold` stopped it, and has been stopped for two markers.
+
+        It may have got work since, which nothing can tell. So this only chooses between safe ways.
+        """
+        return (
+            self._marks_while_waiting > 1
+            and _is_running(self._awaited)
+            and not _is_running(self._before_waiting)
+        )
 
     def _enqueue_marker(self) -> cl.Event:
         self._drop_finished()

@@ -10,7 +10,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.backends.opencl.queue_watch import private_queue
-from support import eventually, held, read, run_python, write
+from support import eventually, held, kernel, read, run_python, write
 
 SIZE = 4096
 
@@ -104,6 +104,37 @@ def test_a_queue_made_after_the_buffer_follows_the_earlier_owner(opencl):
         fill(cl.CommandQueue(opencl.context), buffer, 2)
         time.sleep(0.03)
     assert set(read(heir)) == {2}
+
+
+def test_a_queue_made_later_follows_a_kernel_on_a_held_buffer(opencl):
+    region = opencl.allocate(SIZE)
+    buffer = region.cl_buffer(opencl.queue)
+    with held(opencl.queue):
+        kernel(opencl, "fill")(SIZE // 4, region, 1)
+        fill(cl.CommandQueue(opencl.context), buffer, 2)
+        time.sleep(0.03)
+    assert set(read(region)) == {2}
+
+
+def test_an_idle_queue_does_not_stop_reuse_on_the_backends_own(open_backend):
+    backend = open_backend("opencl", "cl_mem")
+    _idle = cl.CommandQueue(backend.context)
+    with held(backend.queue):
+        for number in range(60):
+            fill(backend.queue, backend.allocate(64 * SIZE).cl_buffer(backend.queue), 1)
+            if number < 4:
+                time.sleep(0.03)  # for the driver to pass the idle queue's first markers
+        assert backend.stats().reserved_bytes <= 6 * 64 * SIZE
+
+
+def test_a_stuck_queue_does_not_stop_the_backends_own(open_backend):
+    backend = open_backend("opencl")
+    fill(backend.queue, backend.allocate(SIZE).cl_buffer(backend.queue), 1)
+    with held(stuck := cl.CommandQueue(backend.context)):
+        for number in range(30):
+            event = fill(backend.queue, backend.allocate(SIZE).cl_buffer(backend.queue), number)
+        eventually(lambda: event.command_execution_status == 0)
+    del stuck
 
 
 def test_each_backend_of_a_context_knows_its_queues_and_no_others(open_backend):
