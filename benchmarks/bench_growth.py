@@ -13,7 +13,7 @@ import numpy as np
 
 import allocator_core as ac
 import operations
-from harness import Row, compare, from_figures, from_samples
+from harness import Row, compare, device_conditions, from_figures, from_samples
 from mallocs import resident_bytes
 
 COUNT = 1000
@@ -71,11 +71,11 @@ def seconds_each(backend: ac.Backend, name: str, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def count_rows(backend: ac.Backend, where: str) -> Iterator[Row]:
+def count_rows(backend: ac.Backend) -> Iterator[Row]:
     for name in distinct_steps(backend, 1):
         pairs = [[seconds_each(backend, name, n) for n in (10 * COUNT, COUNT)] for _ in range(3)]
         many, few = map(list, zip(*pairs, strict=True))
-        yield from_samples(f"{name}, {10 * COUNT:,} kept, {where}", f"{COUNT:,}", many, few)
+        yield from_samples(f"{name}, {10 * COUNT:,} kept", f"{COUNT:,}", many, few)
 
 
 def repeat(work: Callable[[], object], times: int) -> None:
@@ -83,13 +83,13 @@ def repeat(work: Callable[[], object], times: int) -> None:
         work()
 
 
-def size_rows(backend: ac.Backend, where: str) -> Iterator[Row]:
+def size_rows(backend: ac.Backend) -> Iterator[Row]:
     values, target = np.ones(TEN_FRAMES, np.float32), np.empty(TEN_FRAMES, np.float32)
     usual = operations.ours(backend, np.ones(FRAME, np.float32))
     # The usual size fits in a cache and ten times that doesn't, whoever copies.
     copies = {"copy in": functools.partial(np.copyto, target, values), "copy out": values.copy}
     for name, large in operations.ours(backend, values).items():
-        work = f"{name}, 84 MB, {where}"
+        work = f"{name}, 84 MB"
         if name in copies:
             yield compare(work, large, "NumPy", copies[name], rounds=3)
         else:
@@ -149,15 +149,10 @@ def replacing(count: int) -> Callable[[], None]:
 
 def run() -> Iterator[Row | str]:
     yield "Times are for each thing. At 1x, ten times as many or ten times the bytes cost no more."
-    for name in ("opencl", "gles"):
-        try:
-            backend = ac.open_backend(name)
-        except ac.BackendUnavailableError:
-            yield f"`{name}` is unavailable, and was skipped."
-            continue
-        with backend:
-            yield from count_rows(backend, f"`{name}`")
-            yield from size_rows(backend, f"`{name}`")
+    with ac.open_backend("opencl") as backend:
+        yield device_conditions(backend.device)
+        yield from count_rows(backend)
+        yield from size_rows(backend)
     many, few = replacing(1_000_000), replacing(1000)
     yield compare("replace a region among 1,000,000", many, "among 1,000", few, operations=10_000)
     yield from memory_rows()
