@@ -7,7 +7,7 @@ cdef Py_ssize_t _CACHE_WAY, _LEAST_STAGGERED
 
 @cython.final
 cdef class ArrayAllocator:
-    cdef object allocate, export, queue
+    cdef object allocate, export
     cdef Py_ssize_t unit, largest
     cdef bint staggers
     cdef dict turns

@@ -31,7 +31,9 @@ def pyopencl_allocator(
 
     if not isinstance(backend, OpenCLBackend):
         raise TypeError(f"pyopencl needs a backend from open_backend('opencl'), not {backend!r}")
-    backend.add_queue(backend.queue if queue is None else queue)
+    backend.add_queue(backend.queue)  # Which also says that the caller has buffers from now on.
+    if queue is not None:
+        backend.add_queue(queue)
     return ArrayAllocator(backend, bool(backend.device.type & device_type.CPU))
 
 
@@ -39,8 +41,10 @@ class ArrayAllocator:
     """Returns buffers that hold their memory until they are dropped."""
 
     def __init__(self, backend: Any, staggers: bool) -> None:
+        from allocator_core.backends.opencl.exports import export
+
         self.allocate: Callable[[int], MemoryRegion] = backend.allocate
-        self.export, self.queue = backend.export_cl_buffer, backend.queue
+        self.export = export
         settings = backend._pool.settings
         self.unit, self.largest = settings.unit, settings.largest
         self.staggers = staggers and settings.pooled
@@ -49,10 +53,11 @@ class ArrayAllocator:
     def __call__(self, size: int) -> cl.Buffer:
         fits = type(size) is int and _LEAST_STAGGERED <= size <= self.largest - _CACHE_WAY
         region = self._staggered(size) if self.staggers and fits else self.allocate(size)
-        return self.export(region, self.queue)  # type: ignore[no-any-return]
+        view, pin = region._expose()
+        return self.export(view, pin)
 
     def _staggered(self, size: int) -> MemoryRegion:
-        """Start each block's array at another place in the slack of its size class.
+        """Start each block's array at another place in a page, within the slack of its size class.
 
         pyopencl's kernels stride by a power of two, so on a CPU operands that start alike fight
         for one cache set, and take several times as long.
@@ -66,5 +71,5 @@ class ArrayAllocator:
         allocation = region.require_live()
         address = allocation.segment.address + allocation.offset
         turn = self.turns.setdefault(address, len(self.turns))
-        region.start, region.size = turn % places * unit, size
+        region.start, region.size = (turn - address // unit) % places * unit, size
         return region

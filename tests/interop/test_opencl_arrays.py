@@ -36,6 +36,19 @@ def test_arrays_never_overlap(open_backend):
     assert all((array.get() == index).all() for index, array in enumerate(arrays))
 
 
+@pytest.mark.parametrize("size", [1 << 18, 1 << 20, 1_000_000])
+@pytest.mark.unified_memory
+def test_operands_on_a_cpu_start_in_different_cache_sets(open_backend, size):
+    backend = open_backend("opencl")
+    if not backend.device.type & cl.device_type.CPU:
+        pytest.skip("only a CPU's arrays are staggered")
+    allocator = ac.pyopencl_allocator(backend)
+    maps = [
+        cl_array.empty(backend.queue, size, "u1", allocator=allocator).map_to_host() for _ in "abcd"
+    ]
+    assert len({mapped.ctypes.data % 4096 for mapped in maps}) == 4
+
+
 def test_a_queued_loop_holds_no_more_than_pyopencls_pool(opencl):
     pool = MemoryPool(ImmediateAllocator(opencl.queue))
     for allocator in (ac.pyopencl_allocator(opencl), pool):
