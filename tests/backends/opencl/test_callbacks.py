@@ -10,7 +10,7 @@ import pyopencl as cl
 import pytest
 
 from allocator_core.backends.opencl.callbacks import DestructorWatch
-from support import eventually, held, kernel, read, soon, write
+from support import eventually, held, kernel, read, run_python, soon, write
 
 
 @pytest.mark.parametrize("wait", ["map", "finish"])
@@ -54,3 +54,33 @@ def test_a_root_is_destroyed_only_after_the_commands_on_its_parts(open_backend):
     backend.queue.finish()
     eventually(watch.has_fired)
     assert memory[0] == 1
+
+
+@pytest.mark.unified_memory
+def test_random_interrupts_leave_no_map_of_the_drivers_open():
+    run_python("""
+        import pyopencl as cl, random
+        from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
+        SharingProbe.sharing = lambda *_: Sharing.MAPPED
+        backend = ac.open_backend("opencl")
+        region, add = backend.allocate(4096), kernel(backend, "add")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def frame():
+            write(region, 1)
+            add(1024, region, region, 1)
+            assert set(read(region)) == {2}
+
+        frame()
+        random.seed(0)
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
+                while True:
+                    frame()
+            except KeyboardInterrupt:
+                region.unmap()
+        backend.finish()
+        frame()
+        assert not any(isinstance(each, cl.MemoryMap) for each in gc.get_objects())
+    """)

@@ -1,5 +1,6 @@
 """Every queue that pyopencl makes in a backend's context is safe, with no `add_queue`."""
 
+import concurrent.futures
 import gc
 import threading
 import time
@@ -195,3 +196,20 @@ def test_other_queues_delay_nothing_until_a_buffer_is_shared():
         backend.finish()
         assert set(read(region)) == {3}
         backend.close()
+
+
+def test_threads_make_use_and_drop_queues_at_once(open_backend):
+    backend = open_backend("opencl")
+    allocator = ac.pyopencl_allocator(backend)
+
+    def work(number):
+        result = np.empty(SIZE // 4, np.uint32)
+        for _ in range(40):
+            fill(cl.CommandQueue(backend.context), allocator(SIZE), 0xBAD)
+            queue, buffer = cl.CommandQueue(backend.context), allocator(SIZE)
+            fill(queue, buffer, number)
+            cl.enqueue_copy(queue, result, buffer)
+            assert set(result) == {number}
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        list(threads.map(work, range(3)))
