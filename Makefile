@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo wheel test test-dmabuf test-asan test-oclgrind test-rusticl lint docs bench clean
+.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-oclgrind test-rusticl lint docs bench clean
 
 COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
 
@@ -52,6 +52,10 @@ test: driver
 # ARGS go to pytest, in a QEMU guest: make test-dmabuf ARGS="-k udmabuf -x"
 test-dmabuf: driver
 	$(BIN)/python tests/dmabuf/guest.py $(ARGS)
+
+# The demo and part of the tests on an emulated arm64. ARGS replace them: ARGS="tests/pool -x"
+test-arm: install
+	$(BIN)/python tests/arm/guest.py $(ARGS)
 
 # A build of its own, without Cython's freelists, which would hide a use after free.
 # PYTHONSAFEPATH keeps subprocesses from importing the normal build. Left out are the tests that

@@ -21,6 +21,7 @@ from installing import run
 
 KIB = 1 << 10
 MIB = 1 << 20
+PAGE = mmap.PAGESIZE
 SEAL_SEAL = 1
 
 # Every backend has the same two kernels on 32-bit words.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from support import KIB, MIB, Ledger, held, kernel, read, run_python, soon, write
+from support import KIB, MIB, PAGE, Ledger, held, kernel, read, run_python, soon, write
 
 POKE = {
     "host": """import ctypes
@@ -194,7 +194,7 @@ def test_a_program_that_outruns_its_device_is_held_back(open_backend):
 
 
 def test_quarantine_gives_way_to_the_limit(open_backend, setup):
-    backend = open_backend(setup, debug=True, limit=MIB + 16 * KIB)
+    backend = open_backend(setup, debug=True, limit=MIB + 4 * PAGE)
     for value in range(4):
         write(backend.allocate(MIB), value)
 

@@ -55,7 +55,7 @@ def test_a_cgroups_limit_is_kept(devices, monkeypatch, device):
 def test_handle_is_a_real_dmabuf_of_whole_pages(heap):
     allocator = DmaBufAllocator(heap)
     before = os.listdir("/proc/self/fd")
-    descriptor = allocator.allocate(5000, 0)
+    descriptor = allocator.allocate(mmap.PAGESIZE + 1, 0)
     assert f"exp_name:\t{heap}" in Path(f"/proc/self/fdinfo/{descriptor}").read_text()
     assert os.lseek(descriptor, 0, os.SEEK_END) == 2 * mmap.PAGESIZE
     assert not os.get_inheritable(descriptor)

@@ -14,6 +14,7 @@ import pytest
 import allocator_core as ac
 from allocator_core.system import memfd
 from support import (
+    PAGE,
     kernel,
     open_descriptors,
     placed,
@@ -80,13 +81,13 @@ def test_address_is_imported(backend):
 
 
 def test_address_is_checked_against_the_processes_mappings(backend):
-    words = placed(3 * 1024)
+    words = placed(3 * PAGE // 4)
     protect = ctypes.CDLL(None).mprotect
-    protect(ctypes.c_void_p(words.ctypes.data + 4096), 4096, mmap.PROT_READ)
-    protect(ctypes.c_void_p(words.ctypes.data + 8192), 4096, 0)
-    assert not backend.import_memory(words.ctypes.data, Malloc, size=4096).read_only
-    assert backend.import_memory(words.ctypes.data, Malloc, size=4097).read_only
-    for address, size in (words.ctypes.data, 8193), (0, 8), (-8, 8), (1 << 70, 8):
+    protect(ctypes.c_void_p(words.ctypes.data + PAGE), PAGE, mmap.PROT_READ)
+    protect(ctypes.c_void_p(words.ctypes.data + 2 * PAGE), PAGE, 0)
+    assert not backend.import_memory(words.ctypes.data, Malloc, size=PAGE).read_only
+    assert backend.import_memory(words.ctypes.data, Malloc, size=PAGE + 1).read_only
+    for address, size in (words.ctypes.data, 2 * PAGE + 1), (0, 8), (-8, 8), (1 << 70, 8):
         with pytest.raises(ac.MemoryImportError, match="no readable memory"):
             backend.import_memory(address, Malloc, size=size)
 

@@ -12,6 +12,7 @@ import pytest
 
 import allocator_core as ac
 from support import (
+    PAGE,
     held,
     kernel,
     open_descriptors,
@@ -329,10 +330,10 @@ def test_backends_own_descriptor_is_its_region(open_backend, backend_name):
 
 def test_descriptor_of_a_freed_region_waits_for_its_kernel(open_backend):
     backend = open_backend("opencl-memfd")
-    region, fill = backend.allocate(4096), kernel(backend, "fill")
+    region, fill = backend.allocate(PAGE), kernel(backend, "fill")
     descriptor = os.dup(region.fileno())
     with held(backend.queue) as let_go:
-        fill((1024,), region, 4)
+        fill((PAGE // 4,), region, 4)
         region.free()
         again = backend.import_memory(descriptor, DmaBuf)
         soon(let_go)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from support import KIB, MIB, Ledger, kernel, open_descriptors, read, run_python, write
+from support import KIB, MIB, PAGE, Ledger, kernel, open_descriptors, read, run_python, write
 
 WORKLOADS = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "workloads.py")
 SOURCES = [ac.MemorySource.Malloc, ac.MemorySource.DmaBuf]
@@ -272,8 +272,8 @@ def test_threads_never_share_a_block(backend):
 def test_a_descriptor_shows_only_its_region_and_is_never_recycled(open_backend, backend_name):
     baseline = open_descriptors()
     backend = open_backend(f"{backend_name}-memfd")
-    earlier = backend.allocate(4096)
-    kernel(backend, "fill")(1024, earlier, 0xFFFFFFFF)
+    earlier = backend.allocate(PAGE)
+    kernel(backend, "fill")(PAGE // 4, earlier, 0xFFFFFFFF)
     earlier.free()
     region = backend.allocate(400)
     kernel(backend, "fill")(100, region, 5)
@@ -281,7 +281,9 @@ def test_a_descriptor_shows_only_its_region_and_is_never_recycled(open_backend, 
     with open(os.dup(region.fileno()), "rb") as theirs:
         region.free()
         write(backend.allocate(400), 6)
-        assert np.frombuffer(theirs.read(), np.uint32).tolist() == [5] * 100 + [0] * 924
+        assert np.frombuffer(theirs.read(), np.uint32).tolist() == [5] * 100 + [0] * (
+            PAGE // 4 - 100
+        )
     backend.close()
     assert open_descriptors() <= baseline
 

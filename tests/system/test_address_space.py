@@ -7,7 +7,17 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.system import address_space
-from support import held, kernel, open_descriptors, placed, read, run_python, sealed_memfd, soon
+from support import (
+    PAGE,
+    held,
+    kernel,
+    open_descriptors,
+    placed,
+    read,
+    run_python,
+    sealed_memfd,
+    soon,
+)
 
 Malloc, DmaBuf = ac.MemorySource.Malloc, ac.MemorySource.DmaBuf
 
@@ -31,16 +41,16 @@ def test_truncated_file_raises_wherever_it_would_be_touched(backend_name, tmp_pa
         Malloc = ac.MemorySource.Malloc
         backend, path = ac.open_backend({backend_name!r}), {str(tmp_path / "weights.npy")!r}
         for mode in "r", "r+", "c":
-            np.save(path, np.ones(4096, np.uint32))
+            np.save(path, np.ones(PAGE, np.uint32))
             weights = np.load(path, mmap_mode=mode)
             region, out = backend.import_memory(weights), backend.allocate(weights.nbytes)
-            kernel(backend, "add")(4096, region, out, 1)
+            kernel(backend, "add")(PAGE, region, out, 1)
             assert (read(out) == 2).all()
             np.save(path, np.ones(1, np.uint32))
             for use in [
-                lambda: kernel(backend, "add")(4096, region, out, 1),
+                lambda: kernel(backend, "add")(PAGE, region, out, 1),
                 lambda: region.map("r"),
-                lambda: backend.import_memory(weights.ctypes.data, Malloc, size=8192),
+                lambda: backend.import_memory(weights.ctypes.data, Malloc, size=2 * PAGE),
             ]:
                 with pytest.raises(ac.MemoryImportError, match="truncated"):
                     use()
@@ -51,21 +61,21 @@ def test_truncated_file_raises_wherever_it_would_be_touched(backend_name, tmp_pa
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_names_of_the_same_pages_conflict_by_byte_range(backend, kernel_age, order):
-    with sealed_memfd([0] * 3072) as descriptor:
-        whole, tail = mmap.mmap(descriptor, 0), mmap.mmap(descriptor, 0, offset=4096)
+    with sealed_memfd([0] * (3 * PAGE // 4)) as descriptor:
+        whole, tail = mmap.mmap(descriptor, 0), mmap.mmap(descriptor, 0, offset=PAGE)
         kernel_age()
         names = [
-            lambda: backend.import_memory(descriptor, DmaBuf, offset=4096),
-            lambda: backend.import_memory(whole, offset=4096),
+            lambda: backend.import_memory(descriptor, DmaBuf, offset=PAGE),
+            lambda: backend.import_memory(whole, offset=PAGE),
             lambda: backend.import_memory(np.frombuffer(tail)),
         ]
         regions = [name() for name in names[::order]]
     for region in regions:
-        with region.subregion(0, 4096).map():
+        with region.subregion(0, PAGE).map():
             for other in regions:
                 with pytest.raises(ac.MappingError, match="mapped"):
                     other.map("r")
-                read(other.subregion(4096, 4096))
+                read(other.subregion(PAGE, PAGE))
 
 
 def test_private_mapping_is_no_name_of_the_files_pages(backend, kernel_age):

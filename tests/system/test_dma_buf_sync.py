@@ -90,7 +90,7 @@ def test_a_launch_beside_a_writable_map_loses_nothing(dma_bufs, open_backend, de
         array[:] = 1
         kernel(backend, "fill")(1024, whole.subregion(4096, 4096), 0x02020202)
         backend.finish()
-    assert dma_bufs.device_view(descriptor).tolist() == [1] * 4096 + [2] * 4096
+    assert dma_bufs.device_view(descriptor)[:8192].tolist() == [1] * 4096 + [2] * 4096
 
 
 def test_a_child_does_not_count_its_parents_writers(dma_bufs, descriptor):
@@ -118,4 +118,4 @@ def test_commands_through_our_mapping_are_synced(dma_bufs, open_backend, setup):
     kernel(backend, "fill")((1024,), region, 5)
     assert (read(region) == 5).all()
     assert syncs[-3:] == [READ | WRITE | END, READ, READ | END]
-    assert set(dma_bufs.device_view(region.fileno()).view(np.uint32)) == {5}
+    assert set(dma_bufs.device_view(region.fileno())[:4096].view(np.uint32)) == {5}
