@@ -70,7 +70,7 @@ class Backend(Importer):
     sources: ClassVar[MemorySource]
     """The kinds of handle that `wrap` takes."""
     default_allocator: ClassVar[str] = "aligned_malloc"
-    """The allocator that is loaded when the caller names none."""
+    """The allocator that is loaded when neither the caller nor the environment names one."""
     alignment = 64
     """What every region is aligned to: a power of two, at most a page."""
     view_alignment = 1
@@ -102,10 +102,12 @@ class Backend(Importer):
         limit = None if limit is None else byte_count(limit, "limit")
         cache_limit = None if cache_limit is None else byte_count(cache_limit, "cache_limit")
         seconds = checked_seconds(cache_seconds)
-        allocator = self.default_allocator if allocator is None else allocator
-        self.allocator_name = allocator if isinstance(allocator, str) else type(allocator).__name__
+        named, instance = registry.resolve_allocator(
+            allocator, allocator_options, allocator_context, self.default_allocator
+        )
+        self.allocator_name = named
         """The name that the allocator was loaded by, or else that of its class."""
-        self.allocator = _resolve(allocator, allocator_options, allocator_context)
+        self.allocator = instance
         """The `ICustomAllocator` in use."""
         plugin = upstream.Upstream(self.allocator, self.allocator_name)
         self.protected_mode = bool(protected_mode)
@@ -302,15 +304,3 @@ class Backend(Importer):
 
     def export_gl_buffer(self, region: MemoryRegion) -> Any:
         raise AllocatorError(f"a region of the {self.name} backend has no OpenGL buffer.")
-
-
-def _resolve(
-    allocator: object, options: Mapping[str, object] | None, context: object | None
-) -> ICustomAllocator:
-    if isinstance(allocator, str):
-        return registry.build_allocator(allocator, options, context)
-    if not isinstance(allocator, ICustomAllocator):
-        raise TypeError(f"allocator must be a name or an ICustomAllocator, not {allocator!r}")
-    if options:
-        raise ValueError("allocator_options go with a name: this allocator is already built")
-    return allocator

@@ -28,6 +28,7 @@ def open_backend(
 ) -> Backend:
     """Open the backend `name` on `allocator`, a name or an instance.
 
+    With no allocator, `ALLOCATOR_CORE_ALLOCATOR` names it, or else the backend takes its default.
     `"auto"` takes the best backend that works with the allocator; a named one never falls back.
     Every backend takes `allocator_options`, `limit`, `cache_limit`, `cache_seconds`,
     `pool`, `require_zero_copy`,
@@ -48,8 +49,9 @@ def open_backend(
         # Falling back would ignore what was asked of the device.
         return open_backend(owner, allocator, **options, **own)
     reasons = []
+    is_named = allocator is not None or registry.named_by_environment() is not None
     for candidate in _BEST_FIRST:
-        if candidate == "gles" and allocator is not None and options.get("require_zero_copy"):
+        if candidate == "gles" and is_named and options.get("require_zero_copy"):
             continue  # It stages every allocator's memory but its own.
         try:
             return open_backend(candidate, allocator, **options)

@@ -15,8 +15,10 @@ def list_installed(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Show the allocators, backends and OpenCL devices, and why any is unusable."""
+    from allocator_core import registry
+
     # What a plugin prints mustn't end up in the JSON.
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), registry.ignoring_environment():
         survey = _survey()
     if as_json:
         typer.echo(json.dumps(survey, indent=2))

@@ -121,5 +121,7 @@ def _filled(backend: Backend, contents: Any) -> MemoryRegion:
 def _home_backend() -> Backend:
     backend = _home.get(os.getpid())
     if backend is None:
-        backend = _home[os.getpid()] = open_backend("host", cache_limit=_MOST_CACHED_BYTES)
+        backend = _home[os.getpid()] = open_backend(
+            "host", "aligned_malloc", cache_limit=_MOST_CACHED_BYTES
+        )
     return backend

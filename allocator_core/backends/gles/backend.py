@@ -6,6 +6,7 @@ import functools
 import struct
 from typing import Any
 
+from allocator_core import registry
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl
 from allocator_core.backends.gles.commands import WORD, Command, Copy
@@ -82,7 +83,8 @@ class GLESBackend(Backend):
         self._shader = functools.lru_cache(_MOST_CACHED_SHADERS)(
             functools.partial(Shader, timeline)
         )
-        if allocator is None and "GL_EXT_buffer_storage" in context.extensions:
+        is_ours_to_choose = allocator is None and not registry.named_by_environment()
+        if is_ours_to_choose and "GL_EXT_buffer_storage" in context.extensions:
             allocator = self._buffers
         try:
             super().__init__(allocator, timeline=timeline, **options)

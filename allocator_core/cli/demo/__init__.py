@@ -57,7 +57,7 @@ def demo(
     # GL's own buffers are no plugin, and the only memory that gles doesn't stage.
     for name in [None, *names] if backend == "gles" and allocator is None else names:
         try:
-            with ac.open_backend(backend, name, **options) as opened:
+            with _open(backend, name, **options) as opened:
                 outcomes[name or "default"] = job.run(opened)
         except PLUGIN_FAULTS as fault:
             if allocator is not None:
@@ -77,6 +77,14 @@ def demo(
         typer.echo(f"Saved {output}")
 
 
+def _open(backend: str, allocator: str | None = None, **options: Any) -> "ac.Backend":
+    """The demo labels each row with its allocator, so the environment has no say."""
+    from allocator_core import registry
+
+    with registry.ignoring_environment():
+        return ac.open_backend(backend, allocator, **options)
+
+
 def _choose_backend(name: str, options: dict[str, Any]) -> tuple[str, str]:
     """Return the backend's name, and a description of where the filter will run."""
     from allocator_core.cli.demo.filters import EDGE_FILTERS
@@ -88,14 +96,14 @@ def _choose_backend(name: str, options: dict[str, Any]) -> tuple[str, str]:
     may_fall_back = name == "auto" and not options and not os.environ.get("PYOPENCL_CTX")
     name = "opencl" if name == "auto" else name
     try:
-        with ac.open_backend(name, **options) as backend:
+        with _open(name, **options) as backend:
             queue = getattr(backend, "queue", None)
             device = queue.device.name if queue else getattr(backend, "renderer", None)
             return name, f"{name} ({device})" if device else name
     except ac.AllocatorError as error:
         if not may_fall_back:
             fail(error)
-        with ac.open_backend("auto") as backend:
+        with _open("auto") as backend:
             return backend.name, f"{backend.name}, since OpenCL is unavailable: {error}"
 
 
