@@ -22,4 +22,5 @@ cdef class Malloc:
     cdef void *allocate_elsewhere(self, size_t size) noexcept
     cdef void release_elsewhere(self, void *data, size_t size) noexcept nogil
 
-cdef int _raise_later(void *error) except -1
+cdef void raise_later(object interrupt) noexcept
+cdef int _raise(void *error) except -1

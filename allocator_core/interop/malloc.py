@@ -74,8 +74,7 @@ class Malloc:
             report_unraisable(error)
         except BaseException as interrupt:
             data = self.allocate_elsewhere(size)
-            Py_INCREF(interrupt)
-            Py_AddPendingCall(_raise_later, cython.cast(cython.p_void, interrupt))
+            raise_later(interrupt)
         PyErr_Restore(in_flight[0], in_flight[1], in_flight[2])
         return data
 
@@ -116,8 +115,13 @@ class Malloc:
         pass
 
 
-def _raise_later(error: Pointer) -> int:
+def raise_later(interrupt: BaseException) -> None:
     """Deliver the Ctrl-C or the exit that a signal handler raised inside a callback."""
+    Py_INCREF(interrupt)
+    Py_AddPendingCall(_raise, cython.cast(cython.p_void, interrupt))
+
+
+def _raise(error: Pointer) -> int:
     interrupt = cython.cast(object, error)
     Py_DECREF(interrupt)
     raise interrupt

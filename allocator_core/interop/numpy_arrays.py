@@ -1,14 +1,12 @@
 """Makes NumPy's own arrays come from a backend."""
 
-import atexit
 import contextlib
-import sys
-import threading
-from types import FrameType
 
 from allocator_core.backends.base import Backend
 from allocator_core.interop.numpy_blocks import NumPyBlock
-from allocator_core.interop.numpy_handler import Handler, install
+from allocator_core.interop.numpy_handler import Handler
+
+_serving_the_program: list[Backend] = []
 
 
 def use_for_numpy(backend: Backend) -> contextlib.AbstractContextManager[None]:
@@ -20,19 +18,9 @@ def use_for_numpy(backend: Backend) -> contextlib.AbstractContextManager[None]:
 
 
 def use_for_program(backend: Backend) -> None:
-    """The same for good, on this thread and on every one that `threading` starts from now on."""
-    capsule = Handler(_checked(backend)).capsule()
-    # This also keeps the backend open for the program's threads and its exit handlers.
-    atexit.register(backend.close)
-
-    def adopt_thread(frame: FrameType, event: str, argument: object) -> None:
-        # The first Python call is `run`, which is already in the thread's own context.
-        if event == "call":
-            sys.setprofile(None)
-            install(capsule)
-
-    threading.setprofile(adopt_thread)
-    install(capsule)
+    """The same for good, on every thread, whenever it started."""
+    Handler(_checked(backend)).become_default()
+    _serving_the_program.append(backend)  # A handler doesn't keep its backend open.
 
 
 def _checked(backend: Backend) -> Backend:

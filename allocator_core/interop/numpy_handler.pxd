@@ -1,12 +1,12 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from allocator_core.interop.malloc cimport Malloc
+from allocator_core.interop.malloc cimport Malloc, raise_later
 from allocator_core.interop.numpy_api cimport PyDataMem_Handler, PyDataMemAllocator
 from allocator_core.pool.blocks cimport Block, place_of
 from allocator_core.system.pages cimport is_resident, zero_lazily
 
-cdef size_t _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC
+cdef size_t _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC, _WORTH_A_FILE_LOOKUP
 cdef PyDataMemAllocator *_numpy
 
 @cython.final
@@ -15,11 +15,13 @@ cdef class Handler(Malloc):
     cdef bint has_device, has_margins, may_drop_pages
     cdef readonly bint is_retired
 
-    @cython.locals(address=size_t, capacity=size_t, lazy=bint)
+    @cython.locals(address=size_t, capacity=size_t, least=size_t, lazy=bint, may_ask_file=bint)
     cdef void zero(self, void *data, size_t size) noexcept nogil
     @cython.locals(held=size_t, roomy=size_t)
     cdef void *reallocate(self, void *data, size_t size) noexcept nogil
 
+@cython.locals(done=bint)
+cdef bint _zero_through_file(size_t address, size_t size) noexcept
 cdef void *_malloc(void *handler, size_t size) noexcept nogil
 cdef void *_calloc(void *handler, size_t count, size_t size) noexcept nogil
 cdef void *_realloc(void *handler, void *data, size_t size) noexcept nogil

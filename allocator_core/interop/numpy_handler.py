@@ -14,7 +14,13 @@ from cython.cimports.allocator_core.interop.numpy_api import (
     PyDataMem_SetHandler,
     capsule_context,
 )
-from cython.cimports.cpython.pycapsule import PyCapsule_GetPointer, PyCapsule_SetContext
+from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
+from cython.cimports.cpython.object import PyObject
+from cython.cimports.cpython.pycapsule import (
+    PyCapsule_GetPointer,
+    PyCapsule_SetContext,
+    PyCapsule_SetPointer,
+)
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.libc.string import memcpy, memset, strcpy
 
@@ -26,10 +32,13 @@ if not cython.compiled:  # the .pxd imports these
 
     Pointer = Any
     place_of: Any = None
+    raise_later: Any = None
 
 # From the first size glibc's calloc is lazy on new memory, and from the second on any.
 _MAPPED_BY_MALLOC = 128 << 10
 _ALWAYS_MAPPED_BY_MALLOC = 32 << 20
+# Below this, finding the file under an array takes longer than clearing it.
+_WORTH_A_FILE_LOOKUP = 1 << 20
 
 PyArray_ImportNumPyAPI()
 _numpy = cython.address(
@@ -66,6 +75,15 @@ class Handler(Malloc):
         PyCapsule_SetContext(capsule, cython.cast(cython.p_void, self))
         return capsule
 
+    def become_default(self) -> None:
+        """Serve every thread and context that has no other handler, for good.
+
+        Arrays from before hold the same capsule. They are freed as any memory from elsewhere is.
+        """
+        Py_INCREF(self)
+        default = cython.cast(object, PyDataMem_DefaultHandler)
+        PyCapsule_SetPointer(default, cython.address(self.callbacks))
+
     def retire(self) -> None:
         """Leave new arrays to NumPy, in a context from which this can't be uninstalled."""
         self.is_retired = True
@@ -90,11 +108,18 @@ class Handler(Malloc):
             self.may_drop_pages = True
         # Clearing pages that are there is cheaper than faulting them in again, up to a point.
         lazy = lazy or (self.may_drop_pages and size >= _ALWAYS_MAPPED_BY_MALLOC)
+        least = _WORTH_A_FILE_LOOKUP if lazy else _ALWAYS_MAPPED_BY_MALLOC
+        may_ask_file = size >= least and not self.has_device
         block = self.pool.block_at(address)
         capacity = place_of(block).capacity if block and not self.has_margins else size
         with cython.nogil:
-            if not (lazy and zero_lazily(address, size, capacity)):
-                memset(data, 0, size)
+            if lazy and zero_lazily(address, size, capacity):
+                return
+            if may_ask_file:
+                with cython.gil:
+                    if _zero_through_file(address, size):
+                        return
+            memset(data, 0, size)
 
     def reallocate(self, data: Pointer, size: int) -> Pointer:
         block = self.pool.block_at(cython.cast(cython.size_t, data))
@@ -119,6 +144,24 @@ class Handler(Malloc):
 def install(capsule: object) -> object:
     """Make NumPy allocate through `capsule` in the current context. Return the one it replaces."""
     return PyDataMem_SetHandler(capsule)
+
+
+def _zero_through_file(address: int, size: int) -> bool:
+    """Python code, which mustn't see or lose the caller's exception, nor swallow a Ctrl-C."""
+    in_flight = cython.declare(cython.pointer[PyObject][3])
+    PyErr_Fetch(in_flight, in_flight + 1, in_flight + 2)
+    done = False
+    try:
+        from allocator_core.interop import file_pages
+
+        done = file_pages.zero(address, size)
+    except Exception:
+        pass  # The caller clears it the plain way.
+    except BaseException as interrupt:
+        done = _zero_through_file(address, size)
+        raise_later(interrupt)
+    PyErr_Restore(in_flight[0], in_flight[1], in_flight[2])
+    return done
 
 
 def _malloc(handler: Pointer, size: int) -> Pointer:

@@ -4,45 +4,59 @@ NumPy programs count on a fork leaving each process its own arrays, and even `mm
 is shared. The copy is made before the fork, as the parent may write straight after it.
 """
 
-import ctypes
+from __future__ import annotations
+
 import threading
 import weakref
+from typing import TYPE_CHECKING
 
 from allocator_core.pool.pool import Pool
 from allocator_core.system import lifecycle
-from allocator_core.system.host import PAGE, HostMemory, map_anonymous
+from allocator_core.system.address_space import Area, shared_mappings
+from allocator_core.system.host import PAGE, HostMemory
+from allocator_core.system.unraisable import call_unraisably
 
-_mremap = ctypes.CDLL(None, use_errno=True).mremap
-_mremap.restype = ctypes.c_ssize_t
-_mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
-_MOVE_TO_FIXED_ADDRESS = 3
+if TYPE_CHECKING:
+    from allocator_core.interop.file_pages import DiskCopy, MemoryCopy
 
 pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 """Those whose arrays a fork must keep apart."""
 
-_copies: dict[int, list[tuple[int, HostMemory]]] = {}  # by the thread that is forking
+_copies: dict[int, list[DiskCopy | MemoryCopy]] = {}  # by the thread that is forking
 
 
 def _copy_shared_slabs() -> None:
     copies = _copies[threading.get_ident()] = []
     for pool in list(pools):
         with pool.lock:  # It keeps the slabs from going back to the plugin.
-            for memory in pool.shared_memory_by_address():
-                start = memory.host.address - memory.host.address % PAGE
-                copy = map_anonymous(memory.host.address + memory.size - start)
-                ctypes.memmove(copy.address, start, copy.size + -copy.size % PAGE)
-                copies.append((start, copy))
+            if slabs := pool.shared_memory_by_address():
+                _copy([memory.host for memory in slabs], copies)
+
+
+def _copy(slabs: list[HostMemory], copies: list[DiskCopy | MemoryCopy]) -> None:
+    # Most plugins' pages are private, and never need this.
+    from allocator_core.interop.file_pages import copy_for_child
+
+    def copy_part(mapping: Area, part: range) -> None:
+        if not any(part[0] in each.addresses and part[-1] in each.addresses for each in copies):
+            copies.append(copy_for_child(mapping, part))
+
+    mappings = shared_mappings()
+    for slab in slabs:
+        start, stop = slab.address - slab.address % PAGE, slab.address + slab.size
+        for mapping in mappings:
+            if part := range(max(start, mapping.start), min(stop + -stop % PAGE, mapping.stop)):
+                call_unraisably(copy_part, mapping, part)
 
 
 def _discard_copies() -> None:
-    for _, copy in _copies.pop(threading.get_ident(), []):
+    for copy in _copies.pop(threading.get_ident(), []):
         copy.close()
 
 
 def _adopt_copies() -> None:
-    for start, copy in _copies.pop(threading.get_ident(), []):
-        if _mremap(copy.address, copy.size, copy.size, _MOVE_TO_FIXED_ADDRESS, start) == -1:
-            raise OSError(ctypes.get_errno(), "this child still shares arrays with its parent")
+    for copy in _copies.pop(threading.get_ident(), []):
+        call_unraisably(copy.adopt)
 
 
 lifecycle.at_fork(before=_copy_shared_slabs, in_parent=_discard_copies, in_child=_adopt_copies)

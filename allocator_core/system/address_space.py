@@ -29,6 +29,8 @@ class Area(NamedTuple):
     inode: int
     major: int
     minor: int
+    path: str = ""
+    """Only from `shared_mappings`. It ends in " (deleted)" once the file has no name."""
 
 
 class AddressSpace:
@@ -70,12 +72,19 @@ class AddressSpace:
         self.found_read_only = read_only
         return place
 
+    def writable_bytes(self, start: int) -> int:
+        """How many bytes from `start` on are mapped for writing, with no gap."""
+        reached = start
+        while (area := self._look_up(reached)) is not None and area.flags & _WRITABLE:
+            reached = area.stop
+        return reached - start
+
     def _look_up(self, address: int) -> Area | None:
         if self._maps is None:
             self._maps = open(MAPS, "rb", buffering=0)  # noqa: SIM115, kept for the next question
         question = _QUESTION.pack(_QUESTION.size, 0, address)
         try:
-            return Area._make(_ANSWER.unpack(fcntl.ioctl(self._maps, _PROCMAP_QUERY, question)))
+            return Area(*_ANSWER.unpack(fcntl.ioctl(self._maps, _PROCMAP_QUERY, question)))
         except OSError:
             area = next((area for area in _areas() if area.stop > address), None)
             return area if area is not None and area.start <= address else None
@@ -84,7 +93,7 @@ class AddressSpace:
 def _areas() -> Iterator[Area]:
     with open(MAPS, "rb") as lines:
         for line in lines:
-            bounds, access, offset, device, inode = line.split()[:5]
+            bounds, access, offset, device, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
             start, stop = (int(bound, 16) for bound in bounds.split(b"-"))
             major, minor = (int(number, 16) for number in device.split(b":"))
             flags = (
@@ -92,7 +101,8 @@ def _areas() -> Iterator[Area]:
                 | _WRITABLE * (b"w" in access)
                 | _SHARED * (b"s" in access)
             )
-            yield Area(start, stop, flags, int(offset, 16), int(inode), major, minor)
+            path = os.fsdecode(b"".join(name))
+            yield Area(start, stop, flags, int(offset, 16), int(inode), major, minor, path)
 
 
 def shared_mappings() -> list[Area]:
