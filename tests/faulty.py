@@ -91,8 +91,8 @@ class AliasesItsPages(Sound):
 
 class Crashes(Sound):
     def allocate(self, size, alignment):
-        # The second page of the address space is never mapped.
-        return mmap.PAGESIZE if size > 40 << 20 and size % 2 else super().allocate(size, alignment)
+        # Nothing is mapped between the program and its libraries.
+        return 1 << 40 if size > 40 << 20 and size % 2 else super().allocate(size, alignment)
 
 
 class Hangs(Sound):

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import _thread
 from typing import Any
 
 import cython
@@ -189,17 +190,21 @@ class Pool:
         if outcome == WITHHELD:
             self.reclaimer.returned.append(hold_block(block, self.reclaimer.returned, was_exposed))
             self.cache.ask_for_attention()
-        # The program may need a descriptor before any other thread has had a turn.
-        is_urgent = self.by_descriptor and (
-            self.accounts.has_too_many_slabs(len(self.reclaimer.returned))
+        # The program may need a descriptor before any other thread has had a turn, and a plugin
+        # that wipes shouldn't be left waiting with a secret.
+        is_urgent = not self.upstream.reusable or (
+            self.by_descriptor and self.accounts.has_too_many_slabs(len(self.reclaimer.returned))
         )
         if is_urgent and _last_module.intact and not self.lock.is_mine():
-            with uninterrupted:
-                if self.lock.try_enter():
-                    try:
-                        self.reclaimer.reclaim(False)
-                    finally:
-                        self.lock.leave()
+            try:
+                with uninterrupted:
+                    if self.lock.try_enter():
+                        try:
+                            self.reclaimer.reclaim(False)
+                        finally:
+                            self.lock.leave()
+            except KeyboardInterrupt:
+                _thread.interrupt_main()  # A finaliser can't raise it.
         return 0
 
     def mark_as_shared(self, block: Pointer) -> None:

@@ -6,6 +6,7 @@ import os
 
 from allocator_core.contract import Handle, ICustomAllocator, MemorySource, can_purge
 from allocator_core.errors import PluginError
+from allocator_core.pool import handles
 from allocator_core.pool.memory import Memory
 from allocator_core.pool.plugin_calls import calls_to
 from allocator_core.system import host, machine
@@ -79,21 +80,18 @@ class Upstream:
         raise self.bad_handle(fault)
 
     def _address(self, handle: Handle, size: int) -> HostMemory:
-        if _is_int(handle):
-            if not 0 < handle < 1 << 64:
-                raise self.bad_handle(f"{handle}, which is a null or impossible address")
+        if handles.is_address(handle):
             return HostMemory(int(handle), size)
+        if handles.is_pointer(handle):
+            raise self.wrong_kind(handle)
         try:
             return host.export_buffer(handle)
         except (TypeError, ValueError, BufferError) as error:
-            raise self.bad_handle(
-                f"a {type(handle).__name__}, where a Malloc source needs an address or a writable "
-                f"contiguous buffer ({error})"
-            ) from None
+            raise self.wrong_kind(handle, error) from None
 
     def _map_descriptor(self, handle: Handle, size: int, alignment: int) -> HostMemory:
-        if not _is_int(handle) or not 0 <= handle < 1 << 31:
-            raise self.bad_handle(f"{handle!r}, where a descriptor source needs a file descriptor")
+        if not handles.is_descriptor(handle):
+            raise self.wrong_kind(handle)
         try:
             size -= self._margins(alignment)
             actual = os.fstat(handle).st_size
@@ -107,6 +105,9 @@ class Upstream:
                 raise
             raise self.bad_handle(f"descriptor {handle}, which can't be mapped ({error})") from None
 
+    def wrong_kind(self, handle: Handle, detail: object = None) -> PluginError:
+        return self.bad_handle(handles.mismatch(handle, self.source, detail))
+
     def bad_handle(self, fault: str) -> PluginError:
         return PluginError(f"allocator {self.name!r} returned {fault}.")
 
@@ -117,7 +118,3 @@ def _capacity_of(allocator: ICustomAllocator, name: str) -> int | None:
         return None if capacity is None else byte_count(capacity, "capacity")
     except (TypeError, ValueError) as error:
         raise PluginError(f"allocator {name!r}: {error}. It counts bytes, or is None.") from None
-
-
-def _is_int(handle: Handle) -> bool:
-    return isinstance(handle, int) and not isinstance(handle, bool)

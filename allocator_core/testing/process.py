@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from allocator_core.system.address_space import AddressSpace
 from allocator_core.system.host import PAGE
 
 
@@ -39,13 +40,8 @@ def _total(file: str, field: str) -> int:
 
 def writable_bytes(address: int) -> int:
     """How many bytes from `address` on are mapped for reading and writing, with no gap."""
-    end = address
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        bounds, permissions, _ = line.split(maxsplit=2)
-        start, stop = (int(bound, 16) for bound in bounds.split(b"-"))
-        if start <= end < stop and permissions.startswith(b"rw"):
-            end = stop
-    return end - address
+    with contextlib.closing(AddressSpace()) as space:
+        return space.writable_bytes(address)
 
 
 def open_descriptors() -> int:

@@ -104,6 +104,7 @@ def _serve(subject: bytes, connection: Connection) -> None:
 
 
 def _apply(rule: str, pickled_subject: bytes) -> Verdict:
+    gc.collect()  # The last rule's instance may hold what this one needs.
     # An exception from the plugin's `free` goes nowhere else.
     unraisable: list[BaseException | None] = []
     sys.unraisablehook = lambda report: unraisable.append(report.exc_value)
@@ -113,7 +114,6 @@ def _apply(rule: str, pickled_subject: bytes) -> Verdict:
             rules.start(subject)
         else:
             rules_of(subject)[rule]()
-        gc.collect()  # The next rule's instance may need what this one holds.
     except (Inapplicable, BackendUnavailableError) as error:
         return Verdict("skipped", str(error))
     except (Violation, AllocatorError) as error:

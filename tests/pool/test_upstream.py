@@ -1,5 +1,7 @@
+import ctypes
 import errno
 import gc
+import io
 import mmap
 import sys
 import threading
@@ -10,7 +12,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.system import memfd
-from support import MIB, Ledger, open_descriptors, read, write
+from support import MIB, Ledger, eventually, interrupt, open_descriptors, read, write
 
 Malloc, DmaBuf, Gralloc = ac.MemorySource.Malloc, ac.MemorySource.DmaBuf, ac.MemorySource.Gralloc
 
@@ -41,16 +43,24 @@ def assert_refused_and_given_back(backend, plugin, reason):
 @pytest.mark.parametrize(
     ("source", "make", "reason"),
     [
-        (Malloc, lambda size: None, "NoneType"),
+        (Malloc, lambda size: None, "None, a null.*Raise MemoryError"),
         (Malloc, lambda size: 0, "null"),
-        (Malloc, lambda size: -1, "impossible"),
+        (Malloc, lambda size: -1, "failed call"),
+        (Malloc, lambda size: 2**64 - 1, "failed call"),
+        (Malloc, lambda size: 987_648, "impossible address"),
+        (Malloc, lambda size: 2, "file descriptor 2, .*Malloc, needs an address.*Source.DmaBuf"),
+        (Malloc, lambda size: ctypes.c_void_p(1 << 40), r"ctypes c_void_p, .*an address.*\.value"),
+        (Malloc, lambda size: ctypes.pointer(ctypes.c_int()), "ctypes LP_c_int"),
+        (Malloc, lambda size: np.uint64(1 << 40), r"NumPy uint64.*int\(\)"),
         (Malloc, lambda size: True, "bool"),
-        (Malloc, lambda size: 4097, "not aligned"),
+        (Malloc, lambda size: (1 << 40) + 1, "not aligned"),
         (Malloc, bytes, "read-only"),
         (Malloc, lambda size: mmap.mmap(-1, 100), "100 bytes where"),
         (Malloc, lambda size: np.zeros(2 * size, "u1")[::2], "contiguous"),
         (Malloc, lambda size: np.empty(size, object), "objects"),
-        (DmaBuf, lambda size: mmap.mmap(-1, size), "needs a file descriptor"),
+        (DmaBuf, lambda size: mmap.mmap(-1, size), "mmap.*needs a file descriptor.*Source.Malloc"),
+        (DmaBuf, lambda size: 1 << 40, "the address 0x10000000000.*Source.Malloc"),
+        (DmaBuf, lambda size: io.BytesIO(), r"BytesIO.*fileno\(\)"),
         (DmaBuf, lambda size: -1, "needs a file descriptor"),
         (DmaBuf, lambda size: 987_654, "can't be mapped"),
         (DmaBuf, lambda size: memfd.empty_memfd(), "of 0 bytes"),
@@ -208,3 +218,53 @@ def test_pages_that_the_machine_lacks_are_never_asked_for(open_backend, monkeypa
     with pytest.raises(ac.OutOfMemoryError, match="too little memory available"):
         open_backend("host", plugin).allocate(128 * MIB)
     assert plugin.requests == []
+
+
+def test_a_wiping_plugin_gets_each_secret_as_soon_as_it_is_dropped(open_backend):
+    class Wiping(Ledger):
+        """It recycles its blocks, so only the wiping keeps a secret from the next owner."""
+
+        reusable = False
+        spare, wiped = None, 0
+
+        def allocate(self, size, alignment):
+            spare, self.spare = self.spare, None
+            return spare if spare and len(spare) >= size else super().allocate(size, alignment)
+
+        def free(self, handle):
+            handle[:] = bytes(len(handle))
+            self.spare, self.wiped = handle, self.wiped + 1
+
+    plugin = Wiping()
+    backend = open_backend("host", plugin)
+    for count in (1, 2, 3):
+        region = backend.allocate(4096)
+        assert 0x5EC not in read(region)
+        write(region, 0x5EC)
+        if count % 2:
+            region.free()
+        del region
+        assert plugin.wiped == count
+    with ac.use_for_numpy(backend):
+        for count in (4, 5, 6):
+            secret = np.empty(100, np.uint32)
+            secret.data[0] = 0x5EC
+            del secret
+            assert plugin.wiped == count
+
+
+def test_ctrl_c_while_an_array_is_wiped_still_arrives(open_backend):
+    class Wiping(Ledger):
+        reusable = False
+
+        def free(self, handle):
+            interrupt()
+            super().free(handle)
+
+    plugin = Wiping()
+    with ac.use_for_numpy(open_backend("host", plugin)):
+        arrays = [np.empty(100)]
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012, as it comes just after the free
+        arrays.clear()
+        eventually(lambda: False)
+    assert not plugin.live

@@ -23,7 +23,8 @@ def test_an_unrelated_run_loads_next_to_nothing(run_tests):
         import sys
         def test_modules():
             ours = {name.partition(".")[2] for name in sys.modules if "allocator_core" in name}
-            assert ours == {"", "contract", "errors", "testing", "testing.pytest_plugin"}
+            always = {"", "contract", "errors", "system", "system.providers"}
+            assert ours == always | {"testing", "testing.pytest_plugin"}
             assert not {"numpy", "pyopencl"} & set(sys.modules)
     """)
     assert "1 passed" in report

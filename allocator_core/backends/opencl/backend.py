@@ -20,6 +20,7 @@ from allocator_core.backends.opencl.sharing_probe import SharingProbe
 from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.errors import AllocatorError
+from allocator_core.pool import handles
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.storage import Memory, Storage
 
@@ -161,7 +162,7 @@ class OpenCLBackend(Backend):
             not isinstance(buffer, cl.MemoryObjectHolder)
             or buffer.type != cl.mem_object_type.BUFFER
         ):
-            fault = f"{buffer!r}, where a Gralloc source needs a pyopencl.Buffer"
+            fault = handles.mismatch(buffer, MemorySource.Gralloc)
         elif buffer.context != self.context:
             fault = "a buffer of another context than the backend's"
         elif buffer.size < memory.size:

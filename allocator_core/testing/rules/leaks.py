@@ -13,7 +13,7 @@ from allocator_core.testing.subject import Subject
 from allocator_core.testing.verdict import Violation
 
 # Allocators change their ways at thresholds of size, so each range gets its turn.
-_SIZES_AND_ROUNDS = (1024, 1024), (16 << 10, 256), (MIB // 2, 32), (12 * MIB, 4), (136 * MIB, 4)
+_SIZES_AND_ROUNDS = (2048, 384), (32 << 10, 64), (MIB // 2, 32), (12 * MIB, 4), (136 * MIB, 4)
 _MOST_TOUCHED = 4 * MIB
 _MOST_ROUNDS = 4096
 _SECONDS_FOR_A_SIZE = 0.1
@@ -73,10 +73,8 @@ def memory_leaks(subject: Subject) -> None:
 def _growth(caller: Caller, size: int, touched: int, rounds: int) -> int:
     before = process.footprint()
     for _ in range(rounds):
-        handle = caller.allocator.allocate(size, 64)
-        caller.kind.touch(handle, 0, touched)
-        caller.allocator.free(handle)
-        del handle
+        caller.kind.touch(caller.require(size, 64).handle, 0, touched)
+        caller.free_all()
     gc.collect()
     # An arena's pages come in as it is walked, and a reservation takes only addresses.
     return min(after - start for start, after in zip(before, process.footprint(), strict=True))
