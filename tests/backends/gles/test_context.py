@@ -214,6 +214,19 @@ def test_another_thread_can_wait_and_trim_between_calls(gles):
     assert set(read(region)) == {5}
 
 
+@pytest.mark.parametrize("allocator", [None, "aligned_malloc"])
+def test_unused_buffers_go_back_with_no_call(open_backend, gl, allocator):
+    backend = open_backend("gles", allocator, cache_seconds=0.05)
+    region = backend.allocate(4 * MIB)
+    kernel(backend, "fill")(16, region, 1)
+    name = region.gl_buffer.name
+    region.map("r", blocking=False)
+    region.free()
+    eventually(lambda: not backend._context.buffers)
+    assert not backend._context.run(gl.glIsBuffer, name)
+    work(backend)
+
+
 def test_a_gl_buffer_keeps_its_memory_past_free(gles, gl):
     region = gles.allocate(4096)
     place = region.gl_buffer
@@ -306,6 +319,7 @@ def test_random_interrupts_leave_no_object_and_no_context(allocator):
             with backend.make_current():
                 add(4, region, region, 1)
             region.free()
+            backend.trim()
         def handler(*_):
             if armed:
                 raise armed.pop()
@@ -317,7 +331,6 @@ def test_random_interrupts_leave_no_object_and_no_context(allocator):
             return buffers, backend.stats().reserved_bytes
         signal.signal(signal.SIGALRM, handler)
         lap, before, chance = min(timeit.repeat(work, number=1)), objects(), random.Random(0)
-        work()
         for _ in range(1000):
             try:
                 armed.append(KeyboardInterrupt)
