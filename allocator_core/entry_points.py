@@ -82,7 +82,7 @@ def _read_folder(folder: str) -> Iterator[tuple[str, str]]:
             continue
         try:
             with open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
-                text = file.read().decode("utf-8-sig", "replace")
+                text = file.read().decode(errors="replace").removeprefix("\ufeff")
         except OSError:
             continue
         if GROUP in text:

@@ -20,13 +20,10 @@ from allocator_core.ordering.timeline import Event, Timeline
 from allocator_core.planning import DEFAULT_TIME_LIMIT
 from allocator_core.pool import upstream
 from allocator_core.pool.pool import Pool
-from allocator_core.pool.settings import Settings, checked_seconds
+from allocator_core.pool.settings import CACHE_SECONDS, HOST_ALIGNMENT, settings_for
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.storage import Memory, Storage
-from allocator_core.system import machine
-from allocator_core.system.arguments import byte_count
-from allocator_core.system.host import PAGE
 from allocator_core.system.providers import provider
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
@@ -35,8 +32,6 @@ from allocator_core.tensors.tensor import Tensor
 if TYPE_CHECKING:
     from allocator_core.planning.planner import Plan, Strategy
     from allocator_core.tensors.group import MemoryGroup
-
-_MOST_CACHED_BYTES = 1 << 30
 
 
 class Stats(NamedTuple):
@@ -71,7 +66,7 @@ class Backend(Importer):
     """The kinds of handle that `wrap` takes."""
     default_allocator: ClassVar[str] = "aligned_malloc"
     """The allocator that is loaded when neither the caller nor the environment names one."""
-    alignment = 64
+    alignment = HOST_ALIGNMENT
     """What every region is aligned to: a power of two, at most a page."""
     view_alignment = 1
     """What the offset of a `Storage.make_view` must be a multiple of; at most `alignment`."""
@@ -89,7 +84,7 @@ class Backend(Importer):
         allocator_options: Mapping[str, object] | None = None,
         limit: int | None = None,
         cache_limit: int | None = None,
-        cache_seconds: float | None = 2,
+        cache_seconds: float | None = CACHE_SECONDS,
         pool: bool = True,
         require_zero_copy: bool = False,
         debug: bool = False,
@@ -99,9 +94,6 @@ class Backend(Importer):
     ) -> None:
         if getattr(self, "_pool", None) is not None:
             raise TypeError("this backend was opened before. Open another.")
-        limit = None if limit is None else byte_count(limit, "limit")
-        cache_limit = None if cache_limit is None else byte_count(cache_limit, "cache_limit")
-        seconds = checked_seconds(cache_seconds)
         named, instance = registry.resolve_allocator(
             allocator, allocator_options, allocator_context, self.default_allocator
         )
@@ -124,22 +116,18 @@ class Backend(Importer):
                 f"{self.allocator_name!r} gives {plugin.source.name}. Choose another of either."
             )
         guarded = bool(debug) and not self.protected_mode
-        pooled = bool(pool) and plugin.reusable and not guarded
-        by_descriptor = plugin.source in upstream.DESCRIPTOR_SOURCES
-        plugin.has_margins = guarded and by_descriptor
-        if cache_limit is None:
-            cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
-        settings = Settings(
-            unit=PAGE if by_descriptor else self.alignment,
-            largest=self._largest_slab(plugin),
+        settings = settings_for(
+            plugin,
+            self.alignment,
             limit=limit,
-            cache_limit=min(cache_limit, 1 << 60),
-            cache_seconds=seconds,
-            pooled=pooled,
-            divisible=pooled and not by_descriptor and self.divides_slabs,
-            by_descriptor=by_descriptor,
-            margin=PAGE if guarded else 0,
+            cache_limit=cache_limit,
+            cache_seconds=cache_seconds,
+            pool=pool,
+            guarded=guarded,
+            divides_slabs=self.divides_slabs,
+            largest_allocation=self.largest_allocation,
         )
+        plugin.has_margins = guarded and settings.by_descriptor
         timeline = timeline or Timeline()
         self._pool = Pool(plugin, timeline, settings)
         manager = MemoryManager(
@@ -149,12 +137,6 @@ class Backend(Importer):
         if guarded:
             self._pool.attach(provider("guards").Guards(manager))
         self._manager = manager
-
-    def _largest_slab(self, plugin: upstream.Upstream) -> int:
-        largest = machine.total_memory() if plugin.capacity is None else plugin.capacity
-        if plugin.source == MemorySource.Gralloc and plugin.capacity is None:
-            return self.largest_allocation or largest
-        return min(largest, self.largest_allocation or largest, 1 << 56)
 
     def tensor(
         self,

@@ -19,6 +19,7 @@ from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
+    from allocator_core.interop.bare_pool import BarePool
     from allocator_core.pool.cache import DEFERRED, UNKNOWN
 
     Pointer = Any
@@ -32,7 +33,7 @@ class Malloc:
     child of a device's backend, and from inside the pool's own calls.
     """
 
-    def __init__(self, backend: Backend, library: str) -> None:
+    def __init__(self, backend: Backend | BarePool, library: str) -> None:
         self.pool = backend._pool
         if self.pool.source != MemorySource.Malloc:
             obstacle = (

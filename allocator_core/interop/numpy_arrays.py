@@ -4,9 +4,6 @@ import contextlib
 
 from allocator_core.backends.base import Backend
 from allocator_core.interop.numpy_blocks import NumPyBlock
-from allocator_core.interop.numpy_handler import Handler
-
-_serving_the_program: list[Backend] = []
 
 
 def use_for_numpy(backend: Backend) -> contextlib.AbstractContextManager[None]:
@@ -15,12 +12,6 @@ def use_for_numpy(backend: Backend) -> contextlib.AbstractContextManager[None]:
     They outlive the block and the backend. Exhaustion is NumPy's usual `MemoryError`.
     """
     return NumPyBlock(_checked(backend))
-
-
-def use_for_program(backend: Backend) -> None:
-    """The same for good, on every thread, whenever it started."""
-    Handler(_checked(backend)).become_default()
-    _serving_the_program.append(backend)  # A handler doesn't keep its backend open.
 
 
 def _checked(backend: Backend) -> Backend:

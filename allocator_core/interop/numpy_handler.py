@@ -28,6 +28,7 @@ from allocator_core.interop.malloc import Malloc
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
+    from allocator_core.interop.bare_pool import BarePool
     from allocator_core.system.pages import is_resident, zero_lazily
 
     Pointer = Any
@@ -55,7 +56,7 @@ class Handler(Malloc):
     if TYPE_CHECKING:
         callbacks: Any
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend | BarePool) -> None:
         Malloc.__init__(self, backend, "NumPy")
         self.has_device = backend.name != "host"
         self.has_margins = self.pool.settings.margin > 0

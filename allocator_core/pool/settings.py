@@ -1,15 +1,23 @@
 """What a backend and its user ask of a pool."""
 
-import dataclasses
 import math
 import numbers
+from typing import NamedTuple
 
+from allocator_core.contract import MemorySource
+from allocator_core.pool.upstream import DESCRIPTOR_SOURCES, Upstream
+from allocator_core.system import machine
+from allocator_core.system.arguments import byte_count
+from allocator_core.system.host import PAGE
+
+HOST_ALIGNMENT = 64
+CACHE_SECONDS = 2
+_MOST_CACHED_BYTES = 1 << 30
 # Sweeping more often would cost more than it gives back.
 _SHORTEST_CACHE_SECONDS = 0.01
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     unit: int
     """Every block starts at a multiple of this power of two."""
     largest: int
@@ -32,7 +40,44 @@ class Settings:
         return 1 << 60 if self.limit is None else self.limit
 
 
-def checked_seconds(cache_seconds: object) -> float:
+def settings_for(
+    plugin: Upstream,
+    alignment: int,
+    *,
+    limit: int | None = None,
+    cache_limit: int | None = None,
+    cache_seconds: float | None = CACHE_SECONDS,
+    pool: bool = True,
+    guarded: bool = False,
+    divides_slabs: bool = True,
+    largest_allocation: int | None = None,
+) -> Settings:
+    """Check the options of `open_backend`, and combine them with what the plugin declares."""
+    pooled = bool(pool) and plugin.reusable and not guarded
+    by_descriptor = plugin.source in DESCRIPTOR_SOURCES
+    if cache_limit is None:
+        cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
+    return Settings(
+        unit=PAGE if by_descriptor else alignment,
+        largest=_largest_slab(plugin, largest_allocation),
+        limit=None if limit is None else byte_count(limit, "limit"),
+        cache_limit=min(byte_count(cache_limit, "cache_limit"), 1 << 60),
+        cache_seconds=_checked_seconds(cache_seconds),
+        pooled=pooled,
+        divisible=pooled and not by_descriptor and divides_slabs,
+        by_descriptor=by_descriptor,
+        margin=PAGE if guarded else 0,
+    )
+
+
+def _largest_slab(plugin: Upstream, largest_allocation: int | None) -> int:
+    largest = machine.total_memory() if plugin.capacity is None else plugin.capacity
+    if plugin.source == MemorySource.Gralloc and plugin.capacity is None:
+        return largest_allocation or largest
+    return min(largest, largest_allocation or largest, 1 << 56)
+
+
+def _checked_seconds(cache_seconds: object) -> float:
     if cache_seconds is None:
         return math.inf
     if isinstance(cache_seconds, bool) or not isinstance(cache_seconds, numbers.Real):

@@ -1,14 +1,17 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Lays ndarrays over memory through NumPy's C API, which takes a quarter of `np.ndarray`'s time."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import cython
 import numpy as np
 from cython.cimports.allocator_core.system import numpy_api
 from cython.cimports.cpython.ref import Py_INCREF
-from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 numpy_api.PyArray_ImportNumPyAPI()
 _BYTE = np.dtype(np.uint8)
 

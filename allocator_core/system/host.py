@@ -1,10 +1,12 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Memory that this process can address: a buffer object, an address, or a mapping of ours."""
 
+from __future__ import annotations
+
 import mmap
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cython
 import numpy as np
@@ -12,11 +14,12 @@ from cython.cimports.allocator_core.system.arrays import array_on
 from cython.cimports.allocator_core.system.filesystems import FilesystemStatus, fstatfs
 from cython.cimports.libc.errno import errno as last_error
 from cython.cimports.posix import mman
-from numpy.typing import NDArray
 
 from allocator_core.system.dma_buf_sync import DmaBufSync
 from allocator_core.system.machine import huge_page_size
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = huge_page_size()
 

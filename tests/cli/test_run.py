@@ -106,7 +106,8 @@ def test_the_program_pays_only_for_what_it_uses(tmp_path):
         import sys
         assert "numpy" not in sys.modules
         import numpy
-        print({"typer", "rich", "importlib.metadata", "pyopencl", "ml_dtypes"} & set(sys.modules))
+        unneeded = {"typer", "rich", "importlib.metadata", "pyopencl", "allocator_core.regions"}
+        print(unneeded & set(sys.modules))
     """
     for options in ([], ["--allocator", "pages"]):
         done = run(COMMAND, "run", *options, "-c", source, PYTHONPATH=tmp_path)
@@ -167,6 +168,33 @@ def test_a_python_without_the_package_is_left_alone(tmp_path):
     """
     done = run(COMMAND, "run", "-c", source, cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("its own\n", "")
+
+
+def test_arrays_come_from_the_pool_whichever_thread_imports_numpy():
+    source = "import threading; t = threading.Thread(target=refused); t.start(); t.join()"
+    done = run(COMMAND, "run", *LIMITED, "-c", f"{REFUSED}\n{source}\nprint(refused())")
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+@pytest.mark.parametrize(
+    ("options", "freed"),
+    [
+        ("--cache-seconds 0.01", True),
+        ("--cache-seconds none", False),
+        ("--cache-seconds none --cache-limit 0", True),
+    ],
+)
+def test_the_caches_settings_decide_when_memory_goes_back(tmp_path, options, freed):
+    install_plugin(tmp_path, "pages", offering("{'pages': Pages}"))
+    source = f"""if True:
+        import os, threading, numpy as np, pages
+        freed = threading.Event()
+        pages.Pages.free = lambda self, handle: len(handle) >> 23 and freed.set()
+        np.empty(8 << 20, "u1")
+        print(freed.wait({20 if freed else 0.3}))
+    """
+    words = "--allocator", "pages", *options.split(), "-c", source
+    assert run(COMMAND, "run", *words, PYTHONPATH=tmp_path).stdout == f"{freed}\n"
 
 
 def test_the_inner_of_two_runs_decides():

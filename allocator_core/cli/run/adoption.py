@@ -15,6 +15,8 @@ _BACKEND_OPTIONS = {
     "--cache-seconds": arguments.seconds,
 }
 
+_owners: list[object] = []
+
 
 class Adoption:
     def __init__(self, options: list[str]) -> None:
@@ -56,19 +58,23 @@ class Adoption:
         return registry.resolve_allocator(self._name, self._options, None, "aligned_malloc")
 
     def start(self) -> None:
-        from allocator_core.backends.host import HostBackend
-        from allocator_core.interop.numpy_arrays import use_for_program
+        from allocator_core.interop.bare_pool import BarePool
+        from allocator_core.interop.numpy_handler import Handler
 
         is_first = os.getpid() == self._first_process
         # Two processes with copies of one allocator might hand out the same shared memory.
         name, allocator = self._built if self._built and is_first else self._build()
-        backend = HostBackend(allocator, **self._backend_options)
-        backend.allocator_name = name
         if is_first and self.report is not None:
+            from allocator_core.backends.host import HostBackend
             from allocator_core.diagnostics.tracer import Tracer
 
-            self._tracer = Tracer(backend)
-        use_for_program(backend)
+            owner: Any = HostBackend(allocator, **self._backend_options)
+            owner.allocator_name = name
+            self._tracer = Tracer(owner)
+        else:
+            owner = BarePool(allocator, name, **self._backend_options)
+        Handler(owner).become_default()
+        _owners.append(owner)  # A handler refers to it only weakly.
 
     def _write_report(self, output: str) -> None:
         if os.getpid() != self._first_process:
