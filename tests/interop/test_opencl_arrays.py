@@ -178,6 +178,27 @@ def test_a_command_on_an_unknown_queue_keeps_the_plugins_memory(ending):
     """)
 
 
+@pytest.mark.parametrize(
+    "ending", ["del x; backend.trim()", "del x; backend.close()", "backend.close(); del x"]
+)
+@pytest.mark.unified_memory
+def test_a_command_on_a_queue_that_nobody_named_keeps_the_plugins_memory(ending):
+    run_python(f"""
+        import time, pyopencl as cl, pyopencl.array as cl_array
+        ledger, seen = Ledger(), []
+        backend = ac.open_backend("opencl", ledger)
+        x = cl_array.empty(backend.queue, MIB, "u1", allocator=ac.pyopencl_allocator(backend))
+        gate = cl.UserEvent(backend.context)
+        late = cl.enqueue_fill_buffer(
+            cl.CommandQueue(backend.context), x.data, np.uint8(7), 0, MIB, wait_for=[gate]
+        )
+        soon(lambda: (seen.append(len(ledger.live)), gate.set_status(0)))
+        {ending}
+        late.wait()
+        assert seen == [1]{UNTIL_FREED}
+    """)
+
+
 def test_exit_with_arrays_and_maps_still_held_is_quiet():
     run_python("""
         import warnings, pyopencl as cl, pyopencl.array as cl_array
