@@ -197,7 +197,8 @@ class Queues(Timeline):
         return status == 0
 
     def wait_for(self, event: cl.Event) -> None:
-        if not self.is_done(event):
+        was_done = self.is_done(event)
+        if not was_done:
             self.flush()
             handle = cython.cast(cython.size_t, event.int_ptr)
             if pthread_self() != self._main_thread:  # where no signal handler ever runs
@@ -209,8 +210,8 @@ class Queues(Timeline):
         except cl.Error as error:
             self.is_done(event)
             raise KernelError(f"waiting for the device failed ({error}).") from error
-        # Not every driver reports a failed command from the wait itself.
-        self.is_done(event)
+        if not was_done:  # Not every driver reports a failed command from the wait itself.
+            self.is_done(event)
 
     def make_visible(self, event: cl.Event) -> int:
         """By the specification, asking for an event's status is no synchronisation point."""

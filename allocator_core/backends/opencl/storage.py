@@ -22,6 +22,7 @@ from allocator_core.system.cpython import never_drop
 # PoCL 7 takes time in proportion to a root's sub-buffers to make or drop one.
 _VIEWS_KEPT = 1024
 _BYTE = np.dtype(np.uint8)
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 _MAP_FLAGS = {
     "r": cl.map_flags.READ,
@@ -143,7 +144,7 @@ class MappedStorage(BufferStorage):
         driver_map, mapped = maps.pop()
         if not maps:
             del self._maps[offset, size]
-        unfinished = None if self._queues.has_ended(mapped) else mapped
+        unfinished = mapped if mapped.get_info(_STATUS) > 0 else None  # type: ignore[operator]
         if unfinished is not None and self._queues.is_rusticl:
             # It knows a mapped pointer only once the map has run, and refuses an unmap till then.
             self._not_yet_unmapped.append((driver_map, mapped))
