@@ -3,6 +3,7 @@
 import functools
 import os
 import shlex
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -163,9 +164,19 @@ def _kind(device: cl.Device) -> str:
     return next((name for name, bits in _KINDS_BEST_FIRST.items() if device.type & bits), "other")
 
 
+def _would_abort_for_want_of_a_linker(device: cl.Device) -> bool:
+    """PoCL links each kernel for the CPU, and version 3 ends the process if it can't."""
+    if "PoCL 3." not in device.platform.version or not device.type & cl.device_type.CPU:
+        return False
+    folders = map(Path, os.get_exec_path())
+    return not shutil.which("ld") and not any(any(folder.glob("*-ld")) for folder in folders)
+
+
 @functools.cache
 def _fault(device: cl.Device) -> str | None:
     """Run a kernel on the device, and say what went wrong, if anything."""
+    if _would_abort_for_want_of_a_linker(device):
+        return "needs the linker `ld` on PATH: install binutils"
     values = np.arange(64, dtype=np.int32)
     expected = 3 * values + 1
     try:

@@ -99,3 +99,12 @@ def test_child_forked_after_plain_pyopencl_does_not_hang(blinded, message):
     printed = output_of(TRY_TO_CHOOSE.format(before=before))
     assert "spawn" in printed
     assert message in printed
+
+
+def test_a_machine_with_no_linker_still_gets_a_backend(tmp_path):
+    program = """
+        import allocator_core as ac
+        with ac.open_backend() as backend:
+            print(backend.allocate(8).size)
+    """
+    assert output_of(program, PATH=tmp_path, POCL_CACHE_DIR=tmp_path) == "8"
