@@ -4,6 +4,7 @@ import fcntl
 import functools
 import os
 import stat
+from collections.abc import Callable
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
@@ -17,6 +18,16 @@ _KINDS = {
     stat.S_IFCHR: "a device",
     stat.S_IFDIR: "a folder",
 }
+
+
+class DescriptorMemory(Memory):
+    close_handle: Callable[[], None]
+
+    def close_descriptor(self) -> None:
+        """Go on with the mapping alone. A dma-buf can't, as its caches are synced by descriptor."""
+        if self.host.dma_buf is None and not self.protected:
+            self.handle = -1
+            self.close_handle()
 
 
 def open_descriptor(descriptor: int, source: MemorySource, size: int, read_only: bool) -> Memory:
@@ -39,7 +50,15 @@ def open_descriptor(descriptor: int, source: MemorySource, size: int, read_only:
                 f"cannot import descriptor {descriptor}: it can't be mapped ({error.strerror})."
             ) from None
         raise
-    return Memory(source, own, size, mapping, functools.partial(os.close, own), read_only)
+    close = functools.partial(_close_once, [own])
+    memory = DescriptorMemory(source, own, size, mapping, close, read_only)
+    memory.close_handle = close
+    return memory
+
+
+def _close_once(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())
 
 
 def _descriptor_fault(descriptor: int, size: int) -> str | None:

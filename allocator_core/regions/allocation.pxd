@@ -37,5 +37,6 @@ cpdef Allocation allocation_on(Segment segment, Py_ssize_t offset, Py_ssize_t si
 cdef class Lease:
     cdef public Py_ssize_t extent
     cdef public object advice
+    cdef bint counts_views
 
     cpdef wait(self)

@@ -113,6 +113,10 @@ class Lease:
     if TYPE_CHECKING:
         extent: int  # if not 0, the allocation's descriptor holds so many bytes, then padding
         advice: str | None  # for whoever tries to write to it, if it is read-only
+        counts_views: bool  # its owner asks `Claim.has_writable_views`
 
     def wait(self) -> None:
         """`free` calls this before it lets go."""
+
+    def before_export(self) -> None:
+        """`fileno` calls this before it gives out the descriptor."""

@@ -41,6 +41,11 @@ def share_descriptor(pin: Pin, extent: int) -> int:
             "a subregion has no descriptor of its own, and its parent's would show more."
         )
     descriptor: int = memory.handle
+    if descriptor < 0:
+        raise AllocatorError(
+            "this region's descriptor was closed on arrival, as the process had used half of those "
+            "that it may open. Raise `ulimit -n` to keep them."
+        )
     if allocation.shared:
         return descriptor
     if allocation.device_exports and not allocation.segment.zero_copy:

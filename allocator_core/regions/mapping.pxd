@@ -3,7 +3,7 @@ from cpython.object cimport PyObject
 
 from allocator_core.system cimport atomics
 from allocator_core.system.arrays cimport array_on, make_read_only
-from allocator_core.regions.allocation cimport Allocation, Segment
+from allocator_core.regions.allocation cimport Allocation, Lease, Segment
 from allocator_core.regions.coherence cimport (
     catch_up_with_owner, download, end_device_access, follow_events, follow_exposed_alias,
     last_event, mark_newer, publish
@@ -12,6 +12,7 @@ from allocator_core.system.intervals cimport Interval, Intervals
 from allocator_core.regions.manager cimport MemoryManager
 
 cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT" (object subject) noexcept
     object PyCapsule_New(void *pointer, const char *name, void (*destroy)(PyObject *) noexcept)
     void *capsule_pointer "PyCapsule_GetPointer" (PyObject *capsule, const char *name) noexcept
 
@@ -22,7 +23,7 @@ cdef class Claim(Interval):
     cdef str mode
     cdef long long ticket
     cdef list transfers
-    cdef bint writes, is_open, is_ready, is_in_bare_use
+    cdef bint writes, is_open, is_ready, is_in_bare_use, ended_with_one_holder
     cdef object array
 
     @cython.locals(other=Claim)
@@ -31,6 +32,7 @@ cdef class Claim(Interval):
     cpdef end(self)
     cdef int _end(self) except -1
     cdef int _hand_to_device(self) except -1
+    cdef bint has_writable_views(self) except -1
 
 @cython.locals(claim=Claim)
 cdef int _refuse_claimed(Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
@@ -57,7 +59,8 @@ cdef Claim claim_around(MemoryManager manager, Py_ssize_t start, Py_ssize_t stop
 cdef class Pin:
     cdef MemoryManager manager
     cdef Allocation allocation
-    cdef object keep, lease
+    cdef object keep
+    cdef Lease lease
     cdef Py_ssize_t start, size
     cdef bint writable, is_device_export
     cdef Claim claim
@@ -72,6 +75,7 @@ cdef class Mapping:
     cdef Pin pin
     cdef object info, taken
 
+    @cython.locals(pin=Pin)
     cdef object _array(self)
 
 cdef object safety_net(Claim claim)

@@ -41,6 +41,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.intervals import Intervals
 
     PyCapsule_New: Any = None
+    references: Any = None
     atomics: Any = None
     capsule_pointer: Any = None
 
@@ -60,6 +61,7 @@ class Claim(Interval):
         is_open: bool
         is_ready: bool  # the host may touch the bytes
         is_in_bare_use: bool  # the caller has taken its array or address, with no `with`
+        ended_with_one_holder: bool  # at most one reference to its array outlasted its `with`
         array: weakref.ref[NDArray[Any]] | None
 
     def begin(self) -> int:
@@ -187,6 +189,19 @@ class Claim(Interval):
             publish(manager, allocation, self.start, self.stop)
         return 0
 
+    def has_writable_views(self) -> bool:
+        """Whether more is left of an ended claim than its array, which has turned read-only.
+
+        NumPy's views refer to that array's base. Any other kind refers to the array itself, and
+        shows as a second reference beside the variable of the `with`.
+        """
+        array = None if self.array is None else self.array()
+        if array is None or not self.writes:
+            return self.writes
+        base = array.base
+        # Each has one reference here, and the base has the array's.
+        return not self.ended_with_one_holder or references(array) > 2 or references(base) > 2
+
 
 def refuse_overlap(allocation: Allocation, start: int, stop: int, writes: bool, action: str) -> int:
     if allocation.aliases:
@@ -296,7 +311,7 @@ class Pin:
         claim: Claim | None  # if set, the bytes are writable only while it is open
         is_device_export: bool
         keep: object
-        lease: object  # as the region's
+        lease: Any  # as the region's
 
     @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
     def __getbuffer__(self, view: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
@@ -380,7 +395,13 @@ class Mapping:
             return array
         if not self.claim.is_ready:
             self.claim.wait()
-        array = make_array(pin, self.info)
+        if self.claim.writes and pin.lease is not None and pin.lease.counts_views:
+            base = make_array(pin, None)
+            make_read_only(base)
+            start = pin.allocation.segment.address + pin.allocation.offset + pin.start
+            array = array_on(base, start, pin.size, self.info)
+        else:
+            array = make_array(pin, self.info)
         reference = PyWeakref_NewRef(array, None)
         if self.taken is not None:
             return self.taken
@@ -401,6 +422,9 @@ class Mapping:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.claim is not None:
             self.claim.end()
+            array, self.taken = self.taken, None
+            if array is not None:
+                self.claim.ended_with_one_holder = references(array) <= 2
         self.taken = self.pin = None
 
 

@@ -254,7 +254,11 @@ class MemoryRegion:
             allocation = self._require_unprotected("give out the descriptor of")
             # Another process's descriptor may be padded, and the lease then knows what it is for.
             extent = allocation.size if self.lease is None else self.lease.extent or allocation.size
-            return share_descriptor(self._pin(self.size), extent)
+            lease = self.lease
+            descriptor = share_descriptor(self._pin(self.size), extent)
+            if lease is not None:
+                lease.before_export()
+            return descriptor
 
     def _expose(self) -> tuple[Any, Pin]:
         """Ready the region for its owner's own commands. Return its view and a pin."""
