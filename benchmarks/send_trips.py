@@ -41,13 +41,13 @@ def receiver(connection):
 
 
 @contextlib.contextmanager
-def send_trip(shape, allocator="memfd", fresh=False, filled=False, **options) -> Iterator[Trip]:
+def send_trip(shape, allocator="memfd", fresh=False, **options) -> Iterator[Trip]:
     (here, there), stamp = SPAWN.Pipe(), stamps()
 
     def trip():
         frame = backend.tensor(shape, np.uint8) if fresh else kept
         with frame.map() as pixels:
-            pixels[... if filled else (0, 0, 0)] = next(stamp)
+            pixels[0, 0, 0] = next(stamp)
         del pixels
         start = time.monotonic()
         ac.send(here, frame)
@@ -105,16 +105,14 @@ def queue_reader(frames, answers):
 
 
 @contextlib.contextmanager
-def queue_trip(shape, filled=False) -> Iterator[Trip]:
+def queue_trip(shape) -> Iterator[Trip]:
     frames, (here, there), stamp = SPAWN.Queue(), SPAWN.Pipe(), stamps()
-    kept = np.ones(shape, np.uint8)
+    pixels = np.ones(shape, np.uint8)
 
     def trip():
-        pixels = np.ones(shape, np.uint8) if filled else kept
         pixels[0, 0, 0] = next(stamp)
         start = time.monotonic()
         frames.put(pixels)
-        del pixels
         return seconds_until_answered(here, start)
 
     with running(queue_reader, frames, there):

@@ -1,132 +1,173 @@
-"""A frame's trip through a `Channel`, and through iceoryx2."""
+"""A frame's trip through a `Channel`, and through iceoryx2.
+
+The writer takes a timestamp as it hands a frame over. The reader checks a pixel through an ndarray,
+and answers in shared memory with the nanoseconds since that timestamp.
+"""
 
 import contextlib
 import ctypes
+import itertools
 import math
 import os
 import socket
+import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from time import monotonic_ns
 
-import iceoryx2 as iox2
 import numpy as np
 
 import allocator_core as ac
 from trips import SPAWN, Trip, running, stamps
 
+TIMESTAMP = struct.Struct("q")
+HEADER_BYTES = 128  # iceoryx2 has no timestamp, so it goes before the pixels.
 
-def channel_reader(name):
-    with ac.open_backend("host") as backend, ac.Channel.open(name, backend) as reader:
+
+def words_of(answer) -> memoryview:
+    """Quicker to poll than the ctypes value."""
+    return memoryview(answer).cast("B").cast("q")
+
+
+def answer_taker(answer, shares_core):
+    words = words_of(answer)
+
+    def take() -> float:
+        while not words[0]:
+            if shares_core:
+                os.sched_yield()
+        nanoseconds, words[0] = words[0], 0
+        return nanoseconds * 1e-9
+
+    return take
+
+
+def channel_reader(name, answer):
+    answer = words_of(answer)
+    with ac.open_backend("host") as backend, ac.Channel.open(name, backend, 30) as reader:
         expected = stamps()
         for frame in reader:
             with frame.map("r") as pixels:
                 assert pixels[0, 0, 0] == next(expected)
+                answer[0] = monotonic_ns() - frame.timestamp
             del frame, pixels
 
 
 @contextlib.contextmanager
-def channel_trip(shape) -> Iterator[Trip]:
-    name, stamp = f"bench-{os.getpid()}", stamps()
+def channel_trip(shapes, core, shares_core=False) -> Iterator[Trip]:
+    """With several shapes, the channel has none, and each frame brings the next."""
+    name, stamp, answer = f"bench-{os.getpid()}", stamps(), SPAWN.RawValue("q")
+    usual, coming = (shapes[0], None) if len(shapes) == 1 else (None, itertools.cycle(shapes))
+    take_answer = answer_taker(answer, shares_core)
 
-    def trip(expose=None):
-        frame = writer.borrow()
+    def trip():
+        frame = writer.borrow(shape=next(coming)) if coming else writer.borrow()
         with frame.map("discard") as pixels:
-            if expose:
-                expose()
             pixels[0, 0, 0] = next(stamp)
-        writer.publish(frame)
-        writer.drain()
+        writer.publish(frame, timestamp=monotonic_ns())
+        return take_answer()
 
     with (
         ac.open_backend("host", "memfd") as backend,
-        running(channel_reader, name),
-        ac.Channel.create(name, backend, shape, np.uint8) as writer,
+        running(channel_reader, name, answer, core=core),
+        ac.Channel.create(name, backend, usual, np.uint8) as writer,
     ):
         writer.wait_for_readers(timeout=30)
         yield trip
 
 
 def iceoryx_services(folder):
+    import iceoryx2 as iox2
+
     iox2.set_log_level(iox2.LogLevel.Error)
     config = iox2.config.default()
     config.global_cfg.root_path = iox2.Path.new(folder)
     config.global_cfg.prefix = iox2.FileName.new(Path(folder).name)
     node = iox2.NodeBuilder.new().config(config).create(iox2.ServiceType.Ipc)
-    frames, ready, done = (
-        node.service_builder(iox2.ServiceName.new(name)) for name in ("frames", "ready", "done")
+    frames, ready = (
+        node.service_builder(iox2.ServiceName.new(name)) for name in ("frames", "ready")
     )
     frames = frames.publish_subscribe(iox2.Slice[ctypes.c_uint8])
-    return node, *(each.open_or_create() for each in (frames, ready.event(), done.event()))
+    return node, frames.open_or_create(), ready.event().open_or_create()
 
 
-def iceoryx_reader(folder, shape):
-    _node, frames, ready, done = iceoryx_services(folder)
-    subscriber = frames.subscriber_builder().create()
-    listener, notifier = ready.listener_builder().create(), done.notifier_builder().create()
+def iceoryx_reader(folder, shape, answer, polls):
+    answer = words_of(answer)
+    _node, frames, ready = iceoryx_services(folder)
+    subscriber, listener = frames.subscriber_builder().create(), ready.listener_builder().create()
     # Quicker than the binding's own `payload().as_memory_view()`.
-    at_address, expected = (ctypes.c_uint8 * math.prod(shape)).from_address, stamps()
-    notifier.notify()
+    at_address = (ctypes.c_uint8 * (HEADER_BYTES + math.prod(shape))).from_address
+    receive, unpack, expected = subscriber.receive, TIMESTAMP.unpack_from, stamps()
+    answer[0] = 1
     while True:
-        while not listener.blocking_wait():
+        while not (polls or listener.blocking_wait()):
             pass
-        sample = subscriber.receive()
-        if sample is None:
+        while (sample := receive()) is None:
+            pass
+        stored = at_address(sample.payload_ptr)
+        (timestamp,) = unpack(stored)
+        if not timestamp:
             return
-        pixels = np.ndarray(shape, np.uint8, at_address(sample.payload_ptr))
-        assert pixels[0, 0, 0] == next(expected)
+        assert np.ndarray(shape, np.uint8, stored, HEADER_BYTES)[0, 0, 0] == next(expected)
+        answer[0] = monotonic_ns() - timestamp
         sample.delete()
-        notifier.notify()
 
 
 @contextlib.contextmanager
-def iceoryx_trip(shape) -> Iterator[Trip]:
-    size, stamp = math.prod(shape), stamps()
-    at_address = (ctypes.c_uint8 * size).from_address
+def iceoryx_trip(shape, core, polls, shares_core=False) -> Iterator[Trip]:
+    """A reader that polls takes a whole core, so stop it between its rounds: `trip.process`."""
+    size, stamp, answer = HEADER_BYTES + math.prod(shape), stamps(), SPAWN.RawValue("q")
+    at_address, pack = (ctypes.c_uint8 * size).from_address, TIMESTAMP.pack_into
+    take_answer = answer_taker(answer, shares_core)
 
-    def trip(expose=None):
+    def trip():
         sample = publisher.loan_slice_uninit(size)
-        pixels = np.ndarray(shape, np.uint8, at_address(sample.payload_ptr))
-        if expose:
-            expose()
-        pixels[0, 0, 0] = next(stamp)
-        sample.assume_init().send()
-        notifier.notify()
-        while not listener.blocking_wait():
-            pass
+        stored = at_address(sample.payload_ptr)
+        np.ndarray(shape, np.uint8, stored, HEADER_BYTES)[0, 0, 0] = next(stamp)
+        ready_to_send = sample.assume_init()
+        pack(stored, 0, monotonic_ns())
+        ready_to_send.send()
+        if not polls:
+            notifier.notify()
+        return take_answer()
 
     with tempfile.TemporaryDirectory() as folder:
-        node, frames, ready, done = iceoryx_services(folder)
+        node, frames, ready = iceoryx_services(folder)
         publisher = frames.publisher_builder().initial_max_slice_len(size).create()
-        notifier, listener = ready.notifier_builder().create(), done.listener_builder().create()
-        with running(iceoryx_reader, folder, shape):
-            listener.blocking_wait()
+        notifier = ready.notifier_builder().create()
+        with running(iceoryx_reader, folder, shape, answer, polls, core=core) as process:
+            answer_taker(answer, True)()
+            trip.process = process
             yield trip
+            last = publisher.loan_slice_uninit(size)
+            pack(at_address(last.payload_ptr), 0, 0)
+            last.assume_init().send()
             notifier.notify()
-        for port in (publisher, notifier, listener):
-            port.delete()
-        del node, frames, ready, done
+        publisher.delete()
+        notifier.delete()
+        del node, frames, ready
         # iceoryx2 leaves one segment behind for each prefix.
         for segment in Path("/dev/shm").glob(f"{Path(folder).name}*"):
             segment.unlink()
 
 
 def sleeper(link, answer):
-    while link.recv(1):
-        answer.value = 1
+    answer = words_of(answer)
+    while timestamp := link.recv(TIMESTAMP.size):
+        answer[0] = monotonic_ns() - TIMESTAMP.unpack(timestamp)[0]
 
 
 @contextlib.contextmanager
-def wake_up_trip() -> Iterator[Trip]:
-    """The floor: no frame, only one process woken by a socket, and its answer in shared memory."""
-    (link, far_link), answer = socket.socketpair(), SPAWN.RawValue("b")
+def wake_up_trip(core) -> Iterator[Trip]:
+    """The floor: no frame, only one process woken by a socket."""
+    (link, far_link), answer = socket.socketpair(), SPAWN.RawValue("q")
+    take_answer = answer_taker(answer, True)
 
     def trip():
-        answer.value = 0
-        link.send(b".")
-        while not answer.value:
-            os.sched_yield()
+        link.send(TIMESTAMP.pack(monotonic_ns()))
+        return take_answer()
 
-    with running(sleeper, far_link, answer), link, far_link:
+    with running(sleeper, far_link, answer, core=core), link, far_link:
         trip()
         yield trip

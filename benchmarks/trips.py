@@ -6,6 +6,7 @@ The sender stamps one pixel through an ndarray, and the receiver checks it throu
 import contextlib
 import itertools
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -17,11 +18,13 @@ def stamps() -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def running(target, *arguments) -> Iterator[None]:
+def running(target, *arguments, core=None) -> Iterator[multiprocessing.Process]:
     process = SPAWN.Process(target=target, args=arguments)
     process.start()
     try:
-        yield
+        if core is not None:
+            os.sched_setaffinity(process.pid, {core})
+        yield process
     finally:
         process.join(5)
         process.kill()

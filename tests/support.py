@@ -159,8 +159,8 @@ def soon(action):
     threading.Timer(0.05, action).start()
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 10
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)

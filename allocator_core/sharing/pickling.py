@@ -6,7 +6,6 @@ memory has to be copied for another process, the copy is read-only, so that no w
 """
 
 import operator
-import os
 import pickle
 import weakref
 from typing import Any, SupportsIndex
@@ -18,39 +17,46 @@ from allocator_core.backends.opening import open_backend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, SharingError
 from allocator_core.regions.region import MemoryRegion
-from allocator_core.sharing import lockers, routes
-from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
+from allocator_core.sharing import multiprocessing_internals, task_descriptors
+from allocator_core.sharing.payload import Item, Payload, as_item, import_arrival
 from allocator_core.sharing.regions import backend_of, keep_alive, mark_as_snapshot
+from allocator_core.system import lifecycle
 from allocator_core.tensors.info import TensorInfo
 
 _MOST_CACHED_BYTES = 32 << 20  # Nobody can call `trim` on the backend below.
 # The backend that unpickled tensors share. It ends with the last of them.
 _home: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()
-_handed_down: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 def reduce(item: Item, protocol: SupportsIndex) -> tuple[Any, ...]:
-    parcel = Parcel(item)
-    starting, pickler = routes.starting_process(), routes.pickler_frame()
-    task = routes.pending_task(pickler) if pickler else None
-    if (starting or task is not None) and (descriptor := parcel.descriptor()) is not None:
+    payload = Payload(item)
+    starting, pickler = (
+        multiprocessing_internals.starting_process(),
+        multiprocessing_internals.pickler_frame(),
+    )
+    task = multiprocessing_internals.pending_task(pickler) if pickler else None
+    if (starting or task is not None) and (descriptor := payload.descriptor()) is not None:
         if starting:
-            return adopt, (_hand_down(starting, descriptor), parcel.size, parcel.info)
-        ticket = lockers.deposit(descriptor, keep_alive(parcel.region), task)
-        return collect, (ticket, parcel.size, parcel.info)
-    seems_shared = parcel.region.source == MemorySource.DmaBuf or parcel.region.read_only
-    is_snapshot = seems_shared and pickler and not routes.is_result(pickler)
-    with parcel.contents("to pickle it") as contents:
+            return adopt, (
+                multiprocessing_internals.hand_down(starting, descriptor),
+                payload.size,
+                payload.info,
+            )
+        ticket = task_descriptors.deposit(descriptor, keep_alive(payload.region), task)
+        return collect, (ticket, payload.size, payload.info)
+    seems_shared = payload.region.source == MemorySource.DmaBuf or payload.region.read_only
+    is_snapshot = seems_shared and pickler and not multiprocessing_internals.is_result(pickler)
+    with payload.contents("to pickle it") as contents:
         stored = contents.tobytes()
-    payload = stored if operator.index(protocol) < 5 else pickle.PickleBuffer(stored)
-    return restore_snapshot if is_snapshot else restore, (payload, parcel.info)
+    value = stored if operator.index(protocol) < 5 else pickle.PickleBuffer(stored)
+    return restore_snapshot if is_snapshot else restore, (value, payload.info)
 
 
 def duplicate(item: Item) -> Item:
     """A copy on the same backend."""
-    parcel = Parcel(item)
-    with parcel.contents("to duplicate it") as contents:
-        return as_item(_filled(backend_of(parcel.region), contents), parcel.info)
+    payload = Payload(item)
+    with payload.contents("to duplicate it") as contents:
+        return as_item(_filled(backend_of(payload.region), contents), payload.info)
 
 
 def restore(stored: Any, info: TensorInfo | None) -> Item:
@@ -64,9 +70,11 @@ def restore_snapshot(stored: Any, info: TensorInfo | None) -> Item:
     return as_item(region, info)
 
 
-def collect(ticket: lockers.Ticket, size: int, info: TensorInfo | None) -> "Item | _Undelivered":
+def collect(
+    ticket: task_descriptors.Ticket, size: int, info: TensorInfo | None
+) -> "Item | _Undelivered":
     try:
-        with lockers.collect(ticket) as descriptor:
+        with task_descriptors.collect(ticket) as descriptor:
             return as_item(import_arrival(_home_backend(), descriptor, size), info)
     except (AllocatorError, OSError) as error:
         return _Undelivered(f"this task's argument didn't reach the worker: {error}")
@@ -88,27 +96,10 @@ class _Undelivered:
         return f"<{self._reason}>"
 
 
-def adopt(inherited: "_Inherited", size: int, info: TensorInfo | None) -> Item:
+def adopt(
+    inherited: multiprocessing_internals.Inherited, size: int, info: TensorInfo | None
+) -> Item:
     return as_item(import_arrival(_home_backend(), inherited.descriptor, size), info)
-
-
-class _Inherited:
-    """A descriptor that the child has while it unpickles its arguments."""
-
-    def __init__(self, token: Any) -> None:
-        self._token = token
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.descriptor: int = state["_token"].detach()
-        weakref.finalize(self, os.close, self.descriptor)
-
-
-def _hand_down(starting: Any, descriptor: int) -> Any:
-    """One object for each descriptor: `spawn` fails on a repeat, and pickle remembers objects."""
-    handed = _handed_down.setdefault(starting, {})
-    if descriptor not in handed:
-        handed[descriptor] = _Inherited(starting.DupFd(starting.duplicate_for_child(descriptor)))
-    return handed[descriptor]
 
 
 def _filled(backend: Backend, contents: Any) -> MemoryRegion:
@@ -119,9 +110,8 @@ def _filled(backend: Backend, contents: Any) -> MemoryRegion:
 
 
 def _home_backend() -> Backend:
-    backend = _home.get(os.getpid())
+    backend = _home.get(lifecycle.generation)
     if backend is None:
-        backend = _home[os.getpid()] = open_backend(
-            "host", "aligned_malloc", cache_limit=_MOST_CACHED_BYTES
-        )
+        backend = open_backend("host", "aligned_malloc", cache_limit=_MOST_CACHED_BYTES)
+        _home[lifecycle.generation] = backend
     return backend

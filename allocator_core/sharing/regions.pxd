@@ -1,14 +1,16 @@
 cimport cython
 
 from allocator_core.imports.book cimport ImportLease
+from allocator_core.pool.pool cimport Pool
 from allocator_core.regions.allocation cimport Allocation, Lease
 from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
 from allocator_core.regions.mapping cimport Claim
 from allocator_core.regions.region cimport MemoryRegion, make_region
 from allocator_core.system.intervals cimport Intervals
+from allocator_core.system.lock cimport Lock
 
 cdef class FrameLease(Lease):
-    pass
+    cdef MemoryRegion whole
 
 @cython.locals(region=MemoryRegion, allocation=Allocation)
 cdef MemoryRegion lend(MemoryRegion whole, FrameLease lease, bint read_only)
@@ -19,12 +21,18 @@ cdef int revoke(MemoryRegion region) except -1
 cdef bint has_parts(MemoryRegion region, MemoryRegion whole) except -1
 @cython.locals(guard=Claim, allocation=Allocation)
 cdef object forbid_writes(MemoryRegion whole)
+@cython.locals(others=Py_ssize_t)
+cdef bint has_writable_views(MemoryRegion region) except -1
 cdef int allow_writes(object guard) except -1
 cdef bint may_be_busy(MemoryRegion region) noexcept
+@cython.locals(lock=Lock)
 cpdef bint poll_commands(MemoryRegion region) except -1
 cpdef finish_writes(MemoryRegion region)
 cpdef bint is_in_channel(MemoryRegion region) except -1
 cpdef mark_as_arrival(MemoryRegion region)
 cpdef mark_as_snapshot(MemoryRegion region)
 cpdef keep_out_of_cache(MemoryRegion region)
+cpdef close_descriptor(MemoryRegion region)
 cpdef backend_of(MemoryRegion region)
+@cython.locals(pool=Pool)
+cpdef release_dropped_soon(object backend)

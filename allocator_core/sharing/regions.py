@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cython
 
@@ -34,13 +34,16 @@ class FrameLease(Lease):
     `free` needn't wait for kernels, as the memory stays held until they end.
     """
 
+    if TYPE_CHECKING:
+        whole: MemoryRegion  # the channel's own region on that memory
+
 
 def lend(whole: MemoryRegion, lease: FrameLease, read_only: bool) -> MemoryRegion:
     """A region on the first `lease.extent` bytes of `whole`."""
     allocation = whole.require_live()
     allocation.retain()
     region = make_region(whole.manager, whole._backend, allocation, whole.start, lease.extent)
-    region.read_only, region.lease = read_only, lease
+    region.read_only, region.lease, lease.whole = read_only, lease, whole
     return region
 
 
@@ -64,6 +67,14 @@ def has_parts(region: MemoryRegion, whole: MemoryRegion) -> bool:
     allocation = region.allocation
     # `whole`, its import if it is one, and the region itself are holders.
     return allocation.holders - allocation.pins > 2 + (whole.lease is not None)  # type: ignore[no-any-return]
+
+
+def has_writable_views(region: MemoryRegion) -> bool:
+    """Whether an array may still change an unmapped region from `lend`, on a writer's buffer."""
+    others = region.allocation.pins - 1  # The buffer has one array itself.
+    if others == 1 and region.claim is not None and region.claim.array is not None:
+        return region.claim.array() is None or region.claim.has_writable_views()
+    return others > 0  # type: ignore[no-any-return]
 
 
 def forbid_writes(whole: MemoryRegion) -> Any:
@@ -92,15 +103,20 @@ def may_be_busy(region: MemoryRegion) -> bool:
 
 
 def poll_commands(region: MemoryRegion) -> bool:
-    """Tell whether the commands are over on memory that its user has let go of."""
+    """Tell whether the commands are over on memory that its user has let go of. It never waits."""
     manager, allocation = region.manager, region.allocation
-    with manager.timeline.lock:
+    lock = manager.timeline.lock
+    if not lock.try_enter():
+        return False
+    try:
         if allocation.exposed and not manager.pool.closed:
             catch_up_with_owner(manager, allocation)
             allocation.exposed = False
             if allocation.segment.bracketed:
                 end_device_access(manager, allocation)
         return manager.timeline.reached(allocation.ticket)
+    finally:
+        lock.leave()
 
 
 def finish_writes(region: MemoryRegion) -> None:
@@ -136,6 +152,24 @@ def keep_out_of_cache(region: MemoryRegion) -> None:
         cython.cast(ImportLease, region.lease).entry.reusable = False
 
 
+def descriptor_number(region: MemoryRegion) -> int:
+    """Of an import, or -1 after `close_descriptor`."""
+    allocation = cython.cast(MemoryRegion, region, typecheck=True).require_live()
+    return allocation.segment.storage.memory.handle  # type: ignore[no-any-return]
+
+
+def close_descriptor(region: MemoryRegion) -> None:
+    """For a new import. Its memory stays shared."""
+    lease = region.lease
+    if isinstance(lease, ImportLease) and len(cython.cast(ImportLease, lease).entry.exports) == 1:
+        keep_out_of_cache(region)
+        region.require_live().segment.storage.memory.close_descriptor()
+
+
+def descriptor_of_frame(region: MemoryRegion) -> int:
+    return cython.cast(FrameLease, lease_of(region), typecheck=True).whole.fileno()  # type: ignore[no-any-return]
+
+
 def backend_of(region: MemoryRegion) -> Any:
     return region._backend
 
@@ -160,3 +194,26 @@ def gives_descriptors(backend: Backend) -> bool:
 def release_dropped(backend: Backend) -> None:
     """Close the descriptors of the regions that were dropped, without waiting for the device."""
     backend._pool.catch_up()
+
+
+def release_dropped_soon(backend: Backend) -> None:
+    """`release_dropped` for the background thread. If the pool is busy, its next sweep does it."""
+    pool = backend._pool
+    if pool.lock.try_enter():
+        try:
+            pool.catch_up()
+        finally:
+            pool.lock.leave()
+
+
+def could_allocate(backend: Backend, size: int) -> bool:
+    """If nothing else were allocated."""
+    try:
+        backend._pool.refuse_impossible(size)
+    except MemoryError:
+        return False
+    return True
+
+
+def pool_of(backend: Backend) -> Any:
+    return backend._pool

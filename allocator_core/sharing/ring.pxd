@@ -1,73 +1,79 @@
 cimport cython
-from libc.stdint cimport uint64_t
 
+from allocator_core.sharing.buffers cimport Buffer
+from allocator_core.sharing.layout cimport Board, Goal, ReaderPage, Record
+from allocator_core.sharing.parties cimport SPIN_SECONDS, WAKING_SECONDS, Party, Waiter
 from allocator_core.system.clock cimport now
-from allocator_core.sharing.layout cimport Board, Goal, Presence, Seat, State
-from allocator_core.sharing.waiting cimport deadline_after, poll_until
-
-cdef uint64_t bit(int slot) noexcept
 
 @cython.final
-cdef class Post:
-    cdef object memory
-    cdef Presence *page
-    cdef readonly int descriptor, bell
-    cdef bint wake(self) noexcept
-    cdef void alert(self, uint64_t core) noexcept
-    cdef bint ran_on(self, uint64_t core) noexcept
+cdef class Peer:
+    cdef readonly Party party
+    cdef ReaderPage *page
+    cdef readonly object process
+    cdef readonly bint is_latest
+    cdef bint is_gone, is_written_off
+    cdef long long retired_seen
 
-cdef class End:
-    cdef Post own
-    cdef object turn, link, __weakref__
-    cdef int slots, link_descriptor, spins_to_skip, failed_spins
-    cdef uint64_t held
-    cdef double patience, spin_seconds
-    cdef bint watched, sleeping, was_rung, link_broken
-    cdef readonly bint closed, inherited
-
-    cdef bint ready(self, Goal goal, Py_ssize_t count) noexcept
-    cdef void release(self, int slot) noexcept
-    cdef bint has_peer_on(self, uint64_t core) noexcept
-    cdef int require_open(self) except -1
-    @cython.locals(core=uint64_t)
-    cdef uint64_t note_core(self) noexcept
-    @cython.locals(core=uint64_t)
-    cdef bint _spin_if_it_pays(self, Goal goal, Py_ssize_t count) noexcept
-    @cython.locals(stop=double, crowded=bint)
-    cdef bint _spin(self, Goal goal, Py_ssize_t count, double seconds, uint64_t core) noexcept
-    cdef bint wait(self, Goal goal, Py_ssize_t count, double deadline) except -1
-    cdef bint _sleep(self, Goal goal, Py_ssize_t count, double deadline) except -1
-    cdef void announce(self, State state) noexcept
-    cdef void refresh(self) noexcept
+    cdef bint is_present(self) noexcept
+    cdef long long cursor(self) noexcept
+    @cython.locals(holding=cython.ulonglong)
+    cdef bint holds(self, long long number) noexcept
 
 @cython.final
-cdef class WritingEnd(End):
+cdef class WritingEnd(Waiter):
     cdef Board *board
-    cdef readonly list readers
+    cdef readonly list peers, in_flight
+    cdef list returned, departed
+    cdef readonly Py_ssize_t slots, min_readers, present, borrowed, occupied
     cdef bint skips
-    cdef uint64_t quick_fills
+    cdef public bint keeps_backlog
+    cdef long long published, slowest, slowest_latest, quick_fills
     cdef double claimed_at
 
-    @cython.locals(slowest=uint64_t, taken=uint64_t, number=uint64_t,
-                   slot=int, best=int, oldest=int)
-    cdef int _choose(self) noexcept
-    @cython.locals(reader=Post, taken=uint64_t)
-    cdef uint64_t _held_by_readers(self) noexcept
-    @cython.locals(reader=Post, slowest=uint64_t)
-    cdef uint64_t _slowest(self) noexcept
-    @cython.locals(slot=int, number=uint64_t, reader=Post, core=uint64_t)
-    cdef int claim(self) noexcept
-    @cython.locals(number=uint64_t)
-    cdef uint64_t publish(self, int slot) noexcept
-    @cython.locals(reader=Post)
+    @cython.locals(peer=Peer, cursor=cython.longlong)
+    cdef void _survey(self) noexcept
+    @cython.locals(count=cython.longlong, number=cython.longlong, buffer=Buffer)
+    cdef void _note_retired(self, Peer peer) noexcept
+    @cython.locals(peer=Peer, holders=int)
+    cdef int _holders(self, long long number) noexcept
+    cdef void _withdraw(self, Buffer buffer) noexcept
+    @cython.locals(buffer=Buffer, peer=Peer, index=Py_ssize_t, holders=int)
+    cdef void sweep(self) noexcept
+    @cython.locals(buffer=Buffer)
+    cdef Buffer _skippable(self)
+    @cython.locals(buffer=Buffer, peer=Peer, core=cython.longlong)
+    cdef bint claim(self, Py_ssize_t slots) noexcept
+    cdef void unclaim(self) noexcept
+    @cython.locals(number=cython.longlong, slot=Py_ssize_t)
+    cdef long long publish(
+        self, Buffer buffer, long long timestamp, long long serial, bytes description, bytes meta
+    ) noexcept
+    @cython.locals(peer=Peer)
     cdef void _wake_readers(self) noexcept
 
 @cython.final
-cdef class ReadingEnd(End):
-    cdef Post writer
+cdef class ReadingEnd(Waiter):
+    cdef Party writer
     cdef Board *board
-    cdef Seat *seat
-    cdef uint64_t cursor
+    cdef ReaderPage *page
+    cdef readonly Py_ssize_t slots
+    cdef public int most_held
+    cdef readonly bint is_latest
+    cdef long long cursor
+    cdef unsigned long long holding, retired
+    cdef Record record
+    cdef bytes description, meta
 
-    @cython.locals(slot=int, chosen=int, number=uint64_t, wanted=uint64_t)
-    cdef int take(self) except -2
+    @cython.locals(wanted=cython.longlong, ending=cython.longlong, published=cython.longlong)
+    cdef Py_ssize_t _next_number(self) except -1
+    @cython.locals(number=cython.longlong, index=int, slot=Py_ssize_t)
+    cdef int hold_next(self, long long known_serial) except -2
+    @cython.locals(index=int, oldest=int)
+    cdef void _let_oldest_go(self) noexcept
+    cdef bint advance(self, long long number) noexcept
+    cdef bint _holds(self, int index, long long number) noexcept
+    cdef void retire(self, int index, long long number) noexcept
+    cdef void release(self, int index, long long number) noexcept
+    cdef long long frees(self) noexcept
+
+cdef bytes _note(char *text, long long size)

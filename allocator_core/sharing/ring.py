@@ -1,410 +1,401 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: boundscheck=False, wraparound=False
-"""A channel's hand-off: which slot holds which frame, who may touch it, and who must be woken.
+# cython: boundscheck=False, wraparound=False, cdivision=True
+"""A channel's hand-off: which buffer holds which frame, and who may touch it.
 
 Each shared word has one author. The writer's are on the board, which readers can't write. Each
-reader's are on a seat that only it and the writer see. So a process can die at any instruction.
+reader's are on a page that only it and the writer see. So a process can die at any instruction.
 
-Stores release and loads acquire. Twice, each side stores a word and then loads the other's, with a
-full fence between, so that at least one sees the other:
+Stores release and loads acquire. A reader lists a frame's number as held, and after a full fence
+checks that the frame's record still has that number. The writer clears the record's number, and
+after a full fence checks the lists. At least one sees the other, so a buffer is never both read and
+written. A reader lists a frame before its cursor passes it, so the writer looks at the cursors
+first. It logs a frame as retired before it lets go of it, so the writer looks at the logs last.
 
-- A reader sets a slot's `held` bit and checks its number. The writer clears the number and checks
-  the bit. So a slot is never both read and written.
-- A waiter sets its `state` and checks its goal. The other side reaches the goal and checks `state`.
-  So no wake-up is lost.
+A slot is the right to have a frame borrowed, unread or held. `latest` readers use none: a frame
+that only they hold keeps its buffer, and the writer takes another.
 
 Within a process the GIL orders everything: only `wait` lets go of it.
 """
 
 from __future__ import annotations
 
-import os
-import threading
-from typing import Any
+import socket
 
 import cython
 from cython.cimports.allocator_core.sharing.layout import (
-    ASLEEP,
-    AWAKE,
     DRAINED,
+    FAILED,
+    FINISHED,
     JOINED,
-    NEXT,
-    WATCHED,
+    MOST_BUFFERS,
+    MOST_HELD,
+    MOST_NOTE_BYTES,
+    OPEN,
+    RETIRED_LOG,
+    Board,
+    Notes,
+    ReaderPage,
 )
-from cython.cimports.allocator_core.sharing.system import (
+from cython.cimports.allocator_core.system.atomics import (
     ACQUIRE,
-    POLLIN,
     RELEASE,
     SEQUENTIAL,
-    eventfd_read,
-    eventfd_write,
     fence,
     load,
-    pollfd,
     store,
 )
-from cython.cimports.allocator_core.system.threads import sched_getcpu, sched_yield
-from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.allocator_core.system.bits import trailing_zeros
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cython.cimports.libc.string import memcpy
 
-from allocator_core.errors import SharingError
-from allocator_core.regions.storage import Memory
-from allocator_core.sharing.waiting import EndOfStreamError
+from allocator_core.sharing.errors import EndOfStreamError, WriterLostError
+from allocator_core.sharing.parties import Waiter, new_party
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.sharing.waiting import deadline_after, poll_until
+    from allocator_core.sharing.buffers import Buffer
+    from allocator_core.sharing.parties import SPIN_SECONDS, WAKING_SECONDS, Party
     from allocator_core.system.clock import now
 
-_last_module = lifecycle.last_module
 MOST_SLOTS = 64
-PAGE_BYTES = 1024
-_SPIN_SECONDS = cython.declare(cython.double, 50e-6)
-_WAKING_SECONDS = cython.declare(cython.double, 100e-6)  # what an idle core may take to start
-_TRUSTED_FILLS = cython.declare(cython.ulonglong, 8)
-_DAY_SECONDS = cython.declare(cython.double, 86400.0)
-_LEFT = cython.declare(cython.ulonglong, 0xFFFFFFFFFFFFFFFF)
-_FINISHED = cython.declare(cython.ulonglong, 1)
-_FAILED = cython.declare(cython.ulonglong, 2)
+NOTE_LIMIT: int = MOST_NOTE_BYTES
+READER_PAGE_BYTES: int = cython.sizeof(ReaderPage)
+_TRUSTED_FILLS = cython.declare(cython.longlong, 8)
+_LATEST = cython.declare(cython.int, 1)
+_ORDINARY = cython.declare(cython.int, 2)
+_ONE = cython.declare(cython.ulonglong, 1)
+_last_module = lifecycle.last_module
 
 
-def bit(slot: int) -> int:
-    return cython.cast(cython.ulonglong, 1) << slot  # type: ignore[no-any-return]
-
-
-@cython.no_gc
-@cython.cclass
-class Post:
-    """One party's page and the eventfd that wakes it. Owns both."""
-
-    def __init__(self, memory: Memory, bell: int) -> None:
-        self.memory = memory
-        self.page = cython.cast("Presence *", cython.cast(cython.size_t, memory.host.address))
-        self.descriptor = memory.handle
-        self.bell = bell
-
-    def wake(self) -> bool:
-        """Call after a fence. Tell whether the party was asleep."""
-        if load(cython.address(self.page.state), ACQUIRE) == AWAKE:
-            return False
-        eventfd_write(self.bell, 1)
-        return True
-
-    def alert(self, core: int) -> None:
-        """Wake the party ahead of its news, unless it would take `core` from whoever makes them."""
-        if load(cython.address(self.page.state), ACQUIRE) == ASLEEP and not self.ran_on(core):
-            eventfd_write(self.bell, 1)
-
-    def ran_on(self, core: int) -> bool:
-        return load(cython.address(self.page.core), ACQUIRE) == core  # type: ignore[no-any-return]
-
-    def __dealloc__(self) -> None:
-        if self.memory is not None and _last_module.intact:
-            os.close(self.bell)
-            self.memory.release()
+def board_bytes(slots: int) -> int:
+    return cython.sizeof(Board) + (slots - 1) * cython.sizeof(Notes)  # type: ignore[no-any-return]
 
 
 @cython.no_gc
 @cython.cclass
-class End:
-    """What the writer and a reader have in common: holding slots, and waiting."""
+class Peer:
+    """A reader, as its writer sees it."""
 
-    def __init__(self, own: Post, slots: int) -> None:
-        self.own = own
-        self.slots = slots
-        self.turn = threading.Lock()  # there is one bell, so one thread sleeps on it at a time
-        self.patience = _DAY_SECONDS  # of a thread that waits for its turn
-        self.link: Any = None  # a socket that turns readable when the other side is gone
-        self.link_descriptor = -1
-        self.held = self.spins_to_skip = self.failed_spins = 0
-        self.watched = self.sleeping = self.link_broken = self.closed = self.inherited = False
-        self.was_rung = False
-        self.spin_seconds = _SPIN_SECONDS
+    def __init__(self, process: int) -> None:
+        self.party: Party = new_party(READER_PAGE_BYTES)
+        self.page = cython.cast("ReaderPage *", self.party.page)
+        self.process = process
+        self.is_latest = False
+        self.is_gone = False  # Its link has closed, so it holds nothing.
+        self.is_written_off = False  # Neither it nor a successor will take another frame.
+        self.retired_seen = 0
 
-    def ready(self, goal: int, count: int) -> bool:
-        return True
+    def is_present(self) -> bool:
+        return not self.is_gone and load(cython.address(self.page.ending), ACQUIRE) == OPEN
 
-    def release(self, slot: int) -> None:
-        """This process is done with a slot. A finaliser may call it."""
+    def cursor(self) -> int:
+        return load(cython.address(self.page.cursor), ACQUIRE)  # type: ignore[no-any-return]
 
-    def has_peer_on(self, core: int) -> bool:
+    def holds(self, number: int) -> bool:
+        holding = 0 if self.is_gone else load(cython.address(self.page.holding), ACQUIRE)
+        while holding:
+            if load(cython.address(self.page.held[trailing_zeros(holding)]), ACQUIRE) == number:
+                return True
+            holding &= holding - 1
         return False
 
-    def require_open(self) -> int:
-        if self.inherited:
-            raise SharingError("this channel belongs to the parent process. Open it here by name.")
-        if self.closed:
-            raise SharingError("this channel is closed.")
-        return 0
-
-    def wait(self, goal: int, count: int, deadline: float) -> bool:
-        """Tell whether `goal` was reached in time."""
-        if now() >= deadline:
-            PyErr_CheckSignals()
-            if self.sleeping:
-                return self.ready(goal, count)
-        elif self._spin_if_it_pays(goal, count):
-            PyErr_CheckSignals()
-            return True
-        while not self.turn.acquire(True, max(min(deadline - now(), self.patience), 0.0)):
-            self.require_open()
-            if self.ready(goal, count):
-                return True
-            if now() >= deadline:
-                return False
-        try:
-            self.sleeping = True
-            return self._sleep(goal, count, deadline)
-        finally:
-            self.sleeping = False
-            if not self.inherited:
-                self.announce(WATCHED if self.watched else AWAKE)
-                self.refresh()
-            self.turn.release()
-
-    def note_core(self) -> int:
-        core = sched_getcpu()
-        if not self.own.ran_on(core):
-            store(cython.address(self.own.page.core), core, RELEASE)
-        return core  # type: ignore[no-any-return]
-
-    def _spin_if_it_pays(self, goal: int, count: int) -> bool:
-        """Waking takes longer than a quick answer. Where none comes, try less and less often."""
-        core = self.note_core()
-        if self.spins_to_skip:
-            self.spins_to_skip -= 1
-            return False
-        if self._spin(goal, count, self.spin_seconds, core):
-            self.failed_spins = 0
-            return True
-        self.spins_to_skip = (1 << self.failed_spins) - 1
-        self.failed_spins = min(self.failed_spins + 1, 6)
-        return False
-
-    def _spin(self, goal: int, count: int, seconds: float, core: int) -> bool:
-        stop = now() + seconds
-        # Spinning would only delay a peer that needs this core. Any other yield helps a stranger.
-        crowded = self.has_peer_on(core)
-        while now() < stop:
-            if self.ready(goal, count):
-                return True
-            if crowded:
-                sched_yield()
-        return False
-
-    def _sleep(self, goal: int, count: int, deadline: float) -> bool:
-        watch = cython.declare(pollfd[2])
-        rings = cython.declare("uint64_t")
-        watch[0].fd, watch[1].fd = self.own.bell, self.link_descriptor
-        watch[0].events = watch[1].events = POLLIN
-        while True:
-            PyErr_CheckSignals()
-            self.require_open()
-            if self.was_rung:
-                eventfd_read(self.own.bell, cython.address(rings))
-            self.announce(ASLEEP)
-            if self.ready(goal, count):
-                self.was_rung = False
-                return True
-            had_time = poll_until(watch, 2, deadline)
-            # The bell is silenced before the next sleep, when nobody is waiting for this side.
-            self.was_rung = watch[0].revents != 0
-            if watch[1].revents:
-                self.link_broken = True
-            if not self.closed and self.ready(goal, count):
-                return True
-            if not had_time:
-                return False
-            if self.was_rung and self.link_descriptor >= 0 and not self.closed:
-                # The writer's alert: a frame is in the making.
-                self.announce(AWAKE)
-                if self._spin(goal, count, _SPIN_SECONDS + _WAKING_SECONDS, self.note_core()):
-                    return True
-
-    def announce(self, state: int) -> None:
-        store(cython.address(self.own.page.state), state, RELEASE)
-        fence(SEQUENTIAL)
-
-    def watch(self) -> list[int]:
-        """From now on, one of these descriptors is readable whenever there is no need to wait."""
-        self.require_open()
-        self.watched = True
-        self.announce(WATCHED)
-        self.refresh()
-        return [self.own.bell] if self.link is None else [self.own.bell, self.link_descriptor]
-
-    def refresh(self) -> None:
-        rings = cython.declare("uint64_t")
-        if self.watched and not self.sleeping:
-            eventfd_read(self.own.bell, cython.address(rings))
-            if self.ready(NEXT, 0):
-                eventfd_write(self.own.bell, 1)
-
-    def disown(self) -> None:
-        """In a forked child, which mustn't speak for its parent or hide the parent's death."""
-        self.inherited = self.closed = True
-        if self.link is not None:
-            self.link.close()
+    def heard(self) -> int:
+        return load(cython.address(self.page.heard), ACQUIRE)  # type: ignore[no-any-return]
 
 
 @cython.no_gc
 @cython.cclass
-class WritingEnd(End):
-    def __init__(self, own: Post, slots: int, skips: bool) -> None:
-        End.__init__(self, own, slots)
+class WritingEnd(Waiter):
+    def __init__(self, slots: int, skips: bool, min_readers: int) -> None:
+        Waiter.__init__(self, new_party(board_bytes(slots)))
         self.board = cython.cast("Board *", self.own.page)
-        self.readers: list[Post] = []
-        self.skips = skips
+        self.slots = self.watched_count = slots
+        self.skips, self.min_readers = skips, min_readers
+        self.keeps_backlog = False  # The first reader gets what was published before it came.
+        self.peers: list[Peer] = []
+        self.departed: list[Peer] = []  # Dropping one runs Python code, which a sweep mustn't.
+        self.in_flight: list[Buffer] = []  # oldest first
+        self.returned: list[Buffer] = []  # by every reader
+        self.published = self.borrowed = 0
+        # As of the last sweep: readers, slots that they occupy, and their lowest cursors.
+        self.present = self.occupied = self.slowest = self.slowest_latest = 0
         self.claimed_at = 0.0
         self.quick_fills = 0  # in a row
         # The sleeping thread may have another goal, and so sleep through this one's.
         self.patience = 0.002
 
-    def admit(self, reader: Post) -> None:
-        """The reader gets the frames that are published from now on."""
-        seat = cython.cast("Seat *", cython.cast(Post, reader).page)
-        store(cython.address(seat.cursor), self.board.published, RELEASE)
-        self.readers.append(reader)
+    def admit(self, reader: Peer, is_latest: bool) -> None:
+        """It gets the frames from now on, and those that a failed reader left unread."""
+        peer, heir = cython.declare(Peer), cython.cast(Peer, reader)
+        self._survey()
+        start = self.published
+        if not is_latest:
+            failed = cython.declare(Peer, None)
+            for peer in self.peers:
+                if not (peer.is_written_off or peer.is_present()) and peer.cursor() <= start:
+                    failed, start = peer, peer.cursor()
+            if failed is not None:
+                failed.is_written_off = True
+            if self.keeps_backlog:
+                self.keeps_backlog, start = False, 0
+        heir.is_latest = is_latest
+        store(cython.address(heir.page.cursor), start, RELEASE)
+        self.peers.append(heir)
+        self._note_change()
+
+    def dismiss(self, reader: Peer) -> None:
+        cython.cast(Peer, reader).is_gone = True
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self.sweep()
         self.own.wake()
+        self.departed = []
 
-    def dismiss(self, reader: Post) -> None:
-        self.readers.remove(reader)
-        self.own.wake()
-
-    def count_readers(self) -> int:
-        reader = cython.declare(Post)
-        count = cython.declare(cython.Py_ssize_t, 0)
-        for reader in self.readers:
-            count += (
-                load(cython.address(cython.cast("Seat *", reader.page).cursor), ACQUIRE) != _LEFT
-            )
-        return count  # type: ignore[no-any-return]
-
-    def has_peer_on(self, core: int) -> bool:
-        reader = cython.declare(Post)
-        for reader in self.readers:  # noqa: SIM110  # A compiled method can't hold a generator.
-            if reader.ran_on(core):
-                return True
-        return False
-
-    def _slowest(self) -> int:
-        slowest = self.board.published
-        for reader in self.readers:
-            seat = cython.cast("Seat *", reader.page)
-            slowest = min(slowest, load(cython.address(seat.cursor), ACQUIRE))
-        return slowest  # type: ignore[no-any-return]
-
-    def _held_by_readers(self) -> int:
-        """Read this after the cursors: a reader holds a slot before its cursor passes it."""
-        taken = 0
-        for reader in self.readers:
-            taken |= load(cython.address(cython.cast("Seat *", reader.page).held), ACQUIRE)
-        return taken
-
-    def _choose(self) -> int:
-        """The slot that all have read and is warmest in the cache, or else the oldest to skip."""
-        slowest = self._slowest()
-        taken = self.held | self._held_by_readers()
-        best = oldest = -1
-        for slot in range(self.slots):
-            number = self.board.numbers[slot]
-            if taken & bit(slot):
-                continue
-            if number <= slowest:
-                if best < 0 or number > self.board.numbers[best]:
-                    best = slot
-            elif number != self.board.published and (
-                oldest < 0 or number < self.board.numbers[oldest]
+    def _survey(self) -> None:
+        self.present = 0
+        for peer in self.peers:
+            self.present += peer.is_present()
+        self.slowest = 0 if self.keeps_backlog else self.published
+        self.slowest_latest = self.published
+        for peer in self.peers:
+            if not peer.is_present() and (
+                peer.is_latest
+                or self.present >= self.min_readers
+                or load(cython.address(peer.page.ending), ACQUIRE) == FINISHED
             ):
-                oldest = slot
-        return oldest if best < 0 and self.skips else best
+                peer.is_written_off = True
+            if not peer.is_written_off:
+                cursor = peer.cursor()
+                if peer.is_latest:
+                    self.slowest_latest = min(self.slowest_latest, cursor)
+                else:
+                    self.slowest = min(self.slowest, cursor)
+
+    def _note_retired(self, peer: Peer) -> None:
+        count = load(cython.address(peer.page.retired_count), ACQUIRE)
+        peer.retired_seen = max(peer.retired_seen, count - RETIRED_LOG)
+        while peer.retired_seen < count:
+            number = peer.page.retired[peer.retired_seen % RETIRED_LOG]
+            peer.retired_seen += 1
+            for buffer in self.in_flight:
+                if buffer.number == number:
+                    buffer.is_retired = True
+
+    def _holders(self, number: int) -> int:
+        holders = 0
+        for peer in self.peers:
+            if peer.holds(number):
+                holders |= _LATEST if peer.is_latest else _ORDINARY
+        return holders
+
+    def _withdraw(self, buffer: Buffer) -> None:
+        """No reader can take this frame from now on."""
+        buffer.is_offered = False
+        # A reader never looks behind its cursor, so the common case leaves the record alone.
+        if buffer.number > min(self.slowest, self.slowest_latest):
+            record = cython.address(self.board.records[buffer.number % self.slots])
+            if record.number == buffer.number:
+                store(cython.address(record.number), 0, RELEASE)
+            fence(SEQUENTIAL)
+
+    def sweep(self) -> None:
+        """Count the occupied slots, and move to `returned` the buffers that no reader needs."""
+        self._survey()
+        self.occupied = index = 0
+        while index < len(self.in_flight):
+            buffer = self.in_flight[index]
+            index += 1
+            if buffer.is_offered and buffer.number > self.published - self.slots:
+                if buffer.number > self.slowest:
+                    self.occupied += 1
+                    continue
+                if buffer.number == self.published and buffer.number > self.slowest_latest:
+                    self.occupied += self._holders(buffer.number) >= _ORDINARY
+                    continue
+            if buffer.is_offered:
+                self._withdraw(buffer)
+            holders = self._holders(buffer.number)
+            self.occupied += holders >= _ORDINARY
+            if not holders:
+                for peer in self.peers:
+                    self._note_retired(peer)
+                index -= 1
+                self.returned.append(self.in_flight.pop(index))
+        for index in range(len(self.peers) - 1, -1, -1):
+            peer = self.peers[index]
+            self._note_retired(peer)
+            if peer.is_gone and peer.is_written_off:
+                self.departed.append(self.peers.pop(index))
+
+    def _skippable(self) -> Buffer | None:
+        """The oldest unread frame that is neither held nor the newest."""
+        for buffer in self.in_flight:
+            is_unread = buffer.is_offered and self.slowest < buffer.number < self.published
+            if is_unread and self._holders(buffer.number) < _ORDINARY:
+                return buffer
+        return None
 
     def ready(self, goal: int, count: int) -> bool:
+        """`count` is of readers, or for `NEXT` of the slots that may be in use."""
+        self.sweep()
         if goal == DRAINED:
-            return self._slowest() == self.board.published and not self._held_by_readers()
+            return not self.occupied
         if goal == JOINED:
-            return self.count_readers() >= count
-        return self._choose() >= 0
+            return self.present >= count
+        if self.present < self.min_readers:
+            return False
+        if self.borrowed + self.occupied < count:
+            return True
+        return self.skips and self._skippable() is not None
 
-    def claim(self) -> int:
-        """A slot to write, or -1."""
-        slot = self._choose()
-        if slot < 0:
-            return -1
-        number = self.board.numbers[slot]
-        store(cython.address(self.board.numbers[slot]), 0, RELEASE)
-        fence(SEQUENTIAL)
-        if self._held_by_readers() & bit(slot):
-            store(cython.address(self.board.numbers[slot]), number, RELEASE)
-            return -1
-        self.held |= bit(slot)
+    def claim(self, slots: int) -> bool:
+        """Take a slot, unless that many are in use."""
+        self.sweep()
+        if self.present < self.min_readers:
+            return False
+        while self.borrowed + self.occupied >= slots:
+            buffer = self._skippable() if self.skips else None
+            if buffer is None:
+                return False
+            self._withdraw(buffer)
+            self.sweep()
+        self.borrowed += 1
         self.refresh()
         if self.quick_fills >= _TRUSTED_FILLS:
             # The readers' cores then start while the frame is filled.
             core = self.note_core()
-            for reader in self.readers:
-                reader.alert(core)
+            for peer in self.peers:
+                peer.party.alert(core)
         self.claimed_at = now()
-        return slot
+        return True
 
-    def publish(self, slot: int) -> int:
-        number = self.board.published + 1
-        store(cython.address(self.board.numbers[slot]), number, RELEASE)
-        store(cython.address(self.board.published), number, RELEASE)
-        self.quick_fills = self.quick_fills + 1 if now() - self.claimed_at < _WAKING_SECONDS else 0
-        self._wake_readers()
-        # The frame before is no longer the newest, so it may be skipped.
-        self.own.wake()
-        return number  # type: ignore[no-any-return]
-
-    def release(self, slot: int) -> None:
-        self.held &= ~bit(slot)
+    def unclaim(self) -> None:
+        self.borrowed -= 1
         if not self.inherited:
             self.own.wake()
 
+    def publish(
+        self, buffer: Buffer, timestamp: int, serial: int, description: bytes, meta: bytes
+    ) -> int:
+        """Give the frame its number. `description` is empty for the channel's own."""
+        number = self.published + 1
+        slot = number % self.slots
+        record = cython.address(self.board.records[slot])
+        notes = cython.address(self.board.notes[0]) + slot
+        store(cython.address(record.number), 0, RELEASE)
+        fence(RELEASE)
+        if record.info_serial != serial:
+            memcpy(notes.description, PyBytes_AS_STRING(description), len(description))
+        memcpy(notes.meta, PyBytes_AS_STRING(meta), len(meta))
+        record.buffer, record.timestamp, record.frees = buffer.id, timestamp, self.board.frees
+        record.info_serial = serial
+        record.description_size, record.meta_size = len(description), len(meta)
+        store(cython.address(record.number), number, RELEASE)
+        store(cython.address(self.board.published), number, RELEASE)
+        self._wake_readers()
+        self.published = buffer.number = number
+        buffer.is_offered = True
+        self.in_flight.append(buffer)
+        self.quick_fills = self.quick_fills + 1 if now() - self.claimed_at < WAKING_SECONDS else 0
+        self.unclaim()
+        self.refresh()
+        return number
+
     def _wake_readers(self) -> None:
         fence(SEQUENTIAL)
-        self.spin_seconds = _SPIN_SECONDS
-        for reader in self.readers:
-            if reader.wake():
-                self.spin_seconds = _SPIN_SECONDS + _WAKING_SECONDS
+        self.spin_seconds = SPIN_SECONDS
+        for peer in self.peers:
+            if peer.party.wake():
+                self.spin_seconds = SPIN_SECONDS + WAKING_SECONDS
 
-    def drain(self, timeout: float | None) -> bool:
-        self.require_open()
-        return self.ready(DRAINED, 0) or self.wait(DRAINED, 0, deadline_after(timeout))
+    def has_peer_on(self, core: int) -> bool:
+        peer = cython.declare(Peer)
+        for peer in self.peers:  # noqa: SIM110  # A compiled method can't hold a generator.
+            if peer.party.ran_on(core):
+                return True
+        return False
 
-    def wait_for_readers(self, count: int, timeout: float | None) -> bool:
+    def list_buffer(self, id: int) -> None:
+        store(cython.address(self.board.buffers[id % MOST_BUFFERS]), id, RELEASE)
+
+    def unlist_buffer(self, id: int) -> None:
+        """Readers then let go of its memory. After `close` they may have frames yet to read."""
+        if not self.closed:
+            store(cython.address(self.board.buffers[id % MOST_BUFFERS]), 0, RELEASE)
+            store(cython.address(self.board.frees), self.board.frees + 1, RELEASE)
+
+    def count_readers(self) -> int:
+        self._survey()
+        return self.present
+
+    def unread_by(self, reader: Peer) -> list[Buffer]:
+        buffer, unread = cython.declare(Buffer), []
+        for buffer in self.in_flight:
+            if buffer.is_offered and buffer.number > cython.cast(Peer, reader).cursor():
+                unread.append(buffer)
+        return unread
+
+    def occupants(self) -> list[tuple[int, int, int]]:
+        """For each reader that occupies slots: its process, and its held and unread frames."""
+        peer, buffer, found = cython.declare(Peer), cython.declare(Buffer), []
+        for peer in self.peers:
+            held, unread = 0, 0 if peer.is_written_off else len(self.unread_by(peer))
+            for buffer in self.in_flight:
+                held += peer.holds(buffer.number)
+            if (held or unread) and not peer.is_latest:
+                found.append((peer.process, held, unread))
+        return found
+
+    def drain(self, deadline: float) -> bool:
         self.require_open()
-        return self.wait(JOINED, count, deadline_after(timeout))
+        return self.ready(DRAINED, 0) or self.wait(DRAINED, 0, deadline)
+
+    def wait_for_readers(self, count: int, deadline: float) -> bool:
+        self.require_open()
+        return self.wait(JOINED, count, deadline)
 
     def close(self, finished: bool) -> None:
         if not self.closed:
             self.closed = True
-            store(cython.address(self.board.ending), _FINISHED if finished else _FAILED, RELEASE)
+            store(cython.address(self.board.ending), FINISHED if finished else FAILED, RELEASE)
             self._wake_readers()
             self.own.wake()
+        self.in_flight, self.returned = [], []
 
 
 @cython.no_gc
 @cython.cclass
-class ReadingEnd(End):
+class ReadingEnd(Waiter):
     """The writer counts its holds for as long as `link` is open, which is as long as this lives."""
 
-    def __init__(self, own: Post, slots: int, writer: Post, link: Any) -> None:
-        End.__init__(self, own, slots)
+    def __init__(
+        self, own: Party, writer: Party, link: socket.socket, slots: int, is_latest: bool
+    ) -> None:
+        Waiter.__init__(self, own)
         self.writer = writer
         self.board = cython.cast("Board *", self.writer.page)
-        self.seat = cython.cast("Seat *", self.own.page)
-        self.cursor = load(cython.address(self.seat.cursor), ACQUIRE)
-        self.link = link
-        self.link_descriptor = link.fileno()
+        self.page = cython.cast("ReaderPage *", self.own.page)
+        self.link, self.link_descriptor = link, link.fileno()
+        self.slots, self.is_latest = slots, is_latest
+        self.most_held = MOST_HELD  # Past these, the oldest frame leaves the channel for good.
+        self.cursor = self.holding = 0
+        self.retired = 0  # those of `holding` that are in the log
+
+    def start(self) -> None:
+        """Call once the writer has admitted this reader."""
+        self.cursor = load(cython.address(self.page.cursor), ACQUIRE)
 
     def __dealloc__(self) -> None:
         if self.link is not None and _last_module.intact:
             self.link.close()
 
     def ready(self, goal: int, count: int) -> bool:
+        # The record is looked at first so that it is in the cache when the wait ends.
+        record = cython.address(self.board.records[(self.cursor + 1) % self.slots])
         return bool(
-            load(cython.address(self.board.published), ACQUIRE) > self.cursor
+            (not self.is_latest and load(cython.address(record.number), ACQUIRE) > self.cursor)
+            or load(cython.address(self.board.published), ACQUIRE) > self.cursor
             or load(cython.address(self.board.ending), ACQUIRE)
             or self.link_broken
         )
@@ -412,48 +403,113 @@ class ReadingEnd(End):
     def has_peer_on(self, core: int) -> bool:
         return self.writer.ran_on(core)
 
-    def take(self) -> int:
-        """Hold the next frame, or the newest if that is gone. Return its slot, or -1."""
+    def _next_number(self) -> int:
+        """The next frame, or the newest if that is gone or unwanted, or 0."""
+        wanted = self.cursor + 1
+        listed = cython.address(self.board.records[wanted % self.slots].number)
+        if not self.is_latest and load(listed, ACQUIRE) == wanted:
+            return wanted
         ending = load(cython.address(self.board.ending), ACQUIRE)
-        chosen, wanted = -1, self.cursor
-        # A scan that starts after this load sees every frame up to it that still exists.
         published = load(cython.address(self.board.published), ACQUIRE)
-        for slot in range(self.slots if published > self.cursor else 0):
-            number = load(cython.address(self.board.numbers[slot]), ACQUIRE)
-            if number == self.cursor + 1:
-                chosen, wanted = slot, number
-                break
-            if number > wanted:
-                chosen, wanted = slot, number
-        if chosen < 0:
-            if ending == _FINISHED:
-                raise EndOfStreamError("the writer has closed the channel.")
-            if ending or self.link_broken:
-                raise SharingError("the channel's writer failed or died before it closed.")
-            return -1
-        self.held |= bit(chosen)
-        store(cython.address(self.seat.held), self.held, RELEASE)
-        fence(SEQUENTIAL)
-        if load(cython.address(self.board.numbers[chosen]), ACQUIRE) != wanted:
-            self.release(chosen)
-            return -1
-        self.cursor = wanted
-        store(cython.address(self.seat.cursor), wanted, RELEASE)
-        self.refresh()
-        return chosen
+        if published >= wanted:
+            return published if self.is_latest or load(listed, ACQUIRE) != wanted else wanted
+        if ending == FINISHED:
+            raise EndOfStreamError("the writer has closed the channel.")
+        if ending or self.link_broken:
+            raise WriterLostError("the channel's writer failed or died before it closed.")
+        return 0
 
-    def release(self, slot: int) -> None:
-        self.held &= ~bit(slot)
-        if not self.inherited:
-            store(cython.address(self.seat.held), self.held, RELEASE)
-            fence(SEQUENTIAL)
-            self.writer.wake()
+    def hold_next(self, known_serial: int) -> int:
+        """Hold a frame, and copy out its record and notes. Return its index in `held`, or -1."""
+        number = self._next_number()
+        if not number:
+            return -1
+        if self.holding == ~cython.cast(cython.ulonglong, 0) >> (MOST_HELD - self.most_held):
+            self._let_oldest_go()
+        index = trailing_zeros(~self.holding)
+        self.holding |= _ONE << index
+        store(cython.address(self.page.held[index]), number, RELEASE)
+        store(cython.address(self.page.holding), self.holding, RELEASE)
+        fence(SEQUENTIAL)
+        slot = number % self.slots
+        listed = cython.address(self.board.records[slot].number)
+        if load(listed, ACQUIRE) == number:
+            self.record = self.board.records[slot]
+            notes = cython.address(self.board.notes[0]) + slot
+            if self.record.info_serial != known_serial:
+                self.description = _note(notes.description, self.record.description_size)
+            self.meta = _note(notes.meta, self.record.meta_size) if self.record.meta_size else None
+            # The writer may have begun a later frame's record meanwhile.
+            fence(ACQUIRE)
+            if load(listed, ACQUIRE) == number:
+                return index  # type: ignore[no-any-return]
+        self.release(index, number)
+        return -1
+
+    def _let_oldest_go(self) -> None:
+        oldest = 0
+        for index in range(self.most_held):
+            if self.page.held[index] < self.page.held[oldest]:
+                oldest = index
+        self.retire(oldest, self.page.held[oldest])
+        self.release(oldest, self.page.held[oldest])
+
+    def advance(self, number: int) -> bool:
+        """Pass a frame that is held, unless another thread has."""
+        if number <= self.cursor:
+            return False
+        self.cursor = number
+        store(cython.address(self.page.cursor), number, RELEASE)
+        self.refresh()
+        return True
+
+    def _holds(self, index: int, number: int) -> bool:
+        is_listed = self.holding >> index & 1 and self.page.held[index] == number
+        return bool(is_listed and not self.inherited)
+
+    def retire(self, index: int, number: int) -> None:
+        """Keep the writer from ever reusing a held frame's buffer."""
+        if self._holds(index, number) and not self.retired >> index & 1:
+            self.retired |= _ONE << index
+            self.page.retired[self.page.retired_count % RETIRED_LOG] = number
+            store(cython.address(self.page.retired_count), self.page.retired_count + 1, RELEASE)
+
+    def retire_held(self) -> None:
+        for index in range(MOST_HELD):
+            self.retire(index, self.page.held[index])
+
+    def release(self, index: int, number: int) -> None:
+        """A finaliser may call it."""
+        if self._holds(index, number):
+            self.holding &= ~(_ONE << index)
+            self.retired &= self.holding
+            store(cython.address(self.page.holding), self.holding, RELEASE)
+            if not self.is_latest:
+                fence(SEQUENTIAL)
+                self.writer.wake()
+
+    def count_held(self) -> int:
+        return int(self.holding).bit_count()
+
+    def frees(self) -> int:
+        return load(cython.address(self.board.frees), ACQUIRE)  # type: ignore[no-any-return]
+
+    def has_buffer(self, id: int) -> bool:
+        """Whether the writer still has it."""
+        return bool(load(cython.address(self.board.buffers[id % MOST_BUFFERS]), ACQUIRE) == id)
+
+    def note_heard(self, count: int) -> None:
+        store(cython.address(self.page.heard), count, RELEASE)
 
     def close(self, finished: bool) -> None:
         """Stop holding the writer back, except on the frames that are still in use."""
         if not self.closed:
             self.closed = True
-            store(cython.address(self.seat.cursor), _LEFT, RELEASE)
+            store(cython.address(self.page.ending), FINISHED if finished else FAILED, RELEASE)
             fence(SEQUENTIAL)
             self.writer.wake()
             self.own.wake()
+
+
+def _note(text: bytes, size: int) -> bytes:
+    return PyBytes_FromStringAndSize(text, max(0, min(size, MOST_NOTE_BYTES)))  # type: ignore[no-any-return]

@@ -30,6 +30,18 @@ def new_memfd(size: int, contents: NDArray[np.uint8] | None = None) -> Iterator[
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def sparse_memfd(size: int) -> Iterator[int]:
+    """As `new_memfd`, but a page takes memory only once it is used."""
+    descriptor = memfd.empty_memfd()
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def forbid_shrinking(descriptor: int) -> bool:
     """Tell whether a receiver can now rely on the size."""
     if _seal(descriptor, memfd.SEAL_SHRINK, memfd.SEAL_SHRINK):

@@ -1,5 +1,6 @@
 """`send` and `receive`: one tensor or region over a Unix socket."""
 
+import resource
 import socket
 import weakref
 from typing import Any
@@ -9,10 +10,10 @@ from allocator_core.errors import SharingError
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
 from allocator_core.sharing.description import describe, understand
-from allocator_core.sharing.parcel import Item, Parcel, as_item, import_arrival
-from allocator_core.sharing.regions import require_usable
-from allocator_core.sharing.waiting import deadline_after
+from allocator_core.sharing.payload import Item, Payload, as_item, import_arrival
+from allocator_core.sharing.regions import close_descriptor, descriptor_number, require_usable
 from allocator_core.sharing.wire import Connection, Kind, Message, Wire
+from allocator_core.system.waiting import deadline_after
 
 # A receiver keeps memory mapped for next time only once it is known to be sent more than once.
 _sent: weakref.WeakSet[MemoryRegion] = weakref.WeakSet()
@@ -28,9 +29,9 @@ def send(
     `SharingError` where it can't.
     """
     deadline = _deadline(connection, timeout)
-    parcel = Parcel(tensor)
-    description = b"" if parcel.info is None else describe(parcel.info)
-    kind = Kind.REGION if parcel.info is None else Kind.TENSOR
+    payload = Payload(tensor)
+    description = b"" if payload.info is None else describe(payload.info)
+    kind = Kind.REGION if payload.info is None else Kind.TENSOR
     with Wire(connection) as wire:
 
         def write(descriptors: list[int], is_repeat: bool = False) -> None:
@@ -40,13 +41,13 @@ def send(
                     "or a memfd that takes no seals. Send a copy in 'memfd' memory, or drop "
                     "read_only."
                 )
-            wire.write(Message(kind, parcel.size, description, descriptors, is_repeat), deadline)
+            wire.write(Message(kind, payload.size, description, descriptors, is_repeat), deadline)
 
-        if (descriptor := parcel.descriptor()) is not None:
-            write([descriptor], parcel.region in _sent)
-            _sent.add(parcel.region)
-        elif parcel.size:
-            with parcel.copied() as descriptor:
+        if (descriptor := payload.descriptor()) is not None:
+            write([descriptor], payload.region in _sent)
+            _sent.add(payload.region)
+        elif payload.size:
+            with payload.copied() as descriptor:
                 write([descriptor])
         else:
             write([])
@@ -73,6 +74,9 @@ def receive(connection: Connection, backend: Backend, *, timeout: float | None =
         if not message.size:
             return as_item(backend.allocate(0), info)
         region = import_arrival(backend, message.descriptors[0], message.size, message.is_repeat)
+    # The kernel gives out the lowest number that is free, so that tells how many are in use.
+    if 2 * descriptor_number(region) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 0:
+        close_descriptor(region)
     return as_item(region, info)
 
 

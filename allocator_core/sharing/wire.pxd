@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.system.clock cimport now
 from allocator_core.sharing.sockets cimport iovec, msghdr, socklen_t
-from allocator_core.sharing.waiting cimport wait_for_descriptor
+from allocator_core.system.waiting cimport wait_for_descriptor
 
 @cython.final
 cdef class Message:
@@ -12,7 +12,7 @@ cdef class Message:
 
 @cython.final
 cdef class Wire:
-    cdef int socket
+    cdef int socket, version
     cdef bint is_stream, lost_descriptors
     cdef list arrived
 

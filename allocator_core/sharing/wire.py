@@ -12,20 +12,19 @@ from typing import Any, Protocol, Self
 import cython
 from cython.cimports.allocator_core.sharing import sockets
 from cython.cimports.allocator_core.sharing.sockets import Ancillary, iovec, msghdr
-from cython.cimports.allocator_core.sharing.system import POLLIN, POLLOUT
+from cython.cimports.allocator_core.system.polling import POLLIN, POLLOUT
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc import errno
 from cython.cimports.libc.string import memset
 
 from allocator_core.errors import SharingError, format_bytes
-from allocator_core.sharing.waiting import EndOfStreamError, TimedOutError
+from allocator_core.sharing.errors import EndOfStreamError, TimedOutError
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.sharing.waiting import wait_for_descriptor
     from allocator_core.system.clock import now
+    from allocator_core.system.waiting import wait_for_descriptor
 
 _MAGIC = b"ACOR"
-_VERSION = 1
 # The length comes first, as in `multiprocessing`, so that both kinds of message share a pipe.
 _HEADER = struct.Struct("!I4sBBBBQ")
 _LENGTH_BYTES = cython.declare(cython.Py_ssize_t, 4)
@@ -60,7 +59,8 @@ class Message:
 class Wire:
     """Borrows a connection for a `with` block, whose end closes the descriptors that arrived."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, version: int = 1) -> None:
+        self.version = version
         if not hasattr(connection, "fileno"):
             raise TypeError(
                 f"connection must be a Unix socket or a multiprocessing pipe, not {connection!r}"
@@ -97,7 +97,7 @@ class Wire:
         length = _HEADER.size - _LENGTH_BYTES + len(message.description)
         count = len(message.descriptors)
         data = _HEADER.pack(
-            length, _MAGIC, _VERSION, message.kind, message.is_repeat, count, message.size
+            length, _MAGIC, self.version, message.kind, message.is_repeat, count, message.size
         )
         data += message.description
         sent = 0
@@ -142,9 +142,11 @@ class Wire:
         length, magic, version, kind, is_repeat, count, size = _HEADER.unpack_from(data)
         if magic != _MAGIC:
             raise _junk(data)
-        if version != _VERSION:
+        if version != self.version:
             raise SharingError(
-                f"the message has format version {version}, and this release reads {_VERSION}."
+                f"the other side sent format version {version}, and this side reads "
+                f"{self.version}. Use the same release of allocator-core, and the same kind of "
+                "call, at both ends."
             )
         if length != len(data) - _LENGTH_BYTES:
             raise _cut_short(len(data))

@@ -1,7 +1,6 @@
 import asyncio
 import os
 import random
-import select
 import signal
 import socket
 import threading
@@ -11,47 +10,10 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from allocator_core.sharing.rendezvous import address_of
+from allocator_core.sharing.names import address_of
 from sharing.peers import can_be_written, full_descriptor_table, peer
+from sharing.streams import WORDS, is_full, is_readable, put
 from support import Ledger, held, kernel, open_descriptors, read, run_python, soon, write
-
-WORDS = 1024
-
-
-@pytest.fixture
-def ends(name, open_backend):
-    """Makes a writer and its readers, each on a backend of its own."""
-    opened = []
-
-    def make(readers=1, reader_backend=None, **options):
-        backend = open_backend("host-memfd")
-        opened.append(ac.Channel.create(name, backend, WORDS, np.uint32, **options))
-        for _ in range(readers):
-            opened.append(ac.Channel.open(name, reader_backend or open_backend("host")))
-        return list(opened)
-
-    yield make
-    for end in opened:
-        end.close()
-
-
-def put(writer, *values, timeout=5):
-    for value in values:
-        frame = writer.borrow(timeout)
-        write(frame, value)
-        writer.publish(frame)
-
-
-def is_full(writer):
-    try:
-        writer.borrow(0)
-    except TimeoutError:
-        return True
-    return False
-
-
-def is_readable(end, timeout=0):
-    return bool(select.select([end], [], [], timeout)[0])
 
 
 def test_every_reader_gets_every_frame_and_a_clean_end(ends):
@@ -217,13 +179,15 @@ def test_a_frame_with_a_mapped_part_is_not_published(ends):
 def test_readers_cannot_write_frames_or_the_board(ends, name):
     writer, reader = ends(slots=2)
     put(writer, 1)
+    frame = reader.receive()
     with pytest.raises(ac.MappingError, match="read-only"):
-        reader.receive().map()
+        frame.map()
+    assert not can_be_written(frame.borrow_fileno())
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(address_of(name))
         descriptors = socket.recv_fds(link, 1000, 10)[1]
-        seat, _, board, _, *slots = descriptors
-        assert [can_be_written(each) for each in (seat, board, *slots)] == [True] + [False] * 3
+        page, _, board, _ = descriptors
+        assert [can_be_written(each) for each in (page, board)] == [True, False]
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -499,7 +463,7 @@ def test_views_outlive_channels_and_backends_and_exit_is_quiet(name):
     """)
 
 
-@pytest.mark.parametrize("spare", range(0, 24, 2))
+@pytest.mark.parametrize("spare", range(0, 20, 2))
 def test_a_full_descriptor_table_leaks_nothing(name, host, open_backend, spare):
     sink = open_backend("host")
     ac.Channel.create(name, host, 4, "u4").close()

@@ -18,8 +18,10 @@ from sharing.streams import PATIENCE, checked_frames, read_forever, write_foreve
 from support import open_descriptors
 
 
-@pytest.mark.parametrize("when_full", ["block", "skip"])
-def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full):
+@pytest.mark.parametrize(
+    ("when_full", "mixed"), [("block", False), ("block", True), ("skip", True)]
+)
+def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full, mixed):
     chance = random.Random(7)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["allocator_core.sharing.channel"])
@@ -30,6 +32,10 @@ def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full)
         running[-1].start()
         return running[-1]
 
+    def start_reader():
+        options = {"latest": chance.random() < 0.5, "reconnect": chance.random() < 0.5}
+        return start(read_forever, name, options)
+
     def kill(process):
         time.sleep(chance.random() * 0.0005)
         process.kill()
@@ -39,7 +45,7 @@ def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full)
         process.close()
 
     def follow_one_writer(readers):
-        writer, count = start(write_forever, name, when_full), 0
+        writer, count = start(write_forever, name, when_full, mixed), 0
         with ac.Channel.open(name, host, timeout=PATIENCE) as reader:
             frames = checked_frames(reader)
             for _ in range(4):
@@ -47,7 +53,7 @@ def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full)
                     assert next(frames) == 0 or when_full == "skip"
                     count += 1
                 kill(readers.pop(chance.randrange(len(readers))))
-                readers.append(start(read_forever, name))
+                readers.append(start_reader())
             kill(writer)
             with pytest.raises(ac.SharingError, match="died"):
                 collections.deque(frames, 0)
@@ -56,8 +62,8 @@ def test_kills_tear_no_frame_hang_nobody_and_leak_nothing(name, host, when_full)
     try:
         kill(start(time.sleep, PATIENCE))  # The fork server keeps descriptors of its own.
         baseline = open_descriptors()
-        readers, frames = [start(read_forever, name) for _ in range(2)], 0
-        while frames < 10_000:
+        readers, frames = [start_reader() for _ in range(2)], 0
+        while frames < (4000 if mixed else 10_000):
             frames += follow_one_writer(readers)
     finally:
         for process in list(running):

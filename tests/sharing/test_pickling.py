@@ -6,6 +6,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,6 +38,23 @@ def test_pickle_stores_the_value_at_that_moment(host, protocol):
     loaded = pickle.loads(stored)
     assert loaded.info == info
     assert (peers.doubled(loaded).numpy() == 14).all()
+
+
+def test_pickles_of_the_first_release_open_whole():
+    info = ac.TensorInfo(
+        (1, 2, 2, 3),
+        ac.DataType.QAsymmU8,
+        layout=ac.DataLayout.NHWC,
+        scale=0.5,
+        zero_point=3,
+        padding=((1, 0), (0, 2)),
+    )
+    with (Path(__file__).parent / "data" / "version-1.pickle").open("rb") as file:
+        for _protocol in (2, 5):
+            quantised, floats, region = pickle.load(file)
+            assert (quantised.info, quantised.numpy().ravel().tolist()) == (info, list(range(12)))
+            assert (floats.dtype, floats.numpy().tolist()) == (np.dtype(">f4"), [1, 2, 3])
+            assert read(region).tobytes() == bytes([9, 8, 7, 6])
 
 
 def test_pickling_waits_for_the_device(backend):

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import resource
 import socket
 import struct
 import threading
@@ -361,6 +362,30 @@ def test_any_header_and_description_is_a_tensor_or_an_allocator_error(host):
     host.trim()
     assert outcomes == {True, "refused"}
     assert open_descriptors() == baseline
+
+
+@pytest.mark.parametrize("setup", ["host-memfd", "opencl-memfd"])
+def test_a_receiver_keeps_more_tensors_than_it_may_open_files(pair, host, open_backend, setup):
+    receiver, kept = open_backend(setup), []
+    add, result = kernel(receiver, "add"), receiver.allocate(8)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = 2 * open_descriptors() + 60
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
+    try:
+        for value in range(2 * most):
+            region = host.allocate(8)
+            write(region, value)
+            kept.append(passed(pair, region, receiver, read_only=value == most))
+        assert [read(each)[0] for each in kept] == list(range(2 * most))
+        add(2, kept[most], result, 1)
+        assert read(result)[0] == most + 1
+        write(kept[-1], 5)
+        assert read(region)[0] == read(passed(pair, kept[-1], receiver))[0] == 5
+        assert os.pread(kept[0].fileno(), 4, 0) == bytes(4)
+        with pytest.raises(ac.AllocatorError, match="ulimit -n"):
+            kept[-1].fileno()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize("spare", [0, 1])

@@ -6,7 +6,6 @@ A pool's pipe can't carry one. Its owner can keep it, as a task is void once the
 import contextlib
 import errno
 import math
-import os
 import secrets
 import socket
 import threading
@@ -16,41 +15,43 @@ from collections.abc import Iterator
 from typing import Any
 
 from allocator_core.errors import SharingError
-from allocator_core.sharing import rendezvous
+from allocator_core.sharing import forks, names
+from allocator_core.sharing.errors import as_sharing_error
 from allocator_core.sharing.wire import Kind, Message, Wire
+from allocator_core.system import lifecycle
 
 Ticket = tuple[bytes, bytes]
 """The address to call, and the address to call from."""
 
-_current: "weakref.WeakValueDictionary[int, _Lockers]" = weakref.WeakValueDictionary()
+_current: "weakref.WeakValueDictionary[int, _Server]" = weakref.WeakValueDictionary()
 
 
 def deposit(descriptor: int, holder: object, task: object) -> Ticket:
     """Keep `descriptor` open, by way of `holder`, until it is collected or `task` is dropped."""
-    with rendezvous.as_sharing_error("pass a tensor to a pool's task"):
-        lockers = _current.get(os.getpid())
-        if lockers is None:
-            lockers = _current[os.getpid()] = _Lockers()
-        return lockers.deposit(descriptor, holder, task)
+    with as_sharing_error("pass a tensor to a pool's task"):
+        server = _current.get(lifecycle.generation)
+        if server is None:
+            server = _current[lifecycle.generation] = _Server()
+        return server.deposit(descriptor, holder, task)
 
 
 @contextlib.contextmanager
 def collect(ticket: Ticket) -> Iterator[int]:
     """The descriptor, which closes with the block. A ticket works once."""
     with (
-        rendezvous.as_sharing_error("get a task's tensor from the pool's owner"),
+        as_sharing_error("get a task's tensor from the pool's owner"),
         socket.socket(socket.AF_UNIX) as link,
     ):
         link.settimeout(None)
         link.bind(ticket[1])
         link.connect(ticket[0])
-        if not rendezvous.is_same_user(link):
+        if not names.is_same_user(link):
             raise SharingError("a task's tensor can't come from another user's process.")
         with Wire(link) as wire:
             yield wire.read(math.inf).descriptors[0]
 
 
-class _Lockers:
+class _Server(forks.Inheritable):
     """Its socket and thread last only as long as something is in it."""
 
     def __init__(self) -> None:
@@ -67,7 +68,7 @@ class _Lockers:
             on_failure.pop_all()
         # Not `__del__`, during which another thread could still find this in `_current`.
         _when_dropped(self, _shut, self._listener)
-        rendezvous.inheritable.add(self)
+        forks.watch(self)
 
     def deposit(self, descriptor: int, holder: object, task: object) -> Ticket:
         key = _new_address()
@@ -105,10 +106,10 @@ def _serve(listener: socket.socket, contents: dict[bytes, Any]) -> None:
             except OSError as error:
                 if error.errno == errno.EINVAL:  # It has been shut down.
                     return
-                time.sleep(rendezvous.RETRY_SECONDS)  # The descriptor table is full.
+                time.sleep(names.RETRY_SECONDS)  # The descriptor table is full.
                 continue
             with link, contextlib.suppress(OSError, SharingError, KeyError):
-                if rendezvous.is_same_user(link):
+                if names.is_same_user(link):
                     _hand_over(link, *contents[key])
 
 

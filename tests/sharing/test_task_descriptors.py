@@ -4,23 +4,23 @@ import threading
 import pytest
 
 import allocator_core as ac
-from allocator_core.sharing import lockers
+from allocator_core.sharing import task_descriptors
 from sharing.peers import peer
 
 
 def test_a_ticket_works_once(host):
     region, task = host.allocate(8), threading.Event()
-    ticket = lockers.deposit(region.fileno(), region, task)
-    with lockers.collect(ticket) as descriptor:
+    ticket = task_descriptors.deposit(region.fileno(), region, task)
+    with task_descriptors.collect(ticket) as descriptor:
         assert os.path.sameopenfile(descriptor, region.fileno())
-    with pytest.raises(ac.SharingError), lockers.collect(ticket):
+    with pytest.raises(ac.SharingError), task_descriptors.collect(ticket):
         pass
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_a_ticket_is_no_use_to_another_user(host):
     region, task = host.allocate(8), threading.Event()
-    ticket = lockers.deposit(region.fileno(), region, task)
+    ticket = task_descriptors.deposit(region.fileno(), region, task)
     source = f"""
         import socket
         os.seteuid(65534)
@@ -32,5 +32,5 @@ def test_a_ticket_is_no_use_to_another_user(host):
     """
     with peer(source) as stranger:
         assert stranger.stdout.readline() == "(b'', [])\n"
-    with lockers.collect(ticket) as descriptor:
+    with task_descriptors.collect(ticket) as descriptor:
         assert os.path.sameopenfile(descriptor, region.fileno())

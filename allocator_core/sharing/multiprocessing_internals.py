@@ -1,11 +1,13 @@
-"""Where a pickle that `multiprocessing` is making will go.
+"""All that this package takes from `multiprocessing` beyond its documented interface.
 
-Its pickler tells a reducer nothing, so this looks at the caller. A layout that it doesn't know
-counts as a queue, whose copies are read-only: sharing may be lost that way, but never a write.
+Its pickler doesn't tell a reducer where a pickle will go, so this looks at the caller. An unknown
+caller counts as a queue, whose copies are read-only: sharing may be lost that way, but no write.
 """
 
+import os
 import sys
 import threading
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -13,6 +15,7 @@ _RESULT_SENDERS = {
     ("multiprocessing.pool", "worker"),
     ("concurrent.futures.process", "_sendback_result"),
 }
+_handed_down: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 def pickler_frame() -> FrameType | None:
@@ -48,6 +51,25 @@ def pending_task(pickler: FrameType) -> object | None:
     except (AttributeError, LookupError, TypeError):
         pass
     return None
+
+
+class Inherited:
+    """A descriptor that the child has while it unpickles its arguments."""
+
+    def __init__(self, token: Any) -> None:
+        self._token = token
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.descriptor: int = state["_token"].detach()
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+def hand_down(starting: Any, descriptor: int) -> Any:
+    """One object for each descriptor: `spawn` fails on a repeat, and pickle remembers objects."""
+    handed = _handed_down.setdefault(starting, {})
+    if descriptor not in handed:
+        handed[descriptor] = Inherited(starting.DupFd(starting.duplicate_for_child(descriptor)))
+    return handed[descriptor]
 
 
 def _name(frame: FrameType) -> tuple[str, str]:

@@ -27,7 +27,7 @@ from allocator_core.tensors.tensor import Tensor
 Item = Tensor | MemoryRegion
 
 
-class Parcel:
+class Payload:
     """`info`, which is None for a region, and `size` tell what the receiver gets."""
 
     def __init__(self, item: Item) -> None:

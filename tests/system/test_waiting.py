@@ -2,7 +2,7 @@ import time
 
 import numpy as np
 
-from allocator_core.sharing.waiting import deadline_after
+from allocator_core.system.waiting import deadline_after
 
 
 def test_a_narrow_timeout_does_not_round_the_clock():

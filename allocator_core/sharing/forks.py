@@ -1,0 +1,44 @@
+"""What sharing does at a fork."""
+
+import weakref
+from typing import Any
+
+from allocator_core.system import lifecycle
+
+_watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class Inheritable:
+    """What `watch` takes. A compiled class has these methods without deriving from this."""
+
+    def retire_held(self) -> None:
+        """The child may go on reading the frames that are in hand, so none may be reused."""
+
+    def disown(self) -> None:
+        """The child mustn't speak for its parent, or hide the parent's death."""
+
+
+def watch(inheritable: Any) -> None:
+    _watched.add(inheritable)
+
+
+def _retire_held() -> None:
+    for each in _snapshot():
+        each.retire_held()
+
+
+def _disown() -> None:
+    for each in _snapshot():
+        each.disown()
+
+
+def _snapshot() -> list[Any]:
+    while True:
+        try:
+            return list(_watched)
+        except RuntimeError:  # Another thread has opened a channel meanwhile.
+            continue
+
+
+# Twice, as other threads can take frames between the first call and the fork.
+lifecycle.at_fork(before=_retire_held, in_parent=_retire_held, in_child=_disown)

@@ -1,0 +1,39 @@
+cimport cython
+
+from allocator_core.sharing.layout cimport Goal, Presence, State
+from allocator_core.system.clock cimport now
+from allocator_core.system.waiting cimport poll_until
+
+@cython.final
+cdef class Party:
+    cdef object memory
+    cdef Presence *page
+    cdef readonly int descriptor, wakeup
+    cdef bint wake(self) noexcept
+    cdef void alert(self, long long core) noexcept
+    cdef bint ran_on(self, long long core) noexcept
+
+cdef class Waiter:
+    cdef readonly Party own
+    cdef readonly object link
+    cdef object turn, __weakref__
+    cdef int link_descriptor, spins_to_skip, failed_spins
+    cdef double patience, spin_seconds
+    cdef Py_ssize_t watched_count
+    cdef bint watched, sleeping, was_woken, link_broken
+    cdef readonly bint closed, inherited
+
+    cdef bint ready(self, Goal goal, Py_ssize_t count) noexcept
+    cdef bint has_peer_on(self, long long core) noexcept
+    cpdef int require_open(self) except -1
+    @cython.locals(core=cython.longlong)
+    cdef long long note_core(self) noexcept
+    cdef bint _spin_if_it_pays(self, Goal goal, Py_ssize_t count) noexcept
+    @cython.locals(stop=double, crowded=bint)
+    cdef bint _spin(self, Goal goal, Py_ssize_t count, double seconds, long long core) noexcept
+    cdef bint wait(self, Goal goal, Py_ssize_t count, double deadline) except -1
+    cdef bint _sleep(self, Goal goal, Py_ssize_t count, double deadline) except -1
+    cdef void announce(self, State state) noexcept
+    cdef void refresh(self) noexcept
+
+cdef double SPIN_SECONDS, WAKING_SECONDS

@@ -1,0 +1,42 @@
+cimport cython
+
+from allocator_core.regions.region cimport MemoryRegion
+from allocator_core.sharing.buffers cimport Buffer, Buffers
+from allocator_core.sharing.regions cimport (
+    FrameLease, finish_writes, forbid_writes, has_parts, has_writable_views, lease_of, lend, revoke
+)
+from allocator_core.sharing.ring cimport WritingEnd
+from allocator_core.system.clock cimport nanoseconds
+from allocator_core.system.waiting cimport deadline_after
+
+@cython.final
+cdef class Loan(FrameLease):
+    cdef Publisher publisher
+    cdef Buffer buffer
+    cdef bytes description
+    cdef long long serial
+    cdef bint has_slot
+
+@cython.final
+cdef class Publisher:
+    cdef readonly WritingEnd end
+    cdef readonly object info
+    cdef Buffers buffers
+    cdef object backend, last_info, sweeping, __weakref__
+    cdef bytes last_description
+    cdef Py_ssize_t last_size
+    cdef list outboxes
+    cdef long long serial, audience
+    cdef bint is_sealed, is_swept
+
+    @cython.locals(loan=Loan, buffer=Buffer, deadline=double, slots=Py_ssize_t)
+    cpdef borrow(self, object timeout, object info)
+    @cython.locals(buffer=Buffer)
+    cdef int _collect(self) except -1
+    @cython.locals(region=MemoryRegion, loan=Loan, buffer=Buffer, encoded=bytes,
+                   moment=cython.longlong, number=cython.longlong)
+    cpdef publish(self, object frame, object meta, object timestamp)
+    @cython.locals(copy=Buffer)
+    cdef Buffer _cut_loose(self, MemoryRegion region, Buffer buffer)
+    cdef int _prepare_for_readers(self, Buffer buffer, Py_ssize_t size) except -1
+    cdef int take_back(self, Buffer buffer, bint has_slot) except -1
