@@ -21,6 +21,8 @@ class MemorySource(enum.IntFlag):
     """A file descriptor whose memory the host may never map."""
     Gralloc = 8
     """A `pyopencl.Buffer` of the backend's context."""
+    OpaqueFd = 16
+    """A file descriptor for device memory that the host can't map, as CUDA and Vulkan export."""
 
 
 class ICustomAllocator(abc.ABC):
@@ -41,6 +43,9 @@ class ICustomAllocator(abc.ABC):
 
     An allocator that wipes or counts needs that. It is read once, when a backend opens.
     """
+
+    device_uuid: bytes | None = None
+    """For `OpaqueFd` memory, its GPU's UUID, of 16 bytes. A backend on another GPU refuses it."""
 
     @abc.abstractmethod
     def allocate(self, size: int, alignment: int) -> Handle:

@@ -13,6 +13,7 @@ from allocator_core.errors import (
     AllocatorError,
     BackendUnavailableError,
     MemoryImportError,
+    PluginError,
 )
 from allocator_core.imports.book import Imports
 from allocator_core.imports.importing import Importer
@@ -115,6 +116,8 @@ class Backend(Importer):
                 f"the {self.name} backend takes {self.sources.name} memory, and allocator "
                 f"{self.allocator_name!r} gives {plugin.source.name}. Choose another of either."
             )
+        if plugin.source == MemorySource.OpaqueFd:
+            self._require_same_gpu()
         guarded = bool(debug) and not self.protected_mode
         settings = settings_for(
             plugin,
@@ -137,6 +140,20 @@ class Backend(Importer):
         if guarded:
             self._pool.attach(provider("guards").Guards(manager))
         self._manager = manager
+
+    def _require_same_gpu(self) -> None:
+        ours, theirs = self.opaque_fd_uuid(), self.allocator.device_uuid
+        if theirs is None:
+            return
+        if not isinstance(theirs, bytes) or len(theirs) != len(ours):
+            raise PluginError(
+                f"device_uuid of {self.allocator_name!r} must be 16 bytes or None, not {theirs!r}."
+            )
+        if theirs != ours:
+            raise BackendUnavailableError(
+                f"allocator {self.allocator_name!r} gives memory of GPU {theirs.hex()}, and the "
+                f"{self.name} backend runs on {ours.hex()}. Choose the same device for both."
+            )
 
     def tensor(
         self,
@@ -264,6 +281,10 @@ class Backend(Importer):
         Only if not does the pool have the plugin purge free pages, and ask for large slabs.
         """
         return True
+
+    def opaque_fd_uuid(self) -> bytes:
+        """For subclasses that take `OpaqueFd`: the device's UUID, unless it can't import that."""
+        raise BackendUnavailableError(f"the {self.name} backend names no GPU for OpaqueFd memory.")
 
     def inspect_buffer(self, buffer: Any) -> Any:
         raise MemoryImportError(f"the {self.name} backend can't import an OpenCL buffer.")

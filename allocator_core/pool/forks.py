@@ -6,6 +6,7 @@ two share, the child uses nothing new, and neither reuses a block that was live 
 
 from allocator_core.contract import MemorySource
 from allocator_core.pool.slabs import Slab, Slabs
+from allocator_core.pool.upstream import DEVICE_SOURCES
 from allocator_core.system.address_space import shared_mappings
 
 
@@ -22,7 +23,7 @@ def shared_slabs(slabs: Slabs) -> list[Slab]:
             start, stop = memory.host.address, memory.host.address + memory.size
             slab.is_shared = any(each.start < stop and start < each.stop for each in mappings)
         else:
-            slab.is_shared = memory.source != MemorySource.Gralloc
+            slab.is_shared = memory.source not in DEVICE_SOURCES
     return [slab for slab in members if slab.is_shared]
 
 

@@ -28,6 +28,10 @@ def is_descriptor(handle: Handle) -> bool:
     return _is_int(handle) and 0 <= handle < _LOWEST_ADDRESS
 
 
+def is_open_descriptor(handle: Handle) -> bool:
+    return is_descriptor(handle) and _is_open(handle)
+
+
 def is_pointer(handle: Handle) -> bool:
     """A ctypes pointer passes for a buffer: that of its own eight bytes."""
     ctypes = sys.modules.get("ctypes")

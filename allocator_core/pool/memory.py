@@ -7,6 +7,9 @@ from typing import Protocol
 from allocator_core.contract import Handle, MemorySource
 from allocator_core.system.host import HostMemory
 
+OPAQUE_GRANULE = 2 << 20
+"""`OpaqueFd` memory is asked for in multiples of this, as an import must name its exact size."""
+
 
 @dataclasses.dataclass
 class Memory:
@@ -26,6 +29,12 @@ class Memory:
     def protected(self) -> bool:
         """Whether the host may never see it."""
         return self.source == MemorySource.DmaBufProtected
+
+    @property
+    def exported_size(self) -> int:
+        """What the plugin was asked for. Under a limit, `size` may be less."""
+        is_opaque = self.source == MemorySource.OpaqueFd
+        return self.size + -self.size % OPAQUE_GRANULE if is_opaque else self.size
 
     def release(self) -> None:
         self.host.close()

@@ -4,8 +4,7 @@ import math
 import numbers
 from typing import NamedTuple
 
-from allocator_core.contract import MemorySource
-from allocator_core.pool.upstream import DESCRIPTOR_SOURCES, Upstream
+from allocator_core.pool.upstream import DESCRIPTOR_SOURCES, DEVICE_SOURCES, Upstream
 from allocator_core.system import machine
 from allocator_core.system.arguments import byte_count
 from allocator_core.system.host import PAGE
@@ -72,7 +71,7 @@ def settings_for(
 
 def _largest_slab(plugin: Upstream, largest_allocation: int | None) -> int:
     largest = machine.total_memory() if plugin.capacity is None else plugin.capacity
-    if plugin.source == MemorySource.Gralloc and plugin.capacity is None:
+    if plugin.source in DEVICE_SOURCES and plugin.capacity is None:
         return largest_allocation or largest
     return min(largest, largest_allocation or largest, 1 << 56)
 

@@ -121,6 +121,7 @@ class Supply:
         room = self._limit - self._accounts.reserved_bytes
         if least > room:
             raise _Refused("")
+        wanted += -wanted % self._upstream.granule
         wanted = min(wanted, room, max(least, settings.largest))
         self._enter(request, *self._get(request, least, wanted), is_purged=False)
 
@@ -177,10 +178,11 @@ class Supply:
                     memory.release()
                 if not owner.is_exhaustion(error):
                     raise
-                if wanted == least:
+                if wanted <= least + -least % self._upstream.granule:
                     raise _Refused(str(error) or type(error).__name__) from None
             self._growth.is_tight = True
             wanted = max(least, wanted // 2 // least * least)
+            wanted += -wanted % self._upstream.granule
 
     def _enter(self, request: Request, memory: Memory, wrapper: Wrapper, is_purged: bool) -> None:
         purgeable = self._accounts.purges and wrapper.purgeable

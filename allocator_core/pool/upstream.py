@@ -7,14 +7,15 @@ import os
 from allocator_core.contract import Handle, ICustomAllocator, MemorySource, can_purge
 from allocator_core.errors import PluginError
 from allocator_core.pool import handles
-from allocator_core.pool.memory import Memory
+from allocator_core.pool.memory import OPAQUE_GRANULE, Memory
 from allocator_core.pool.plugin_calls import calls_to
 from allocator_core.system import host, machine
 from allocator_core.system.arguments import byte_count
 from allocator_core.system.host import PAGE, HostMemory
 
 DESCRIPTOR_SOURCES = (MemorySource.DmaBuf, MemorySource.DmaBufProtected)
-_VALID_SOURCES = (MemorySource.Malloc, *DESCRIPTOR_SOURCES, MemorySource.Gralloc)
+DEVICE_SOURCES = (MemorySource.Gralloc, MemorySource.OpaqueFd)
+_VALID_SOURCES = (MemorySource.Malloc, *DESCRIPTOR_SOURCES, *DEVICE_SOURCES)
 _EXHAUSTION_CODES = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
 
 
@@ -33,13 +34,15 @@ class Upstream:
         if isinstance(source, bool) or source not in _VALID_SOURCES:
             raise PluginError(
                 f"GetMemorySourceType() of {name!r} returned {source!r}. It must return exactly "
-                "one of MemorySource.Malloc, DmaBuf, DmaBufProtected and Gralloc."
+                "one of MemorySource.Malloc, DmaBuf, DmaBufProtected, Gralloc and OpaqueFd."
             )
         self.source = MemorySource(source)
         self.plugin = calls_to(allocator)
         self.can_purge = can_purge(allocator)
         self.reusable = bool(allocator.reusable)
         self.capacity = _capacity_of(allocator, name)
+        self.granule = OPAQUE_GRANULE if source == MemorySource.OpaqueFd else 1
+        """A slab takes a multiple of this, whatever its size."""
         self.allocations = 0
         self.has_margins = False
         """A descriptor's memory lies between `alignment` private bytes and a private page."""
@@ -48,7 +51,8 @@ class Upstream:
         """Get `size` bytes. A `Malloc` source is aligned to a page at most, any other in full."""
         if self.source in DESCRIPTOR_SOURCES and self.capacity is None:
             machine.require_memory(size)
-        handle = self.plugin.allocate(size - self._margins(alignment), min(alignment, PAGE))
+        asked = size + -size % self.granule - self._margins(alignment)
+        handle = self.plugin.allocate(asked, min(alignment, PAGE))
         self.allocations += 1
         give_back = functools.partial(self.plugin.free, handle)
         try:
@@ -65,8 +69,10 @@ class Upstream:
         return alignment + PAGE if self.has_margins else 0
 
     def _reach(self, handle: Handle, size: int, alignment: int) -> HostMemory:
-        if self.source == MemorySource.Gralloc:
-            return host.map_anonymous(size, alignment)
+        if self.source == MemorySource.OpaqueFd and not handles.is_open_descriptor(handle):
+            raise self.wrong_kind(handle)
+        if self.source in DEVICE_SOURCES:
+            return host.map_anonymous(size, alignment, is_sparse=True)
         if self.source in DESCRIPTOR_SOURCES:
             return self._map_descriptor(handle, size, alignment)
         memory = self._address(handle, size)

@@ -10,6 +10,7 @@ from typing import Any
 
 import cython
 
+from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, MappingError
 from allocator_core.pool.upstream import DESCRIPTOR_SOURCES
 from allocator_core.system.interrupts import uninterrupted
@@ -31,6 +32,11 @@ def share_descriptor(pin: Pin, extent: int) -> int:
     manager, allocation = pin.manager, pin.allocation
     manager.pool.prepare()
     memory = allocation.segment.storage.memory
+    if memory.source == MemorySource.OpaqueFd:
+        raise AllocatorError(
+            "OpaqueFd memory has one descriptor for a slab, which would show its other regions. "
+            "Use from_dlpack, cl_buffer or gl_buffer."
+        )
     if memory.source not in DESCRIPTOR_SOURCES:
         raise AllocatorError(
             f"{memory.source.name} memory has no descriptor. "

@@ -103,12 +103,11 @@ def export_buffer(owner: Any) -> HostMemory:
     return HostMemory(array.__array_interface__["data"][0], view.nbytes, holders.clear)
 
 
-def map_anonymous(size: int, alignment: int = PAGE) -> HostMemory:
-    """Private pages, which cost nothing until they are touched."""
+def map_anonymous(size: int, alignment: int = PAGE, is_sparse: bool = False) -> HostMemory:
+    """Private pages, which cost nothing until they are touched. Sparse ones may exceed the RAM."""
     large = size >= HUGE_PAGE
-    base, length, address = _reserve(
-        size, max(alignment, HUGE_PAGE if large else PAGE), _READ_WRITE
-    )
+    boundary, flags = max(alignment, HUGE_PAGE if large else PAGE), mman.MAP_NORESERVE
+    base, length, address = _reserve(size, boundary, _READ_WRITE, flags if is_sparse else 0)
     if large:
         _advise(address, size, mman.MADV_HUGEPAGE)
     return HostMemory(address, size, lambda: _unmap(base, length))
@@ -220,10 +219,10 @@ def _overlay(
     return memory
 
 
-def _reserve(size: int, alignment: int, protection: int) -> tuple[int, int, int]:
+def _reserve(size: int, alignment: int, protection: int, flags: int = 0) -> tuple[int, int, int]:
     """Map enough for `size` aligned bytes. Return the start, the length and the aligned address."""
     length = size + alignment - PAGE
-    base = _map(0, length, protection, mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1)
+    base = _map(0, length, protection, flags | mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1)
     return base, length, base + -base % alignment
 
 

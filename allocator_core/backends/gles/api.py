@@ -73,6 +73,7 @@ gl = _Api(
     _libraries[1],
     *("GLES2.VERSION.GLES2_2_0", "GLES3.VERSION.GLES3_3_0", "GLES3.VERSION.GLES3_3_1"),
     *("GLES2.EXT.buffer_storage", "GLES2.EXT.robustness", "GLES2.KHR.robustness"),
+    *("GLES2.EXT.memory_object", "GLES2.EXT.memory_object_fd"),
 )
 
 

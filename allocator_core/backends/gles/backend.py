@@ -8,7 +8,7 @@ from typing import Any
 
 from allocator_core import registry
 from allocator_core.backends.base import Backend
-from allocator_core.backends.gles import glsl
+from allocator_core.backends.gles import glsl, opaque
 from allocator_core.backends.gles.commands import WORD, Command, Copy
 from allocator_core.backends.gles.context import Context, Loan
 from allocator_core.backends.gles.kernel import Kernel, Shader
@@ -63,7 +63,7 @@ class GLESBackend(Backend):
     """
 
     name = "gles"
-    sources = MemorySource.Malloc | MemorySource.DmaBuf
+    sources = MemorySource.Malloc | MemorySource.DmaBuf | MemorySource.OpaqueFd
     word_size = WORD
 
     def __init__(
@@ -114,7 +114,12 @@ class GLESBackend(Backend):
         self._timeline.share(name)
         return GLBuffer(name, offset, size, self._context, pin)
 
+    def opaque_fd_uuid(self) -> bytes:
+        return opaque.device_uuid(self._context)
+
     def wrap(self, memory: Memory) -> Storage:
+        if memory.source == MemorySource.OpaqueFd:
+            return opaque.OpaqueStorage(memory, self._timeline)
         place = self._buffers.places.get(memory.handle) if type(memory.handle) is int else None
         if place is None:
             return MirroredStorage(memory, self._timeline)

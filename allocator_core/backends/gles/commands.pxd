@@ -3,7 +3,7 @@ cimport cython
 from allocator_core.backends.gles.entry_points cimport SetMatrices, SetVectors, calls
 
 cdef unsigned _STORAGE, _SOURCE, _TARGET, _READ, _READ_ONCE, _ALL_BARRIERS, _OUT_OF_MEMORY, _INVALID_OPERATION
-cdef unsigned _FENCE
+cdef unsigned _FENCE, _WRITTEN_ONCE
 cdef int _TIMEOUT, _SLICE_NANOSECONDS
 cdef bint _is_forked
 
@@ -46,7 +46,11 @@ cdef class Transfer(Command):
 cdef class Upload(Transfer):
     cdef long execute(self) except -1
 
+cdef class IndirectUpload(Upload):
+    cdef long execute(self) except -1
+
 cdef class Download(Transfer):
+    cdef public object keep
     cdef readonly bint is_small_part
     cdef readonly object after
 

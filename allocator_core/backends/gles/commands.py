@@ -30,6 +30,7 @@ WORD = 4
 _STORAGE = gl.GL_SHADER_STORAGE_BUFFER
 _SOURCE, _TARGET = gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER
 _READ, _READ_ONCE, _ALL_BARRIERS = gl.GL_MAP_READ_BIT, gl.GL_STREAM_READ, gl.GL_ALL_BARRIER_BITS
+_WRITTEN_ONCE = gl.GL_STREAM_DRAW
 _OUT_OF_MEMORY, _INVALID_OPERATION = gl.GL_OUT_OF_MEMORY, gl.GL_INVALID_OPERATION
 _FENCE, _TIMEOUT = egl.EGL_SYNC_FENCE_KHR, egl.EGL_TIMEOUT_EXPIRED_KHR
 _SLICE_NANOSECONDS = 10_000_000
@@ -175,6 +176,21 @@ class Upload(Transfer):
         return take_error()
 
 
+class IndirectUpload(Upload):
+    """For a buffer on imported memory, which only the device may write."""
+
+    def execute(self) -> int:
+        scratch = cython.declare(cython.uint, 0)
+        with cython.nogil:
+            calls.glGenBuffers(1, cython.address(scratch))
+            calls.glBindBuffer(_SOURCE, scratch)
+            calls.glBufferData(_SOURCE, self.size, self.host, _WRITTEN_ONCE)
+            calls.glBindBuffer(_TARGET, self.name)
+            calls.glCopyBufferSubData(_SOURCE, _TARGET, 0, self.offset, self.size)
+            calls.glDeleteBuffers(1, cython.address(scratch))
+        return take_error()
+
+
 class Download(Transfer):
     action = "read from a buffer"
 
@@ -183,8 +199,9 @@ class Download(Transfer):
     ) -> None:
         Transfer.__init__(self, name, offset, size, address)
         # To map any part for reading, NVIDIA's driver may move the whole buffer.
-        self.is_small_part = 16 * size <= whole
+        self.is_small_part = 16 * size <= whole or not whole  # 0 if it can't be mapped at all
         self.after = after
+        self.keep: object = None  # the owner of the host's bytes, until they are written
 
     def execute(self) -> int:
         if not self.host:  # Made already, so the memory may have gone.
@@ -199,7 +216,7 @@ class Download(Transfer):
                 error = self._read(self.name, self.offset)
             if scratch:
                 calls.glDeleteBuffers(1, cython.address(scratch))
-        self.host = cython.NULL
+        self.host, self.keep = cython.NULL, None
         return error
 
     def _copy_to(self, scratch: int) -> bool:

@@ -182,11 +182,12 @@ class Context:
         self._programs[created] = weakref.ref(owner)
         return created
 
-    def delete_buffer(self, name: int) -> None:
+    def delete_buffer(self, name: int, delete: Any = None) -> None:
+        """`delete` is for another kind of object that counts among the `buffers`."""
         if not self.is_finalizing():
             with uninterrupted, self.lock:
                 self.buffers -= 1
-                self.run(gl.glDeleteBuffers, 1, integers(name))
+                self.run(delete or gl.glDeleteBuffers, 1, integers(name))
                 if self.ended:
                     self.end()
 

@@ -106,21 +106,27 @@ class MirroredStorage(BufferStorage):
     """
 
     zero_copy = False
+    _upload: type[Upload] = Upload
 
     def __init__(self, memory: Memory, timeline: GLTimeline) -> None:
         self._timeline = timeline
         context = timeline.context
-        name, _ = context.run(_create_buffer, context, memory.size, False)
-        super().__init__(memory, context, name, 0)
+        super().__init__(memory, context, context.run(self._make_buffer, context, memory), 0)
+
+    def _make_buffer(self, context: Context, memory: Memory) -> int:
+        return _create_buffer(context, memory.size, False)[0]
 
     def upload(self, offset: int, size: int, after: Command | None) -> Command:
         address = self.memory.host.address + offset
-        return self._timeline.upload(Upload(self._name, offset, size, address))
+        return self._timeline.upload(self._upload(self._name, offset, size, address))
 
     def download(self, offset: int, size: int, after: Command | None) -> Command:
         address = self.memory.host.address + offset
-        download = Download(self._name, offset, size, address, self.memory.size, after)
+        download = Download(self._name, offset, size, address, self._mappable_size(), after)
         return self._timeline.download(download)
+
+    def _mappable_size(self) -> int:
+        return self.memory.size
 
     def release(self) -> None:
         super().release()

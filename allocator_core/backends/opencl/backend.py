@@ -21,6 +21,7 @@ from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.errors import AllocatorError
 from allocator_core.pool import handles
+from allocator_core.pool.upstream import DEVICE_SOURCES
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.storage import Memory, Storage
 
@@ -48,6 +49,7 @@ class OpenCLBackend(Backend):
         | MemorySource.DmaBuf
         | MemorySource.DmaBufProtected
         | MemorySource.Gralloc
+        | MemorySource.OpaqueFd
     )
 
     def __init__(
@@ -131,7 +133,7 @@ class OpenCLBackend(Backend):
         # Arm bans a read and a write at once anywhere in one import, so no two regions share one.
         if not self._routes.imports_host_memory:
             return True
-        return self.allocator.GetMemorySourceType() == MemorySource.Gralloc
+        return self.allocator.GetMemorySourceType() in DEVICE_SOURCES
 
     def pins_memory(self) -> bool:
         return self._routes.pins_memory()
@@ -142,7 +144,12 @@ class OpenCLBackend(Backend):
             if root == memory.handle and not self.device.type & cl.device_type.CPU:
                 reserve(self._queues, root)
             return MirroredStorage(memory, self._queues, root, origin)
+        if memory.source == MemorySource.OpaqueFd:
+            return self._routes.wrap_opaque(memory)
         return self._routes.wrap(memory)
+
+    def opaque_fd_uuid(self) -> bytes:
+        return self._routes.opaque_fd_uuid()
 
     def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
         storage = self._routes.wrap_import(memory, obstacle)

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from allocator_core.backends.opencl import native_import
 from allocator_core.backends.opencl.mirror import MirroredStorage, reserved_buffer
+from allocator_core.backends.opencl.opaque import OpaqueStorage
 from allocator_core.backends.opencl.queues import Queues, own_reference
 from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
 from allocator_core.backends.opencl.storage import BufferStorage, MappedStorage, buffer_on_host
@@ -50,6 +51,12 @@ class ImportRoutes:
         if kind is None:
             return self._staged(memory)
         return kind(memory, self._queues, buffer_on_host(self._queues.context, memory))
+
+    def opaque_fd_uuid(self) -> bytes:
+        return self._driver.opaque_fd_uuid()
+
+    def wrap_opaque(self, memory: Memory) -> Storage:
+        return OpaqueStorage(memory, self._queues, self._driver.import_opaque(memory), self._driver)
 
     def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
         try:

@@ -8,9 +8,12 @@ from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
 from allocator_core.regions.storage import Memory
 from allocator_core.system import machine
+from allocator_core.system.host import PAGE
+from allocator_core.system.ranges import RangeSet
 
 # Pinning is slow and commits every page, so memory that mostly stays on the device is left alone.
 _PIN_AFTER_ONE_BYTE_IN = 64
+_LEAST_PINNED = 64 << 10
 
 
 def has_own_memory(device: cl.Device) -> bool:
@@ -41,6 +44,43 @@ def pin(context: cl.Context, host: memoryview) -> cl.Buffer:
     return cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
 
 
+def try_to_pin(context: cl.Context, host: memoryview) -> cl.Buffer | None:
+    """Copies work without it, only slower."""
+    if len(host) < machine.available_memory() // 2:
+        with contextlib.suppress(cl.Error):
+            return pin(context, host)
+    return None
+
+
+class PinnedRanges:
+    """Pins only those parts of some host memory that are moved more than once."""
+
+    def __init__(self, queues: Queues, host: memoryview) -> None:
+        self._queues, self._host = queues, host
+        self._moved = RangeSet()
+        self._pins: dict[tuple[int, int], cl.Buffer] = {}
+
+    def note_transfer(self, offset: int, size: int) -> None:
+        """Afterwards the range lies within one pin or touches none, as a driver may require."""
+        start, stop = offset, offset + size
+        touched = [each for each in self._pins if each[0] < stop and start < each[1]]
+        if touched and touched[0][0] <= start and stop <= touched[0][1]:
+            return
+        if not touched and (size < _LEAST_PINNED or not self._moved.within(start, stop)):
+            self._moved.assign(start, stop, True)
+            return
+        start -= start % PAGE
+        stop = min(stop + -stop % PAGE, len(self._host))
+        if touched:
+            for transfer in self._queues.pending_transfers():
+                self._queues.wait_quietly(transfer)
+        for first, last in touched:
+            start, stop = min(start, first), max(stop, last)
+            del self._pins[first, last]
+        if (pinned := try_to_pin(self._queues.context, self._host[start:stop])) is not None:
+            self._pins[start, stop] = pinned
+
+
 class MirroredStorage(BufferStorage):
     """A device buffer and host memory, kept in step by copies."""
 
@@ -54,10 +94,16 @@ class MirroredStorage(BufferStorage):
         self._bytes = memory.host.array(0, memory.size).data
 
     def download(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
+        after = self._ready_for_transfer(after)
         return self._queues.download(*self._place(offset, size), after)
 
     def upload(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
+        after = self._ready_for_transfer(after)
         return self._queues.upload(*self._place(offset, size), after)
+
+    def _ready_for_transfer(self, after: cl.Event | None) -> cl.Event | None:
+        """What a transfer must follow, in place of `after`."""
+        return after
 
     def _place(self, offset: int, size: int) -> tuple[cl.Buffer, int, memoryview]:
         """Get a range ready to be moved. Return its view, its offset there and the host's copy."""
@@ -70,10 +116,7 @@ class MirroredStorage(BufferStorage):
         self._bytes_until_pinning -= size
         if self._bytes_until_pinning <= 0:
             self.may_pin = False
-            if self.memory.size < machine.available_memory() // 2:
-                # Copies work without it, only slower.
-                with contextlib.suppress(cl.Error):
-                    self._pin = pin(self._queues.context, self._bytes)
+            self._pin = try_to_pin(self._queues.context, self._bytes)
 
     def release(self) -> None:
         self._queues.drop_finished_transfers()

@@ -12,7 +12,12 @@ import pyopencl as cl
 from allocator_core.backends.opencl.pyopencl_internals import loader
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
-from allocator_core.errors import KernelError, MemoryImportError
+from allocator_core.errors import (
+    BackendUnavailableError,
+    KernelError,
+    MemoryImportError,
+    PluginError,
+)
 from allocator_core.regions.storage import Memory
 
 _IMPORT_TYPE_ARM = 0x40B2
@@ -20,7 +25,14 @@ _IMPORT_TYPE_HOST_ARM = 0x40B3
 _IMPORT_TYPE_DMA_BUF_ARM = 0x40B4
 _IMPORT_TYPE_PROTECTED_ARM = 0x40B5
 _DEVICE_IMPORT_HANDLE_TYPES_KHR = 0x204F
+_DEVICE_UUID_KHR = 0x106A
+_HANDLE_OPAQUE_FD_KHR = 0x2060
 _HANDLE_DMA_BUF_KHR = 0x2067
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
 
 _STATUS = POINTER(c_int32)
 _HANDLES = POINTER(c_void_p)
@@ -61,7 +73,7 @@ class NativeStorage(BufferStorage):
 
 
 class ExternalStorage(NativeStorage):
-    """A dma-buf that commands may use only between an acquire and a release."""
+    """Imported memory that commands may use only between an acquire and a release."""
 
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, driver: "Driver") -> None:
         super().__init__(memory, queues, root)
@@ -70,19 +82,19 @@ class ExternalStorage(NativeStorage):
 
     def acquire(self) -> None:
         if not self._acquired:
-            self._hand_over("clEnqueueAcquireExternalMemObjectsKHR")
+            self._hand_over("clEnqueueAcquireExternalMemObjectsKHR", self._queues.main)
             self._acquired = True
 
     def hand_back(self) -> bool:
         if not self._acquired:
             return False
         self._acquired = False
-        self._hand_over("clEnqueueReleaseExternalMemObjectsKHR")
+        self._hand_over("clEnqueueReleaseExternalMemObjectsKHR", self._queues.main)
         return True
 
-    def _hand_over(self, name: str) -> None:
+    def _hand_over(self, name: str, queue: cl.CommandQueue) -> None:
         buffers = (c_void_p * 1)(self._root.int_ptr)
-        status = self._driver.function(name)(self._queues.main.int_ptr, 1, buffers, 0, None, None)
+        status = self._driver.function(name)(queue.int_ptr, 1, buffers, 0, None, None)
         if status:
             raise KernelError(f"{name} failed ({_status_name(status)}).")
 
@@ -120,7 +132,10 @@ class Driver:
         storage = None
         if "cl_arm_import_memory_dma_buf" in self._extensions:
             storage, _ = self._descriptor_by_arm(memory)
-        return storage or (self._by_khr(memory) if self._has_khr_route else None)
+        if storage is None and self._has_khr_route:
+            root, _ = self._by_khr(memory, _HANDLE_DMA_BUF_KHR)
+            return None if root is None else ExternalStorage(memory, self._queues, root, self)
+        return storage
 
     def import_protected(self, memory: Memory) -> NativeStorage:
         if "cl_arm_import_memory_protected" not in self._extensions:
@@ -164,30 +179,57 @@ class Driver:
             return None, error.code
         return NativeStorage(memory, self._queues, root), 0
 
+    def opaque_fd_uuid(self) -> bytes:
+        uuid = self._device_info(_DEVICE_UUID_KHR)
+        if not (uuid and self._takes(_HANDLE_OPAQUE_FD_KHR, "cl_khr_external_memory_opaque_fd")):
+            raise BackendUnavailableError(
+                "OpaqueFd memory needs cl_khr_external_memory_opaque_fd and cl_khr_device_uuid, "
+                f"which {self._queues.device.name!r} lacks. Choose the allocator's GPU as device=."
+            )
+        return uuid
+
+    def import_opaque(self, memory: Memory) -> cl.Buffer:
+        root, status = self._by_khr(memory, _HANDLE_OPAQUE_FD_KHR)
+        if root is not None:
+            return root
+        if status in _OUT_OF_MEMORY:
+            raise MemoryError(f"the driver had no room to import it: {_status_name(status)}")
+        raise PluginError(
+            f"{self._queues.device.name!r} refused the allocator's descriptor "
+            f"({_status_name(status)}). It must stand for {memory.exported_size} bytes of that GPU."
+        )
+
     @functools.cached_property
     def _has_khr_route(self) -> bool:
+        return self._takes(_HANDLE_DMA_BUF_KHR, "cl_khr_external_memory_dma_buf")
+
+    def _takes(self, handle_type: int, extension: str) -> bool:
         # Intel's driver lists the handle type without the extension's name.
-        types, size = (c_uint32 * 64)(), c_size_t()
-        device, query = self._queues.device.int_ptr, _DEVICE_IMPORT_HANDLE_TYPES_KHR
-        status = self.function("clGetDeviceInfo")(
-            device, query, ctypes.sizeof(types), types, ctypes.byref(size)
-        )
-        is_listed = not status and _HANDLE_DMA_BUF_KHR in types[: size.value // 4]
-        return (is_listed or "cl_khr_external_memory_dma_buf" in self._extensions) and all(
+        listed = memoryview(self._device_info(_DEVICE_IMPORT_HANDLE_TYPES_KHR)).cast("I")
+        return (handle_type in listed or extension in self._extensions) and all(
             self.function(name) for name in SIGNATURES if name != "clImportMemoryARM"
         )
 
-    def _by_khr(self, memory: Memory) -> NativeStorage | None:
+    def _device_info(self, query: int) -> bytes:
+        """Empty if the driver doesn't know the query."""
+        value, size = ctypes.create_string_buffer(256), c_size_t()
+        status = self.function("clGetDeviceInfo")(
+            self._queues.device.int_ptr, query, len(value), value, ctypes.byref(size)
+        )
+        return b"" if status else value.raw[: size.value]
+
+    def _by_khr(self, memory: Memory, handle_type: int) -> tuple[cl.Buffer | None, int]:
         # The driver takes this descriptor if it succeeds, so it gets a duplicate.
-        duplicate = os.dup(memory.handle)
-        properties = (c_uint64 * 3)(_HANDLE_DMA_BUF_KHR, duplicate, 0)
+        duplicate, status = os.dup(memory.handle), c_int32()
+        properties = (c_uint64 * 3)(handle_type, duplicate, 0)
+        context, size = self._queues.context.int_ptr, memory.exported_size
         handle = self.function("clCreateBufferWithProperties")(
-            self._queues.context.int_ptr, properties, _access(memory), memory.size, None, None
+            context, properties, _access(memory), size, None, ctypes.byref(status)
         )
         if not handle:
             os.close(duplicate)
-            return None
-        return ExternalStorage(memory, self._queues, _adopt(handle), self)
+            return None, status.value
+        return _adopt(handle), 0
 
 
 def _access(memory: Memory) -> int:
