@@ -26,6 +26,9 @@ OPENCL_SETUPS = [
 ]
 GLES_SETUPS = ["gles", "gles-aligned_malloc", "gles-memfd"]
 SETUPS = ["host-aligned_malloc", "host-memfd", *OPENCL_SETUPS, *GLES_SETUPS]
+# On an NVIDIA GPU where there is one, and otherwise on the stand-in of `profiles.cuda`.
+CUDA_SETUPS = ["opencl-cuda", "gles-cuda"]
+ALSO_ON_CUDA = "regions/test_region.py", "tensors/test_tensor.py", "tensors/test_group.py"
 
 
 @functools.cache
@@ -38,6 +41,16 @@ def why_no_gles():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unified_memory: needs an OpenCL device that shares memory")
+
+
+def pytest_collection_modifyitems(items):
+    """The `setup` fixture's CUDA setups are for a few files only."""
+
+    def is_wanted(item):
+        setup = item.callspec.params.get("setup") if hasattr(item, "callspec") else None
+        return setup not in CUDA_SETUPS or str(item.path).endswith(ALSO_ON_CUDA)
+
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_collection_finish():
@@ -81,12 +94,33 @@ def profile(monkeypatch):
 
 
 @pytest.fixture
-def open_backend(monkeypatch, profile):
+def cuda_for(monkeypatch, profile):
+    """Makes CUDA work beside the named backend. Returns the stand-in, or None on a real GPU."""
+    stand_ins = {}
+
+    def install(name):
+        import gpus
+
+        if name not in stand_ins and not gpus.has_cuda():
+            stand_ins[name] = gpus.stand_in_for(name, monkeypatch, profile)
+        return stand_ins.get(name)
+
+    yield install
+    assert [rule for each in stand_ins.values() for rule in each.broken] == []
+
+
+@pytest.fixture
+def open_backend(monkeypatch, profile, cuda_for):
     """`ac.open_backend`, which also takes a setup's name. Checks the books at the end."""
     opened = []
 
     def open_one(setup, allocator=None, **options):
         name, named_allocator, behaviour = [*setup.split("-"), None, None][:3]
+        if named_allocator == "cuda":
+            from allocator_core_cuda import CudaAllocator
+
+            cuda_for(name)
+            allocator = allocator or CudaAllocator()
         if behaviour == "discrete":
             from discrete import make_discrete
 
@@ -109,7 +143,7 @@ def open_backend(monkeypatch, profile):
         each.close()
 
 
-@pytest.fixture(params=SETUPS)
+@pytest.fixture(params=SETUPS + CUDA_SETUPS)
 def setup(request):
     return request.param
 

@@ -4,10 +4,12 @@ A profile does what its vendor's documents and source say, and notes every rule 
 breaks. Kernels really run. tests/backends/opencl/test_profiles.py shows that each rule can fire.
 """
 
+import pyopencl as cl
+
 from profiles.arm import ArmImport
 from profiles.dma_bufs import DmaBufs
 from profiles.driver import Driver, is_anonymous
-from profiles.khronos import ExternalMemory
+from profiles.khronos import ExternalMemory, OpaqueMemory
 
 
 def mali(monkeypatch):
@@ -36,5 +38,15 @@ def intel(monkeypatch):
     return driver
 
 
-PROFILES = {profile.__name__: profile for profile in (mali, early_mali, amd, intel)}
+def nvidia(monkeypatch):
+    """Has memory of its own, and imports what CUDA exports."""
+    from profiles import cuda
+
+    driver = Driver(monkeypatch, "nvidia", shares=lambda address, size: False)
+    monkeypatch.setattr(cl.Device, "host_unified_memory", False)
+    driver.khronos = OpaqueMemory(driver, cuda)
+    return driver
+
+
+PROFILES = {profile.__name__: profile for profile in (mali, early_mali, amd, intel, nvidia)}
 __all__ = ["PROFILES", "DmaBufs"]

@@ -23,7 +23,7 @@ class WriteBackCache:
     """
 
     def __init__(self, descriptor):
-        self.cpu = _pages_of(descriptor)
+        self.cpu = pages_of(descriptor)
         self.memory = np.frombuffer(mmap.mmap(-1, self.cpu.size), np.uint8)
         self.memory[:] = self._loaded = self.cpu.copy()
 
@@ -56,7 +56,7 @@ class DmaBufs:
 
     def device_view(self, descriptor):
         """The bytes as a camera, a display or the GPU sees them."""
-        return self._cache(descriptor).memory if self._is_cached else _pages_of(descriptor)
+        return self._cache(descriptor).memory if self._is_cached else pages_of(descriptor)
 
     def _cache(self, descriptor):
         inode = os.fstat(descriptor).st_ino
@@ -73,7 +73,7 @@ class DmaBufs:
         return self.device_view(descriptor)[:size]
 
 
-def _pages_of(descriptor):
+def pages_of(descriptor):
     """A mapping that lasts as long as the array, and holds no descriptor."""
     size = os.fstat(descriptor).st_size
     size += -size % mmap.PAGESIZE

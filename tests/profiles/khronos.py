@@ -1,4 +1,4 @@
-"""`cl_khr_external_memory`, for dma-bufs."""
+"""`cl_khr_external_memory`, for dma-bufs and for the opaque descriptors of a GPU's memory."""
 
 import ctypes
 import os
@@ -7,9 +7,11 @@ import time
 
 import pyopencl as cl
 
+from profiles.dma_bufs import pages_of
 from profiles.driver import FLAGS, Import
 
 _IMPORT_HANDLE_TYPES, _DMA_BUF = 0x204F, 0x2067
+_DEVICE_UUID, _OPAQUE_FD = 0x106A, 0x2060
 
 
 class ExternalMemory:
@@ -96,3 +98,30 @@ class ExternalMemory:
 
     def check_host_access(self, record, writes):
         self._driver.require(record not in self.held, "release before host access")
+
+
+class OpaqueMemory(ExternalMemory):
+    """For the exports of `profiles.cuda`. The host can't reach them, so only commands count."""
+
+    def __init__(self, driver, cuda):
+        super().__init__(driver)
+        self._cuda = cuda
+        self.handle_types, self.uuid = [_OPAQUE_FD], cuda.UUID
+
+    def _get_device_info(self, device, query, room, value, size):
+        if query != _DEVICE_UUID:
+            return super()._get_device_info(device, query, room, value, size)
+        ctypes.memmove(value, self.uuid, len(self.uuid))
+        size[0] = len(self.uuid)
+        return 0
+
+    def _create_buffer(self, context, properties, flags, size, pointer, status):
+        descriptor = properties[1]
+        is_taken = (properties[0], properties[2]) == (_OPAQUE_FD, 0)
+        if not is_taken or self._driver.refuses_imports or self._cuda.size_of(descriptor) != size:
+            status[0] = cl.status_code.INVALID_PROPERTY
+            return None
+        pages = pages_of(descriptor)[self._cuda.HEADER :][:size]
+        record = Import(self, pages, os.fstat(descriptor).st_ino)
+        os.close(descriptor)
+        return self._driver.add_import(context, record)
