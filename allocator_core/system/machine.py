@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import mmap
-from pathlib import Path
+import os
 from typing import NamedTuple
 
 from allocator_core.errors import format_bytes
 from allocator_core.system.arguments import byte_count
 
-_MEMINFO = Path("/proc/meminfo")
-_HUGE_PAGE_SIZE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
+_MEMINFO = "/proc/meminfo"
+_HUGE_PAGE_SIZE = "/sys/kernel/mm/transparent_hugepage/hpage_pmd_size"
+_CGROUPS = "/sys/fs/cgroup"
+_MEMBERSHIP = "/proc/self/cgroup"
 # The limit, the usage, and the prefix of the figures in memory.stat that include subgroups.
 _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 _VERSION_2 = "memory.max", "memory.current", ""
@@ -23,15 +23,15 @@ _unchecked_bytes = 0
 
 class _Cgroup(NamedTuple):
     limit: int
-    usage_file: Path
+    usage_file: str
     prefix: str
 
     def room(self) -> int:
         """What it can still give. The kernel drops cached files before it kills anything."""
-        lines = self.usage_file.with_name("memory.stat").read_text().splitlines()
+        lines = _read(os.path.dirname(self.usage_file), "memory.stat").splitlines()
         cache_names = f"{self.prefix}active_file", f"{self.prefix}inactive_file"
         cached = sum(int(value) for name, value in map(str.split, lines) if name in cache_names)
-        return self.limit - int(self.usage_file.read_text()) + cached
+        return self.limit - int(_read(self.usage_file)) + cached
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def total_memory() -> int:
 def huge_page_size() -> int:
     """A transparent huge page: 2 MiB over 4 KiB pages, 32 MiB over 16 KiB, 512 MiB over 64 KiB."""
     try:
-        return int(_HUGE_PAGE_SIZE.read_text())
+        return int(_read(_HUGE_PAGE_SIZE))
     except OSError:
         # A sandbox may hide the file. One page of 8-byte table entries maps this much.
         return mmap.PAGESIZE // 8 * mmap.PAGESIZE
@@ -77,8 +77,14 @@ def available_memory(pinned: bool = False) -> int:
     return min(amounts)
 
 
+def _read(*path: str) -> str:
+    # Not through pathlib, whose import every process under `allocator-core run` would pay for.
+    with open(os.path.join(*path)) as file:
+        return file.read()
+
+
 def _meminfo(*names: str) -> int:
-    text = _MEMINFO.read_text()
+    text = _read(_MEMINFO)
     return sum(int(text.partition(f"{name}:")[2].partition("kB")[0] or 0) for name in names) << 10
 
 
@@ -86,15 +92,14 @@ def _meminfo(*names: str) -> int:
 def _limited_cgroups() -> list[_Cgroup]:
     """This process's cgroup and those above it, where they allow less than the machine has."""
     groups = []
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+    for line in _read(_MEMBERSHIP).splitlines() if os.path.exists(_MEMBERSHIP) else ():
         _, controllers, path = line.split(":", 2)
         if controllers in ("", "memory"):
             limit, usage, prefix = _VERSION_1 if controllers else _VERSION_2
-            own = Path(path.lstrip("/"))
-            for folder in (_CGROUPS / controllers / level for level in (own, *own.parents)):
+            levels = [level for level in path.split("/") if level]
+            for depth in range(len(levels), -1, -1):
+                folder = os.path.join(_CGROUPS, controllers, *levels[:depth])
                 # The file is absent where the controller is off, and says "max" for no limit.
                 with contextlib.suppress(OSError, ValueError):
-                    groups.append(
-                        _Cgroup(int((folder / limit).read_text()), folder / usage, prefix)
-                    )
+                    groups.append(_Cgroup(int(_read(folder, limit)), f"{folder}/{usage}", prefix))
     return [group for group in groups if group.limit < _meminfo("MemTotal", "SwapTotal")]

@@ -7,7 +7,6 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from allocator_core import ICustomAllocator, MemorySource, hookimpl
 
@@ -82,7 +81,8 @@ class AlignedMallocAllocator(ICustomAllocator):
 def _huge_page_size() -> int:
     """Return the size of a transparent huge page, or 0 on a kernel without them."""
     try:
-        return int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
+        with open("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size") as file:
+            return int(file.read())
     except OSError:
         return 0
 

@@ -1,6 +1,5 @@
 """The command line of `run`, read by hand: importing a parser would slow every program."""
 
-import math
 import re
 import sys
 
@@ -59,7 +58,7 @@ def seconds(option: str, text: str) -> float | None:
     try:
         value = float(text)
     except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
+        value = -1
+    if not 0 <= value < float("inf"):
         fail(f"{option} takes a number of seconds, or none, not {text!r}")
     return value
