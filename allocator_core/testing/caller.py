@@ -31,6 +31,7 @@ class Caller:
         self, size: int, *limits: process.Limit, alignment: int = PAGE, any_error: bool = False
     ) -> Block | None:
         """A block, or None if the allocator reports exhaustion, or with `any_error` just raises."""
+        size = self.kind.request(size)
         try:
             with process.under(*limits):
                 handle = self.allocator.allocate(size, alignment)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from allocator_core.contract import Handle, MemorySource
 from allocator_core.errors import format_bytes
+from allocator_core.pool.memory import OPAQUE_GRANULE
 from allocator_core.system import machine
 from allocator_core.system.host import PAGE
 from allocator_core.testing import process
@@ -29,6 +30,12 @@ class Shortage(NamedTuple):
 
 class Opaque:
     """A descriptor whose memory the host can't map. The other kinds start from this too."""
+
+    granule = 1
+
+    def request(self, size: int) -> int:
+        """What a backend would ask the allocator for."""
+        return size + -size % self.granule
 
     def verify(self, handle: Handle, size: int) -> None:
         """Raise `Violation` unless `size` bytes lie behind `handle`. Touches none of them."""
@@ -53,6 +60,10 @@ class Opaque:
             return os.fstat(handle)
         except (OSError, TypeError, OverflowError):
             raise Violation(f"allocate returned {handle!r}, which is no open descriptor") from None
+
+
+class Exported(Opaque):
+    granule = OPAQUE_GRANULE
 
 
 class Protected(Opaque):
@@ -129,8 +140,9 @@ def kind_of(source: MemorySource) -> Opaque:
         MemorySource.DmaBuf: Descriptor,
         MemorySource.DmaBufProtected: Protected,
         MemorySource.Gralloc: OpenCLBuffer,
+        MemorySource.OpaqueFd: Exported,
     }
-    return kinds.get(source, Opaque)()
+    return kinds[source]()
 
 
 def _bytes_of(handle: Handle) -> NDArray[np.uint8]:

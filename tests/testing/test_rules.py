@@ -1,6 +1,7 @@
 import pytest
 
 import faulty
+import gpus
 import realistic
 from allocator_core.testing import AllocatorConformance
 from allocator_core.testing.rules import rules_for
@@ -108,6 +109,14 @@ def test_a_crash_is_reported_and_the_next_rule_still_runs():
 def test_an_allocator_of_opencl_buffers_gets_no_rule_for_other_backends():
     everywhere, opencl_only = (set(rules_for(Subject(name, {}))) for name in ("memfd", "cl_mem"))
     assert everywhere - opencl_only == {"kernel_on_host", "kernel_on_gles"}
+
+
+@pytest.mark.parametrize("rule", ["alignment", "sizes", "descriptor_leaks", "kernel_on_opencl"])
+def test_rules_take_memory_that_the_host_cannot_map(monkeypatch, profile, rule):
+    if not gpus.has_cuda():
+        gpus.stand_in_for("opencl", monkeypatch, profile)
+    # In this process, which has the stand-in. A rule raises unless it holds.
+    rules_for(Subject(gpus.CudaAllocator, {}))[rule]()
 
 
 def test_a_hang_is_reported():

@@ -41,7 +41,7 @@ def _pass_through(caller: Caller, size: int) -> int:
     deadline = time.thread_time() + _SECONDS_FOR_A_SIZE
     for rounds in range(_MOST_ROUNDS):
         try:
-            handle = caller.allocator.allocate(size, 64)
+            handle = caller.allocator.allocate(caller.kind.request(size), 64)
         except Exception:
             break  # The checked request that follows says why.
         caller.allocator.free(handle)
