@@ -22,6 +22,7 @@ from allocator_core.planning import DEFAULT_TIME_LIMIT
 from allocator_core.pool import upstream
 from allocator_core.pool.pool import Pool
 from allocator_core.pool.settings import CACHE_SECONDS, HOST_ALIGNMENT, settings_for
+from allocator_core.regions import dlpack
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.storage import Memory, Storage
@@ -304,6 +305,30 @@ class Backend(Importer):
 
     def export_cl_buffer(self, region: MemoryRegion, queue: Any) -> Any:
         raise AllocatorError(f"a region of the {self.name} backend has no OpenCL buffer.")
+
+    def dlpack_device(self, region: MemoryRegion) -> tuple[int, int]:
+        """For subclasses: DLPack's device for a region. If not the CPU, `export_dlpack` follows."""
+        return dlpack.CPU
+
+    def export_dlpack(
+        self,
+        region: MemoryRegion,
+        info: TensorInfo | None,
+        stream: Any,
+        max_version: tuple[int, int] | None,
+        device: tuple[int, int] | None,
+        copy: bool | None,
+    ) -> Any:
+        """For subclasses: the capsule of a region on a device, or of the tensor `info` on it."""
+        raise BufferError(f"the {self.name} backend exports no device memory by DLPack.")
+
+    def import_dlpack(self, producer: Any, size: int | None, offset: int) -> MemoryRegion:
+        """For subclasses: `import_memory` of a DLPack producer that isn't on the CPU."""
+        raise MemoryImportError(
+            f"cannot import this {type(producer).__name__}: it is on DLPack device "
+            f"{tuple(map(int, producer.__dlpack_device__()))}, which the {self.name} backend "
+            "can't reach. Move it to the CPU first."
+        )
 
     def export_gl_buffer(self, region: MemoryRegion) -> Any:
         raise AllocatorError(f"a region of the {self.name} backend has no OpenGL buffer.")

@@ -1,5 +1,7 @@
 cimport cython
 
+from allocator_core.system.arrays cimport array_on, make_read_only
+
 @cython.final
 cdef class Export:
     cdef Py_buffer view
@@ -9,3 +11,8 @@ cdef class Export:
 
 @cython.locals(export=Export, layout=bytes)
 cdef Export export_of(object owner)
+
+cpdef bint is_on_a_device(object memory) except -1
+cpdef array_of(object producer)
+@cython.locals(start=Py_ssize_t, first=Py_ssize_t)
+cpdef bytes_around(object strided, Py_ssize_t before, Py_ssize_t size)

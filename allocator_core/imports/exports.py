@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""Holds a caller's buffer object in place."""
+"""Holds a caller's buffer object or DLPack producer in place."""
 
 from __future__ import annotations
 
@@ -20,6 +20,12 @@ from cython.cimports.cpython.buffer import (
 )
 
 from allocator_core.errors import MemoryImportError
+from allocator_core.regions import dlpack
+
+if not cython.compiled:  # the .pxd imports these
+    from numpy.typing import NDArray
+
+    from allocator_core.system.arrays import array_on, make_read_only
 
 _ARRAY = np.ndarray
 _ON_HEAP = (bytes, bytearray, array.array)
@@ -88,5 +94,50 @@ def export_of(owner: Any) -> Export:
         elif PyBuffer_IsContiguous(cython.address(export.view), ord("F")):
             fault = "it is in Fortran order, not C-contiguous. Import its transpose, or copy it"
         else:
-            fault = "it is strided, not contiguous. Import the array it is a view of, or copy it"
+            fault = (
+                "it is strided, not contiguous. Import it into a tensor with the same strides, "
+                "import the array it is a view of, or copy it"
+            )
     raise MemoryImportError(f"cannot import this {type(owner).__name__}: {fault}.")
+
+
+def is_on_a_device(memory: Any) -> bool:
+    """Whether it is a DLPack producer whose memory the host can't address."""
+    if not hasattr(memory, "__dlpack_device__"):
+        return False
+    try:
+        return memory.__dlpack_device__()[0] not in dlpack.HOST_DEVICE_TYPES
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise _no_export(memory, error) from error
+
+
+def array_of(producer: Any) -> NDArray[Any]:
+    """An array on a DLPack producer's host memory, which it keeps alive."""
+    try:
+        return dlpack.array_from(producer)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise _no_export(producer, error) from error
+
+
+def _no_export(producer: Any, error: Exception) -> MemoryImportError:
+    return MemoryImportError(
+        f"cannot import this {type(producer).__name__}: it gives no access to its memory ({error})."
+    )
+
+
+def bytes_around(strided: Any, before: int, size: int) -> NDArray[np.uint8]:
+    """The `size` bytes that start `before` an array's first element. No stride is negative."""
+    start = strided.ctypes.data - before
+    whole = strided
+    while isinstance(whole.base, _ARRAY):
+        whole = whole.base
+    first, last = np.lib.array_utils.byte_bounds(whole)
+    if start < first or start + size > last:
+        raise MemoryImportError(
+            "cannot import this array: the tensor's padding would lie outside its memory. "
+            "Describe the tensor with strides= in place of padding=."
+        )
+    flat = array_on(strided, start, size, None)
+    if not strided.flags.writeable:
+        make_read_only(flat)
+    return flat

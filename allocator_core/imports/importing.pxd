@@ -1,8 +1,9 @@
 cimport cython
 
 from allocator_core.regions.allocation cimport Allocation, Segment
-from allocator_core.imports.exports cimport Export, export_of
+from allocator_core.imports.exports cimport Export, array_of, export_of, is_on_a_device
 from allocator_core.imports.book cimport Import, Imports
+from allocator_core.regions.buffers cimport BufferExporter
 from allocator_core.regions.mapping cimport Claim, Pin, claim_around
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.region cimport MemoryRegion, RegionSource, make_region, manager_of, small_count
@@ -22,6 +23,8 @@ cdef class Request:
 
     @cython.locals(export=Export)
     cdef MemoryRegion take(self, object memory, object source)
+    @cython.locals(region=MemoryRegion)
+    cdef MemoryRegion own_region(self, MemoryRegion whole)
     cdef int fit(self, Py_ssize_t available) except -1
     @cython.locals(entry=Import, other=Import, flags=int, seals=int, least=Py_ssize_t, read_only=bint)
     cdef MemoryRegion descriptor(self, object descriptor, object source)

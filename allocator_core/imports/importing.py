@@ -30,8 +30,9 @@ if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
     from allocator_core.imports.book import Import, Imports
-    from allocator_core.imports.exports import Export, export_of
+    from allocator_core.imports.exports import Export, array_of, export_of, is_on_a_device
     from allocator_core.regions.allocation import Allocation, Segment
+    from allocator_core.regions.buffers import BufferExporter
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.mapping import claim_around
     from allocator_core.regions.region import MemoryRegion, make_region, manager_of, small_count
@@ -59,8 +60,8 @@ class Importer(RegionSource):
     ) -> MemoryRegion:
         """A region on `size` bytes at `offset` in memory that someone else made, and keeps.
 
-        `memory` is a buffer object, a `pyopencl.Buffer`, or with `source` an address or a
-        descriptor. Raises `MemoryImportError` if it can't be used safely.
+        `memory` is a buffer object, a DLPack producer, a `pyopencl.Buffer`, or with `source` an
+        address or a descriptor. Raises `MemoryImportError` if it can't be used safely.
         """
         return _import(self, memory, source, size, offset, False)
 
@@ -94,6 +95,22 @@ def _import(
     request.is_trial = is_trial
     if source is not None and source is not _MALLOC and source is not _DMA_BUF:
         source = _checked_source(source)
+    if type(memory) is not _ARRAY and type(memory) is not int:
+        # Before the lock is taken, as a producer runs code of its own and a view may wait.
+        if isinstance(memory, BufferExporter):
+            memory = memory._bytes()
+        if (
+            type(memory) is MemoryRegion
+            and memory._backend is backend
+            and source in (None, _MALLOC)
+        ):
+            return request.own_region(memory)
+        if is_on_a_device(memory):
+            return backend.import_dlpack(memory, size, request.offset)  # type: ignore[no-any-return]
+        if type(memory) is MemoryRegion:
+            memory = memory.__array__()
+        elif not PyObject_CheckBuffer(memory) and hasattr(memory, "__dlpack__"):
+            memory = array_of(memory)
     lock = request.manager.timeline.lock
     lock.enter()
     try:
@@ -164,8 +181,8 @@ class Request:
         is_buffer = PyObject_CheckBuffer(memory)
         if not is_buffer and not hasattr(memory, "int_ptr"):
             raise TypeError(
-                "memory must be a buffer object, an address, a descriptor or a pyopencl.Buffer, "
-                f"not {type(memory).__name__}"
+                "memory must be a buffer object, a DLPack producer, an address, a descriptor or a "
+                f"pyopencl.Buffer, not {type(memory).__name__}"
             )
         actual = _MALLOC if is_buffer else _GRALLOC
         if source is not None and source is not actual:
@@ -178,6 +195,13 @@ class Request:
         self.fit(export.view.len)
         address = cython.cast(cython.Py_ssize_t, export.view.buf)
         return self.host_memory(address + self.offset, export.view.readonly, export)
+
+    def own_region(self, whole: MemoryRegion) -> MemoryRegion:
+        """The backend has this memory already, so nothing is mapped or wrapped."""
+        self.fit(whole.size)
+        region = whole._part(self.offset, self.size)
+        region.imported = True
+        return region
 
     def fit(self, available: int) -> int:
         if self.offset + max(self.size, 0) > available:

@@ -27,7 +27,7 @@ cdef class Allocation:
     cdef bint exposed, shared
     cdef Intervals claims
     cdef list aliases
-    cdef RangeSet host_newer, device_newer, returning
+    cdef RangeSet host_newer, device_newer, initialised, returning
 
     cdef void retain(self) noexcept
 

@@ -89,6 +89,9 @@ class Allocation:
         aliases: Any  # others on some of the same bytes, each with where it starts in this
         host_newer: Any  # RangeSets, once a copy has to be kept in step
         device_newer: Any
+        initialised: (
+            Any  # what either side has written. Elsewhere they differ, and neither is newer
+        )
         returning: Any  # what a shared one is writing back, until the ticket `returned_at`
         returned_at: int
 

@@ -28,6 +28,7 @@ def count_copy(manager: MemoryManager, size: int, cause: str) -> None:
 
 def track(allocation: Allocation) -> int:
     if allocation.host_newer is None:
+        allocation.initialised = RangeSet()
         allocation.host_newer, allocation.device_newer = RangeSet(), RangeSet()
     return 0
 
@@ -81,6 +82,7 @@ def last_event(manager: MemoryManager, allocation: Allocation) -> Event | None:
 def mark_newer(allocation: Allocation, start: int, stop: int, on_host: bool) -> int:
     if not allocation.segment.zero_copy:
         track(allocation)
+        allocation.initialised.assign(start, stop, True)
         allocation.host_newer.assign(start, stop, on_host)
         allocation.device_newer.assign(start, stop, not on_host)
     return 0

@@ -62,7 +62,8 @@ def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: l
         allocation = region.require_live()
         if region.manager is not manager:
             raise ValueError(f"{region} belongs to another backend")
-        refuse_overlap(allocation, region.start, region.start + region.size, True, "launch on")
+        stop = region.start + region.size
+        refuse_overlap(allocation, region.start, stop, writes[index], "launch on")
         if allocation.segment.bracketed and allocation.segment.storage.native:
             # The device takes such memory whole.
             refuse_overlap(allocation, 0, allocation.size, True, "launch on")

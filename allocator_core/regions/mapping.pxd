@@ -8,6 +8,8 @@ from allocator_core.regions.coherence cimport (
     catch_up_with_owner, download, end_device_access, follow_events, follow_exposed_alias,
     last_event, mark_newer, publish
 )
+from allocator_core.regions.fingerprints cimport mark_changes
+from allocator_core.system.ranges cimport RangeSet
 from allocator_core.system.intervals cimport Interval, Intervals
 from allocator_core.regions.manager cimport MemoryManager
 
@@ -22,12 +24,20 @@ cdef class Claim(Interval):
     cdef Allocation allocation
     cdef str mode
     cdef long long ticket
-    cdef list transfers
-    cdef bint writes, is_open, is_ready, is_in_bare_use, ended_with_one_holder
+    cdef list transfers, pieces, fingerprints, earlier
+    cdef bint writes, is_view, is_open, is_ready, is_in_bare_use, ended_with_one_holder
     cdef object array
 
     @cython.locals(other=Claim)
     cdef int begin(self) except -1
+    @cython.locals(other=Claim, left=RangeSet)
+    cdef list _not_yet_the_hosts(self)
+    cdef int _take(self, Py_ssize_t start, Py_ssize_t stop) except -1
+    cdef int _unmap(self) except -1
+    @cython.locals(other=Claim)
+    cdef int _unmap_unless_relied_on(self) except -1
+    @cython.locals(other=Claim)
+    cdef bint _overlaps_an_open_claim(self) except -1
     cdef int wait(self) except -1
     cpdef end(self)
     cdef int _end(self) except -1
@@ -41,7 +51,11 @@ cdef int _refuse_claimed(Allocation allocation, Py_ssize_t start, Py_ssize_t sto
 cdef int refuse_overlap(Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
 
 @cython.locals(claim=Claim)
-cdef Claim open_claim(MemoryManager manager, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, str mode)
+cdef Claim open_claim(MemoryManager manager, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, str mode, bint is_view)
+
+@cython.locals(earlier=Claim)
+cdef list open_claims(Claim newest)
+cdef void abandon(Claim claim) noexcept
 
 @cython.final
 cdef class Listing(Interval):
@@ -64,6 +78,9 @@ cdef class Pin:
     cdef Py_ssize_t start, size
     cdef bint writable, is_device_export
     cdef Claim claim
+
+    @cython.locals(pin=Pin)
+    cpdef Pin _without_view(self)
 
 @cython.locals(pin=Pin)
 cdef Pin make_pin(MemoryManager manager, Allocation allocation, Py_ssize_t start, Py_ssize_t size)

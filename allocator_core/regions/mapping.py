@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING, Any
 import cython
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
-from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Occurred, PyErr_Restore
+from cython.cimports.cpython.exc import (
+    PyErr_Fetch,
+    PyErr_Occurred,
+    PyErr_Restore,
+    PyErr_SetInterrupt,
+)
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.cpython.weakref import PyWeakref_NewRef
 
 from allocator_core.errors import MappingError
+from allocator_core.regions.storage import Storage
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
 from allocator_core.system.unraisable import report_unraisable
@@ -36,20 +42,31 @@ if not cython.compiled:  # the .pxd imports these
         mark_newer,
         publish,
     )
+    from allocator_core.regions.fingerprints import mark_changes
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.system.arrays import array_on, make_read_only
     from allocator_core.system.intervals import Intervals
+    from allocator_core.system.ranges import RangeSet
 
     PyCapsule_New: Any = None
     references: Any = None
     atomics: Any = None
     capsule_pointer: Any = None
 
+_DROP_THE_VIEW = (
+    "A view of them is alive: drop what np.asarray, from_dlpack or memoryview returned, and all "
+    "that was made from it without a copy. For an array to keep, use numpy()."
+)
+
 
 @cython.no_gc
 @cython.cclass
 class Claim(Interval):
-    """The host's use of a range of an allocation, from `map` to `unmap`."""
+    """The host's use of a range of an allocation, from `map` to `unmap`, or as a view.
+
+    Only where one is a view may a claim overlap one that writes. Bytes under a claim that writes
+    are the host's already, so a later one neither maps nor downloads them.
+    """
 
     if TYPE_CHECKING:
         manager: MemoryManager
@@ -58,6 +75,10 @@ class Claim(Interval):
         writes: bool
         ticket: int
         transfers: list[Event]
+        pieces: Any  # the ranges that it took from the device, or None for all of it
+        fingerprints: Any  # of a view on staged memory
+        earlier: Any  # its region's other read maps, while it is the newest
+        is_view: bool
         is_open: bool
         is_ready: bool  # the host may touch the bytes
         is_in_bare_use: bool  # the caller has taken its array or address, with no `with`
@@ -72,31 +93,83 @@ class Claim(Interval):
         if allocation.aliases:
             follow_exposed_alias(manager, allocation)
         self.transfers = []
-        if allocation.segment.zero_copy:
-            if self.start < self.stop:
-                event = allocation.segment.storage.map(
-                    allocation.offset + self.start,
-                    self.stop - self.start,
-                    self.mode,
-                    last_event(manager, allocation),
-                )
-                if event is not None:
-                    self.transfers.append(event)
-        elif manager.require_zero_copy:
+        if manager.require_zero_copy and not allocation.segment.zero_copy:
             raise MappingError(
                 f"require_zero_copy=True forbids mapping memory of {manager.pool.upstream.name!r} "
                 "here: the host and this device don't share it, so it would be copied."
             )
-        elif self.mode != "discard":
-            self.transfers = download(manager, allocation, self.start, self.stop)
-            # Another reader's download of the same bytes may still be on its way.
-            if allocation.claims.count:
-                for other in allocation.claims.overlapping(self.start, self.stop):
-                    self.transfers += other.transfers
+        if allocation.claims.count:
+            self.pieces = self._not_yet_the_hosts()
+            for first, last in self.pieces:
+                self._take(first, last)
+        else:
+            self._take(self.start, self.stop)
         if allocation.segment.bracketed:
             end_device_access(manager, allocation)
         self.ticket = allocation.ticket
         return 0
+
+    def _not_yet_the_hosts(self) -> list[tuple[int, int]]:
+        left = RangeSet()
+        left.assign(self.start, self.stop, True)
+        arriving = {}
+        for other in self.allocation.claims.overlapping(self.start, self.stop):
+            if not other.is_ready:
+                for event in other.transfers:
+                    arriving[id(event)] = event
+            if other.writes and (other.is_open or other.pieces is None):
+                left.assign(other.start, other.stop, False)
+            elif other.writes:
+                for first, last in other.pieces:
+                    left.assign(first, last, False)
+        self.transfers += arriving.values()
+        return left.within(self.start, self.stop)
+
+    def _take(self, start: int, stop: int) -> int:
+        manager, allocation = self.manager, self.allocation
+        if not allocation.segment.zero_copy:
+            if self.mode != "discard":
+                self.transfers += download(manager, allocation, start, stop)
+        elif start < stop:
+            event = allocation.segment.storage.map(
+                allocation.offset + start, stop - start, self.mode, last_event(manager, allocation)
+            )
+            if event is not None:
+                self.transfers.append(event)
+        return 0
+
+    def _unmap(self) -> int:
+        storage, offset = self.allocation.segment.storage, self.allocation.offset
+        if self.pieces is not None:
+            for first, last in self.pieces:
+                self.manager.timeline.require(
+                    storage.unmap(offset + first, last - first, self.mode)
+                )
+        elif self.start < self.stop:
+            size = self.stop - self.start
+            self.manager.timeline.require(storage.unmap(offset + self.start, size, self.mode))
+        return 0
+
+    def _unmap_unless_relied_on(self) -> int:
+        """A driver's map for writing stays, and keeps launches off, until the last claim on it."""
+        claims = self.allocation.claims
+        has_maps = type(self.allocation.segment.storage).unmap is not Storage.unmap
+        if has_maps and self.writes and self.pieces != [] and self._overlaps_an_open_claim():
+            self.is_view = True
+            claims.add(self)
+        else:
+            self._unmap()
+        for other in claims.overlapping(self.start, self.stop):
+            if other.writes and not (other.is_open or other._overlaps_an_open_claim()):
+                claims.remove(other)
+                other._unmap()
+        return 0
+
+    def _overlaps_an_open_claim(self) -> bool:
+        for other in self.allocation.claims.overlapping(self.start, self.stop):
+            if other.is_open:
+                return True
+        return False
 
     def wait(self) -> int:
         """Called without the lock, so that other threads go on meanwhile."""
@@ -169,15 +242,16 @@ class Claim(Interval):
     def _hand_to_device(self) -> int:
         manager, allocation = self.manager, self.allocation
         if self.is_ready and self.writes:
-            mark_newer(allocation, self.start, self.stop, True)
+            if self.fingerprints:
+                mark_changes(allocation, self.start, self.stop, self.fingerprints)
+            else:
+                mark_newer(allocation, self.start, self.stop, True)
             if self.stop - self.start == allocation.size:
                 allocation.written = 0
-        if allocation.segment.zero_copy and self.start < self.stop:
-            manager.timeline.require(
-                allocation.segment.storage.unmap(
-                    allocation.offset + self.start, self.stop - self.start, self.mode
-                )
-            )
+        if allocation.segment.zero_copy and allocation.claims.count:
+            self._unmap_unless_relied_on()
+        elif allocation.segment.zero_copy:
+            self._unmap()
         if not self.is_ready and self.transfers:
             # If one of them fails, so does this marker, and the next reader hears of it.
             follow_events(manager, allocation, self.transfers)
@@ -215,16 +289,20 @@ def _refuse_claimed(
 ) -> int:
     if allocation.claims is not None and allocation.claims.count:
         for claim in allocation.claims.overlapping(start, stop):
+            # Only the device races with a view. A claim with no manager stands for other processes.
+            if claim.is_view if action == "map" else action == "view" and claim.manager is not None:
+                continue
             if writes or claim.writes:
+                advice = _DROP_THE_VIEW if claim.is_view else "Unmap them first."
                 raise MappingError(
                     f"cannot {action} bytes {start} to {stop}: bytes {claim.start} to {claim.stop} "
-                    f"are mapped {claim.mode!r}. Unmap them first."
+                    f"are mapped {claim.mode!r}. {advice}"
                 )
     return 0
 
 
 def open_claim(
-    manager: MemoryManager, allocation: Allocation, start: int, stop: int, mode: str
+    manager: MemoryManager, allocation: Allocation, start: int, stop: int, mode: str, is_view: bool
 ) -> Claim:
     claim = Claim.__new__(Claim)
     claim.manager = manager
@@ -233,9 +311,10 @@ def open_claim(
     claim.stop = stop
     claim.mode = mode
     claim.writes = mode != "r"
+    claim.is_view = is_view
     if allocation.claims is None:
         allocation.claims = Intervals()
-    refuse_overlap(allocation, start, stop, claim.writes, "map")
+    refuse_overlap(allocation, start, stop, claim.writes, "view" if is_view else "map")
     claim.begin()
     claim.is_open = True
     allocation.claims.add(claim)
@@ -244,6 +323,40 @@ def open_claim(
     if manager.claims_by_address is not None:
         _list_by_address(claim)
     return claim
+
+
+def open_claims(newest: Claim | None) -> list[Claim]:
+    """Those of the region whose newest claim this is."""
+    if newest is None:
+        return []
+    claims = [earlier for earlier in newest.earlier or () if earlier.is_open]
+    if newest.is_open:
+        claims.append(newest)
+    return claims
+
+
+def abandon(claim: Claim) -> None:
+    """For the finaliser of an open claim's region. Unless it is a view, the next call ends it.
+
+    After a view there may be no next call: another process, or the owner's own queue, goes on.
+    """
+    manager = claim.manager
+    lock = manager.timeline.lock
+    claim.allocation.retain()
+    if claim.is_view and not lock.is_mine() and lock.try_enter():
+        try:
+            claim.end()
+        except KeyboardInterrupt:
+            PyErr_SetInterrupt()  # A finaliser can't raise it, so the next statement does.
+        except Exception as error:
+            report_unraisable(error)
+        finally:
+            lock.leave()
+    if claim.is_open:
+        manager.abandoned.append((claim, claim.allocation))
+        manager.pool.ask_for_attention()
+    else:
+        manager.drop(claim.allocation)
 
 
 @cython.no_gc
@@ -322,6 +435,14 @@ class Pin:
         PyBuffer_FillInfo(
             view, self, cython.cast(cython.p_void, address), self.size, not writable, flags
         )
+
+    def _without_view(self) -> Pin:
+        """Another on the same bytes, which keeps only the memory."""
+        if self.allocation is None:
+            raise BufferError("this Pin holds no memory")
+        pin = make_pin(self.manager, self.allocation, self.start, self.size)
+        pin.writable, pin.lease = False, self.lease
+        return pin
 
     def __dealloc__(self) -> None:
         allocation = self.allocation

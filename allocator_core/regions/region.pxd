@@ -3,9 +3,11 @@ cimport cython
 from allocator_core.pool.blocks cimport Block
 from allocator_core.pool.pool cimport Pool
 from allocator_core.regions.allocation cimport Allocation, Lease, Segment
+from allocator_core.regions.buffers cimport export_buffer
+from allocator_core.regions.fingerprints cimport take_fingerprints
 from allocator_core.regions.exporting cimport expose, share_descriptor
 from allocator_core.regions.mapping cimport (
-    Claim, Mapping, Pin, make_array, make_pin, open_claim, safety_net
+    Claim, Mapping, Pin, abandon, make_array, make_pin, open_claim, open_claims, safety_net
 )
 from allocator_core.regions.tracked cimport show_in_tracemalloc
 from allocator_core.regions.manager cimport MemoryManager
@@ -33,7 +35,12 @@ cdef class MemoryRegion:
     cdef Allocation _require_unprotected(self, str action)
     @cython.locals(pin=Pin)
     cdef Pin _pin(self, Py_ssize_t size)
-    @cython.locals(mapping=Mapping)
+    cdef Claim _open_claim(self)
+    @cython.locals(part=MemoryRegion, claim=Claim, pin=Pin, size=Py_ssize_t)
+    cpdef _view(self, object info, bint writes)
+    @cython.locals(part=MemoryRegion)
+    cdef MemoryRegion _part(self, Py_ssize_t first, Py_ssize_t count)
+    @cython.locals(mapping=Mapping, mapped=Claim)
     cpdef Mapping _map(self, object mode, bint blocking, object info)
 
 @cython.locals(region=MemoryRegion)

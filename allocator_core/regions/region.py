@@ -10,6 +10,7 @@ import cython
 from cython.cimports.cpython.long import PyLong_AsLongAndOverflow
 
 from allocator_core.errors import MappingError, RegionFreedError, format_bytes
+from allocator_core.regions import buffers, dlpack
 from allocator_core.system.arguments import byte_count, checked_alignment
 from allocator_core.system.providers import provider
 
@@ -20,15 +21,19 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.pool.memory import Memory
     from allocator_core.pool.pool import Pool
     from allocator_core.regions.allocation import Allocation, Segment
+    from allocator_core.regions.buffers import export_buffer
     from allocator_core.regions.exporting import expose, share_descriptor
+    from allocator_core.regions.fingerprints import take_fingerprints
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.mapping import (
         Claim,
         Mapping,
         Pin,
+        abandon,
         make_array,
         make_pin,
         open_claim,
+        open_claims,
         safety_net,
     )
     from allocator_core.regions.tracked import show_in_tracemalloc
@@ -54,12 +59,14 @@ class MemoryRegion:
         allocation: Any  # None before that, and once freed
         manager: MemoryManager
         start: int
-        claim: Claim | None
+        claim: Claim | None  # of its newest map
         imported: bool
         read_only: bool
         """Whether it is imported memory that may not be written."""
         lease: Any  # a `Lease`, where the memory is only borrowed
         _backend: Any
+
+        def __buffer__(self, flags: int) -> memoryview: ...
 
     def __init__(self) -> None:
         raise TypeError("a MemoryRegion comes from a backend: call backend.allocate(size)")
@@ -67,12 +74,10 @@ class MemoryRegion:
     def __dealloc__(self) -> None:
         if self.block:
             self.manager.pool.release(self.block, False, 0, False)
-        elif self.allocation is None:
-            return
-        elif self.claim is not None and self.claim.is_open:
-            self.manager.abandoned.append((self.claim, self.allocation))
-            self.manager.pool.ask_for_attention()
-        else:
+        elif self.allocation is not None:
+            if self.claim is not None and (self.claim.is_open or self.claim.earlier):
+                for claim in open_claims(self.claim):
+                    abandon(claim)
             self.manager.drop(self.allocation)
 
     def require_live(self) -> Allocation:
@@ -106,6 +111,13 @@ class MemoryRegion:
         pin.lease = self.lease
         return pin
 
+    def _open_claim(self) -> Claim | None:
+        claim = self.claim
+        if claim is None or claim.is_open:
+            return claim
+        earlier = claim.earlier and open_claims(claim)
+        return earlier[-1] if earlier else None
+
     @property
     def protected(self) -> bool:
         """Whether only kernels may use it: it is never mapped, copied out or sent."""
@@ -129,8 +141,8 @@ class MemoryRegion:
     @property
     def address(self) -> int | None:
         """Where the host sees the first byte, or None unless the region is mapped."""
-        claim = self.claim
-        if claim is None or not claim.is_open:
+        claim = self._open_claim()
+        if claim is None:
             return None
         if not claim.is_ready:
             claim.wait()
@@ -158,8 +170,9 @@ class MemoryRegion:
             if self.read_only and mode != "r":
                 advice = (self.lease is not None and self.lease.advice) or "Map it 'r'."
                 raise MappingError(f"cannot map read-only memory {mode!r}. {advice}")
-            if self.claim is not None and self.claim.is_open:
-                raise MappingError(f"this region is already mapped {self.claim.mode!r}. Unmap it.")
+            mapped = self._open_claim()
+            if mapped is not None and (mapped.writes or mode != "r"):
+                raise MappingError(f"this region is already mapped {mapped.mode!r}. Unmap it.")
             size = self.size if info is None else info.nbytes
             if size > self.size:
                 raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
@@ -169,8 +182,10 @@ class MemoryRegion:
             mapping.pin = self._pin(size)
             if type(mode) is not str:
                 mode = _MODES[_MODES.index(mode)]  # `str` of an enum's member is its name
-            self.claim = open_claim(self.manager, allocation, self.start, self.start + size, mode)
-            mapping.claim = mapping.pin.claim = self.claim
+            claim = open_claim(self.manager, allocation, self.start, self.start + size, mode, False)
+            if mapped is not None and self.claim is not None:
+                claim.earlier, self.claim.earlier = open_claims(self.claim), None
+            self.claim = mapping.claim = mapping.pin.claim = claim
             mapping.pin.keep = self
             mapping.info = info
             mapping.safety_net = safety_net(self.claim)
@@ -190,17 +205,88 @@ class MemoryRegion:
         return mapping
 
     def unmap(self) -> None:
-        """End host access. Does nothing if the region isn't mapped."""
+        """End each of the region's maps, if it has any. Views go on."""
         # A compiled call holds no reference of its own, and `free` may drop the region's.
         claim = self.claim
         if claim is not None:
+            for earlier in claim.earlier or ():
+                earlier.end()
             claim.end()
+
+    def _view(self, info: Any, writes: bool) -> NDArray[Any]:
+        """An array on a subregion that nothing else refers to, so that its map ends with it."""
+        size = self.size if info is None else info.nbytes
+        if size > self.size:
+            raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
+        writes = writes and not self.read_only
+        part = self._part(0, size)
+        lock = self.manager.timeline.lock
+        lock.enter()
+        try:
+            part._await_host_launches(writes)
+            self.manager.pool.prepare()
+            allocation = part._require_unprotected("view")
+            pin = part._pin(size)
+            pin.keep, pin.writable = part, writes
+            part.claim = claim = open_claim(
+                self.manager, allocation, part.start, part.start + size, _MODES[not writes], True
+            )
+        finally:
+            lock.leave()
+        claim.wait()
+        if writes and not allocation.segment.zero_copy:
+            with lock:
+                claim.fingerprints = take_fingerprints(allocation, claim.start, claim.stop)
+        return make_array(pin, info)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """A view of the bytes: a map that ends when its last holder goes."""
+        return self._as_array(None, dtype, copy)
+
+    def _as_array(self, info: Any, dtype: Any, copy: bool | None) -> NDArray[Any]:
+        view = self._view(info, not copy)
+        return view if dtype is None and not copy else view.__array__(dtype, copy=copy)
+
+    @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
+    def __getbuffer__(self, buffer: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
+        export_buffer(self, buffer, flags)
+
+    @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
+    def __releasebuffer__(self, buffer: cython.pointer[cython.Py_buffer]):  # type: ignore
+        """Without this slot, `np.frombuffer` wouldn't hold on to the buffer."""
+
+    @property
+    def __array_struct__(self) -> Any:
+        return buffers.repeat_failure(self)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        self.require_live()
+        return self._backend.dlpack_device(self)  # type: ignore[no-any-return]
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A view of the bytes for any library's `from_dlpack`."""
+        return self._dlpack(None, stream, max_version, dl_device, copy)
+
+    def _dlpack(self, info: Any, stream: Any, max_version: Any, device: Any, copy: Any) -> Any:
+        if self.__dlpack_device__() == dlpack.CPU or device == dlpack.CPU:
+            return dlpack.export(self, info, stream, max_version, device, copy)
+        return self._backend.export_dlpack(self, info, stream, max_version, device, copy)
 
     def subregion(self, offset: SupportsIndex, size: SupportsIndex) -> MemoryRegion:
         """A region on part of these bytes. It stays valid after this one is freed."""
         first, count = byte_count(offset, "offset"), byte_count(size, "size")
         if first + count > self.size:
             raise ValueError(f"bytes {first} to {first + count} exceed a region of {self.size}")
+        return self._part(first, count)
+
+    def _part(self, first: int, count: int) -> MemoryRegion:
         allocation = self.require_live()
         allocation.retain()
         part = make_region(self.manager, self._backend, allocation, self.start + first, count)
@@ -288,7 +374,8 @@ class MemoryRegion:
     def __repr__(self) -> str:
         if self.is_freed() or self.manager.pool.closed:
             return f"<MemoryRegion of {self.size} bytes, freed>"
-        mapped = f", mapped {self.claim.mode!r}" if self.claim and self.claim.is_open else ""
+        claim = self._open_claim()
+        mapped = "" if claim is None else f", mapped {claim.mode!r}"
         return f"<MemoryRegion of {self.size} bytes, {self.source.name}{mapped}>"
 
 

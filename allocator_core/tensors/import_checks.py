@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
+from allocator_core.imports import exports
+from allocator_core.regions.buffers import BufferExporter
+from allocator_core.regions.region import MemoryRegion
 from allocator_core.tensors.info import TensorInfo
 
 _MALLOC, _GRALLOC = MemorySource.Malloc, MemorySource.Gralloc
@@ -32,20 +35,54 @@ def check_source(memory: Any, source: Any, flags: MemorySource, is_allocated: bo
         )
 
 
-def check_buffer(memory: Any, info: TensorInfo, offset: int) -> None:
-    """Judge any buffer object as an array. What is none, or is unusable, the backend names."""
-    if not isinstance(memory, np.ndarray):
-        array = None
-        with contextlib.suppress(TypeError, ValueError, BufferError, NotImplementedError):
-            view = memoryview(memory)
-            array = np.asarray(view) if view.itemsize > 1 and view.ndim else None
-        if array is None:
-            return
-        memory = array
-    _check_array(memory, info, offset)
+def importable(memory: Any, info: TensorInfo, offset: int) -> Any:
+    """What to give the backend, once `memory` has been judged as an array.
+
+    What is none, or is unusable, passes for the backend to name.
+    """
+    if isinstance(memory, np.ndarray):
+        array = memory
+    elif isinstance(memory, BufferExporter):
+        return _importable_tensor(memory, info, offset)
+    elif isinstance(memory, MemoryRegion) or exports.is_on_a_device(memory):
+        return memory
+    elif (found := _array_of_buffer(memory)) is not None:
+        array = found
+    elif hasattr(memory, "__dlpack__"):
+        memory = array = exports.array_of(memory)
+    else:
+        return memory
+    if not (array.flags.c_contiguous or offset) and _is_laid_out_as(array, info):
+        return exports.bytes_around(array, info.offset, info.nbytes)
+    _check_array(array, info, offset)
+    return memory
 
 
-def _check_array(array: NDArray[Any], info: TensorInfo, offset: int) -> None:
+def _array_of_buffer(memory: Any) -> NDArray[Any] | None:
+    with contextlib.suppress(TypeError, ValueError, BufferError, NotImplementedError):
+        view = memoryview(memory)
+        if (view.itemsize > 1 and view.ndim) or not view.c_contiguous:
+            return np.asarray(view)
+    return None
+
+
+def _importable_tensor(tensor: Any, info: TensorInfo, offset: int) -> Any:
+    given: TensorInfo = tensor.info
+    _check_array(given, info, offset)
+    is_packed = not given.has_gaps and _steps(given) == sorted(_steps(given), reverse=True)
+    if not (is_packed or (_is_laid_out_as(given, info) and given.offset == info.offset)):
+        raise MemoryImportError(
+            f"cannot import a tensor of {given} into one of {info}: their elements lie "
+            "differently. Use copy_from, or pass tensor.region to mean its bytes."
+        )
+    return tensor
+
+
+def _is_laid_out_as(array: NDArray[Any] | TensorInfo, info: TensorInfo) -> bool:
+    return array.dtype == info.dtype and array.shape == info.shape and _steps(array) == _steps(info)
+
+
+def _check_array(array: NDArray[Any] | TensorInfo, info: TensorInfo, offset: int) -> None:
     """An array of bytes is raw memory, and a flat one has no shape to get wrong."""
     if array.dtype != info.dtype:
         if array.dtype != _BYTE:
@@ -53,13 +90,14 @@ def _check_array(array: NDArray[Any], info: TensorInfo, offset: int) -> None:
                 f"cannot import an array of {array.dtype} into a tensor of {info.dtype}. "
                 "Convert it, or pass array.view(np.uint8) to mean its bytes."
             )
-    elif array.shape == info.shape and array.ndim > 1:
-        if array.strides != info.strides and array.size and _steps(array) != _steps(info):
+    elif array.shape == info.shape and len(array.shape) > 1:
+        if array.strides != info.strides and info.span and _steps(array) != _steps(info):
             raise MemoryImportError(
                 f"cannot import an array with strides {array.strides} into a tensor with "
-                f"{info.strides}. Use copy_from, or pass a flat array in the tensor's order."
+                f"{info.strides}. Give its TensorInfo strides=array.strides, use copy_from, "
+                "or pass a flat array in the tensor's order."
             )
-    elif array.ndim > 1 and not offset:
+    elif len(array.shape) > 1 and not offset:
         is_dense = info.nbytes == np.prod(info.shape) * info.dtype.itemsize
         if is_dense and _squeezed(array.shape) != _squeezed(info.shape):
             raise MemoryImportError(

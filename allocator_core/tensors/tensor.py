@@ -1,20 +1,24 @@
 """A region with a shape and a type."""
 
+import math
 import weakref
-from typing import Any, NoReturn, SupportsIndex
+from collections.abc import Iterator
+from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, MemoryImportError
+from allocator_core.regions.buffers import BufferExporter
 from allocator_core.regions.mapping import Mapping
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.system.providers import provider
+from allocator_core.tensors import indexing
 from allocator_core.tensors.conversion import storable
-from allocator_core.tensors.geometry import ShapeLike
-from allocator_core.tensors.import_checks import check_buffer, check_source
-from allocator_core.tensors.info import TensorInfo
+from allocator_core.tensors.geometry import ShapeLike, packed_strides
+from allocator_core.tensors.import_checks import check_source, importable
+from allocator_core.tensors.info import DataType, TensorInfo
 from allocator_core.tensors.quantisation import dequantise
 from allocator_core.tensors.window import window
 
@@ -22,11 +26,13 @@ _NO_SOURCE = MemorySource.Undefined
 _EVERY_SOURCE = ~_NO_SOURCE
 
 
-class Tensor:
+class Tensor(BufferExporter):
     """`info` laid over the start of `region`.
 
     A kernel gets a pointer to the region, so the first element is `info.offset` bytes on. That is
     0 unless the tensor is padded, and then the kernel may read the padding too.
+
+    `np.asarray`, `from_dlpack` and `memoryview` give a view: a map that ends with its last holder.
     """
 
     __slots__ = ("__weakref__", "_backend", "_flags", "_parts", "_region", "info", "parent")
@@ -72,6 +78,16 @@ class Tensor:
         """The NumPy type of the stored elements."""
         return self.info.dtype
 
+    @property
+    def ndim(self) -> int:
+        """How many axes it has."""
+        return len(self.info.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its elements, as in NumPy. `info.nbytes` also counts the padding."""
+        return math.prod(self.info.shape) * self.info.dtype.itemsize
+
     def map(self, mode: str = "rw", blocking: bool = True) -> Mapping:
         """As `MemoryRegion.map`, with an array of the tensor's shape and type."""
         return (self._region or self.region)._map(mode, blocking, self.info)
@@ -83,7 +99,35 @@ class Tensor:
 
     def subtensor(self, shape: ShapeLike, origin: ShapeLike) -> "Tensor":
         """The box of `shape` that starts at index `origin`, on the same memory and strides."""
-        info, offset = window(self.info, shape, origin)
+        return self._part(*window(self.info, shape, origin))
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        """NumPy's basic indexing, with no negative step. The result is a sub-tensor."""
+        return self._part(*indexing.sliced(self.info, key))
+
+    def reshape(self, shape: ShapeLike, *more: SupportsIndex) -> "Tensor":
+        """The same elements in another shape, as a sub-tensor. It raises where NumPy would copy."""
+        return self._part(*indexing.reshaped(self.info, (shape, *more) if more else shape))
+
+    def view(self, dtype: DataType | DTypeLike) -> "Tensor":
+        """The same bytes as another type, as a sub-tensor. Its last axis is resized to fit."""
+        return self._part(*indexing.retyped(self.info, dtype))
+
+    def __len__(self) -> int:
+        if not self.info.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self.info.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self.region._view(self.info, False)
+
+    def __bool__(self) -> bool:
+        return True  # whatever its length, so that `if frame:` asks whether there is one
+
+    def _part(self, info: TensorInfo, offset: int) -> "Tensor":
         part = Tensor.__new__(Tensor)
         part.info, part.parent, part._backend = info, self, self._backend
         part._flags, part._parts = _NO_SOURCE, None
@@ -115,7 +159,7 @@ class Tensor:
 
         Commands already queued keep the old memory. If this raises, nothing has changed.
         """
-        self._check_import(memory, source, offset)
+        memory = self._importable(memory, source, offset)
         size = self.info.nbytes
         self._bind(self._backend.import_memory(memory, source, size=size, offset=offset))
 
@@ -124,12 +168,12 @@ class Tensor:
     ) -> bool:
         """Whether `import_memory` works, found by trying it. Nothing changes."""
         try:
-            self._check_import(memory, source, offset)
+            memory = self._importable(memory, source, offset)
         except MemoryImportError:
             return False
         return bool(self._backend.can_import(memory, source, size=self.info.nbytes, offset=offset))
 
-    def _check_import(self, memory: Any, source: MemorySource | None, offset: int) -> None:
+    def _importable(self, memory: Any, source: MemorySource | None, offset: int) -> Any:
         if self.parent is not None:
             raise MemoryImportError("a sub-tensor lies on its parent's memory: import into that.")
         if self._backend is None:
@@ -137,9 +181,10 @@ class Tensor:
         allocated = self._region is not None and not self._region.imported
         check_source(memory, source, self._flags, allocated)
         if type(memory) is not int:
-            check_buffer(memory, self.info, offset)
+            memory = importable(memory, self.info, offset)
         if self._is_mapped():
             raise MemoryImportError("this tensor or a sub-tensor is mapped. Unmap it first.")
+        return memory
 
     def _is_mapped(self) -> bool:
         if self._region is not None and self._region.address is not None:
@@ -161,9 +206,25 @@ class Tensor:
 
         A tensor with a scale quantises floats, and takes an array of its own type as codes.
         """
+        if isinstance(array, Tensor):
+            array = array._values_for(self.info)
         values = storable(array, self.info)
         with self._map_aside("discard") as elements:
             elements[...] = values
+
+    def _values_for(self, target: TensorInfo) -> NDArray[Any]:
+        """Codes mean the same only under the same quantisation. Otherwise the real values go."""
+        info = self.info
+        if info.scale is None or all(
+            getattr(info, name) == getattr(target, name)
+            for name in ("dtype", "scale", "zero_point", "scale_axis")
+        ):
+            return self.region._view(info, False)
+        return self.dequantize()
+
+    def tobytes(self) -> bytes:
+        """A copy of the elements' bytes, in C order."""
+        return self.region._view(self.info, False).tobytes()
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the elements as they are stored, in C order."""
@@ -179,8 +240,11 @@ class Tensor:
             return dequantise(codes, info.scale, info.zero_point, info.scale_axis)
 
     def _map_aside(self, mode: str) -> Mapping:
-        """A region maps once at a time, so each copy has its own: readers mustn't collide."""
-        return self.region.subregion(0, self.info.nbytes)._map(mode, True, self.info)
+        """On a region of its own, so that another thread's `unmap` doesn't end it."""
+        return self._bytes()._map(mode, True, self.info)
+
+    def _bytes(self) -> MemoryRegion:
+        return self.region.subregion(0, self.info.nbytes)
 
     def free(self) -> None:
         """Free the region."""
@@ -189,9 +253,38 @@ class Tensor:
         if self._region is not None:
             self._region.free()
 
-    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
-        # NumPy would otherwise wrap the tensor in an array of one object.
-        raise TypeError("a Tensor is no array: take a copy with numpy(), or a view with map()")
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """A view of the elements as they are stored."""
+        return (self._region or self.region)._as_array(self.info, dtype, copy)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """For Pillow. It holds no address, which nothing would keep valid: the buffer has that."""
+        info = self.info
+        if info.dtype.kind not in "biufc" or info.dtype.type.__module__ != "numpy":
+            raise AttributeError(f"the array interface can't describe {info.dtype}")
+        is_packed = info.strides == packed_strides(info.shape, info.dtype.itemsize)[0]
+        return {
+            "version": 3,
+            "shape": info.shape,
+            "typestr": info.dtype.str,
+            "strides": None if is_packed else info.strides,
+            "data": None,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.region.__dlpack_device__()
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A view for any library's `from_dlpack`. Writes to a read-only tensor stay private."""
+        return self.region._dlpack(self.info, stream, max_version, dl_device, copy)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return provider("pickling").reduce(self, protocol)

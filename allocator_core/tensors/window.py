@@ -24,7 +24,7 @@ def window(parent: TensorInfo, shape: ShapeLike, origin: ShapeLike) -> tuple[Ten
     scale, scale_axis = parent.scale, parent.scale_axis
     if scale_axis is not None and isinstance(scale, tuple):
         scale = scale[origin[scale_axis] :][: shape[scale_axis]]
-    info = _described(
+    info = described(
         shape, parent.dtype, parent.data_type, parent.layout, strides, scale, parent.zero_point,
         scale_axis,
     )  # fmt: skip
@@ -49,7 +49,7 @@ def _are_counts(given: Any) -> bool:
 
 
 @functools.lru_cache(256)
-def _described(
+def described(
     shape: Extents,
     dtype: Any,
     data_type: Any,

@@ -144,7 +144,7 @@ def test_conflicts_are_judged_by_byte_range(backend):
     fill = kernel(backend, "fill")
     with low.map("r"), middle.map("r"):
         with pytest.raises(ac.MappingError, match="already mapped"):
-            low.map("r")
+            low.map("rw")
         with pytest.raises(ac.MappingError, match="bytes 2048 to 6144 are mapped"):
             high.map("rw")
     with low.map("rw") as array:

@@ -75,11 +75,6 @@ def test_numpy_is_a_copy(backend):
     assert tensor.numpy().tolist() == values.tolist()
 
 
-def test_numpy_never_converts_a_tensor_behind_the_users_back(open_backend):
-    with pytest.raises(TypeError, match=r"numpy\(\)"):
-        np.asarray(open_backend("host").tensor(3, np.uint8))
-
-
 @pytest.mark.parametrize(
     ("values", "error"),
     [(np.zeros(3, np.int32), ValueError), (np.zeros(2), TypeError), ([7, 0.5], ValueError)],

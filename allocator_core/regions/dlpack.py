@@ -1,0 +1,103 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+"""DLPack on the CPU, both ways. NumPy makes and takes the capsules.
+
+It knows none of `ml_dtypes`' types, so those pass through it as unsigned integers.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.cpython.pycapsule import PyCapsule_GetPointer, PyCapsule_IsValid
+
+from allocator_core.regions.private import private_array
+
+if not cython.compiled:  # the .pxd has these
+    from numpy.typing import NDArray
+
+    DLManagedTensorVersioned: Any = None
+    DLTensor: Any = None
+
+CPU = (1, 0)
+HOST_DEVICE_TYPES = (1, 3, 11)
+"""The CPU, and the host memory that CUDA and ROCm pin."""
+
+_UNSIGNED = 1
+_CODES = {
+    "bfloat16": 4,
+    "float8_e3m4": 7,
+    "float8_e4m3": 8,
+    "float8_e4m3b11fnuz": 9,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
+_NAMES = {code: name for name, code in _CODES.items()}
+
+
+def export(
+    region: Any, info: Any, stream: Any, max_version: Any, device: Any, copy: bool | None
+) -> Any:
+    """A capsule on a view of the region, or of the tensor that `info` lays over it."""
+    if stream is not None and stream != -1:
+        raise BufferError(f"memory on the CPU has no stream, and {stream!r} was given")
+    if device is not None and tuple(device) != CPU:
+        raise BufferError(f"this memory is on the CPU, and can't be exported to device {device}")
+    array = region._view(info, not copy)
+    if not (copy or array.flags.writeable):
+        # PyTorch would write to read-only memory and crash, and JAX refuses it.
+        array = private_array(array, info, copy is None)
+    code = _CODES.get(array.dtype.type.__name__)
+    if code is not None:
+        array = array.view(f"u{array.itemsize}")
+    if max_version is None and not copy:
+        capsule = array.__dlpack__()
+    else:
+        capsule = array.__dlpack__(max_version=max_version, copy=copy)
+    if code is not None:
+        _tensor_in(capsule).code = code
+    return capsule
+
+
+def array_from(producer: Any) -> NDArray[Any]:
+    """`np.from_dlpack`, for more types."""
+    relabelled = _Relabelled(producer)
+    array = np.from_dlpack(relabelled)
+    if relabelled.type_name is None:
+        return array
+    import ml_dtypes  # Few programs need it, so the others don't pay for the import.
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, relabelled.type_name))
+    return array.view(dtype)
+
+
+class _Relabelled:
+    def __init__(self, producer: Any) -> None:
+        self._producer = producer
+        self.type_name: str | None = None
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if "copy" in options:
+            options["copy"] = False
+        capsule = self._producer.__dlpack__(**options)
+        tensor = _tensor_in(capsule)
+        self.type_name = _NAMES.get(tensor.code)
+        if self.type_name is not None:
+            tensor.code = _UNSIGNED
+        return capsule
+
+
+def _tensor_in(capsule: Any) -> Any:
+    if not PyCapsule_IsValid(capsule, b"dltensor_versioned"):
+        return cython.cast(cython.pointer[DLTensor], PyCapsule_GetPointer(capsule, b"dltensor"))
+    managed = cython.cast(
+        cython.pointer[DLManagedTensorVersioned],
+        PyCapsule_GetPointer(capsule, b"dltensor_versioned"),
+    )
+    if managed.major != 1:
+        raise BufferError(f"DLPack {managed.major} has a layout that this package doesn't know")
+    return cython.address(managed.dl_tensor)
