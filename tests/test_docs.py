@@ -1,10 +1,10 @@
 """Every Python sample in the README and the manual runs, and every link leads somewhere."""
 
-import importlib.util
 import re
 import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,9 +20,9 @@ def samples(page):
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "samples.py"
-    # ONNX Runtime has no wheels for the newest Python.
-    absent = None if importlib.util.find_spec("onnxruntime") else "import onnxruntime"
-    script.write_text("\n".join(s for s in samples(page) if not absent or absent not in s))
+    # ONNX Runtime has no wheels for the newest Python, and PyTorch is too large to require.
+    absent = [f"import {name}" for name in ("onnxruntime", "torch") if not find_spec(name)]
+    script.write_text("\n".join(s for s in samples(page) if not any(a in s for a in absent)))
     result = subprocess.run(
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=False
     )

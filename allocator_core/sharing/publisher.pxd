@@ -3,7 +3,8 @@ cimport cython
 from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.sharing.buffers cimport Buffer, Buffers
 from allocator_core.sharing.regions cimport (
-    FrameLease, finish_writes, forbid_writes, has_parts, has_writable_views, lease_of, lend, revoke
+    FrameLease, finish_writes, forbid_writes, has_parts, has_writable_views, lease_of, lend,
+    revoke, unmap
 )
 from allocator_core.sharing.ring cimport WritingEnd
 from allocator_core.system.clock cimport nanoseconds
@@ -40,3 +41,5 @@ cdef class Publisher:
     cdef Buffer _cut_loose(self, MemoryRegion region, Buffer buffer)
     cdef int _prepare_for_readers(self, Buffer buffer, Py_ssize_t size) except -1
     cdef int take_back(self, Buffer buffer, bint has_slot) except -1
+
+cdef Py_ssize_t _checked_timestamp(object timestamp) except? -1

@@ -36,6 +36,7 @@ if not cython.compiled:  # the .pxd imports these
         lease_of,
         lend,
         revoke,
+        unmap,
     )
     from allocator_core.sharing.ring import WritingEnd
     from allocator_core.system.clock import nanoseconds
@@ -199,7 +200,7 @@ class Publisher:
         moment = 0 if timestamp is None else _checked_timestamp(timestamp)
         encoded = b"" if meta is None else encode_meta(meta)
         try:
-            region.unmap()
+            unmap(region)
             finish_writes(region)
         except KernelError:
             buffer.is_retired = True  # Or the next frame in it would be blamed.
@@ -326,7 +327,8 @@ class Publisher:
 
 
 def _checked_timestamp(timestamp: Any) -> int:
-    value = whole_number(timestamp, "timestamp")
-    if not -(2**63) <= value < 2**63:
-        raise ValueError(f"timestamp must fit 64 bits with a sign, and is {value}")
-    return value
+    value = timestamp if type(timestamp) is int else whole_number(timestamp, "timestamp")
+    try:
+        return cython.cast(cython.Py_ssize_t, value)  # type: ignore[no-any-return]
+    except OverflowError:
+        raise ValueError(f"timestamp must fit 64 bits with a sign, and is {value}") from None

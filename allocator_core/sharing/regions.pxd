@@ -15,6 +15,7 @@ cdef class FrameLease(Lease):
 @cython.locals(region=MemoryRegion, allocation=Allocation)
 cdef MemoryRegion lend(MemoryRegion whole, FrameLease lease, bint read_only)
 cdef object lease_of(MemoryRegion region)
+cdef int unmap(MemoryRegion region) except -1
 @cython.locals(allocation=Allocation)
 cdef int revoke(MemoryRegion region) except -1
 @cython.locals(allocation=Allocation)

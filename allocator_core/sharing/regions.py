@@ -53,6 +53,13 @@ def lease_of(region: MemoryRegion) -> Any:
     return region.lease
 
 
+def unmap(region: MemoryRegion) -> int:
+    """`region.unmap()`, which costs nothing once a `with` has done it."""
+    if region.claim is not None and region.claim.is_open:
+        region.unmap()
+    return 0
+
+
 def revoke(region: MemoryRegion) -> int:
     """`free` for an unmapped region from `lend`. It runs no Python code before the lease's own."""
     allocation = region.allocation

@@ -1,0 +1,156 @@
+import dataclasses
+import gc
+import multiprocessing
+import os
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import torch_datasets as datasets
+from allocator_core.interop.torch import DataLoader
+from support import eventually, open_descriptors
+from torch_datasets import Numbered
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:This DataLoader will")
+
+
+def loader_of(dataset, batch_size=4, kind=DataLoader, **options):
+    options = {"num_workers": 2, "multiprocessing_context": "fork"} | options
+    return kind(dataset, batch_size, generator=torch.Generator().manual_seed(1), **options)
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, torch.Tensor):
+        assert (ours.dtype, ours.layout) == (theirs.dtype, theirs.layout)
+        assert torch.equal(ours.to_dense(), theirs.to_dense())
+        assert ours.is_sparse or ours.stride() == theirs.stride()
+    elif isinstance(ours, np.ndarray):
+        assert np.array_equal(ours, theirs)
+        assert ours.flags.writeable
+    elif dataclasses.is_dataclass(ours):
+        assert_same(vars(ours), vars(theirs))
+    elif isinstance(ours, dict):
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    else:
+        assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (datasets.Nested(18), {"shuffle": True}),
+        (datasets.Nested(18), {"persistent_workers": True, "drop_last": True}),
+        (datasets.Nested(3), {"batch_size": None, "worker_init_fn": datasets.seed_again}),
+        (Numbered(2), {"num_workers": 0, "multiprocessing_context": None}),
+        (datasets.Ragged(22), {"collate_fn": datasets.pad}),
+        (Numbered(30), {"collate_fn": datasets.mix}),
+        (datasets.Stream(), {}),
+        (datasets.Stream(), {"persistent_workers": True}),
+        (Numbered(300), {"prefetch_factor": 40, "num_workers": 1}),
+    ],
+)
+def test_the_batches_are_pytorchs_for_two_epochs(dataset, options):
+    results = []
+    for kind in (DataLoader, torch.utils.data.DataLoader):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        loader = loader_of(dataset, kind=kind, **options)
+        results.append([list(loader), list(loader)])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_every_start_method_works(method):
+    options = {"num_workers": 1, "collate_fn": datasets.mix, "shuffle": True}
+    ours = loader_of(Numbered(12), multiprocessing_context=method, **options)
+    assert_same(
+        list(ours), list(loader_of(Numbered(12), 4, torch.utils.data.DataLoader, **options))
+    )
+
+
+def mappings():
+    """The file under each address range."""
+    rows = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    return {range(*(int(end, 16) for end in row[0].split("-"))): row[4:6] for row in rows}
+
+
+def file_under(tensor):
+    return next(tuple(file) for span, file in mappings().items() if tensor.data_ptr() in span)
+
+
+def frames_mapped():
+    return sum("/memfd:allocator-core" in file for file in mappings().values())
+
+
+def test_memory_is_recycled_and_none_is_in_dev_shm():
+    files = {file_under(batch) for batch in loader_of(Numbered(400))}
+    assert {path for _, path in files} == {"/memfd:allocator-core"}
+    assert len(files) <= 10
+
+
+def test_a_worker_makes_nothing_in_dev_shm(monkeypatch):
+    for name in ("_new_shared", "_share_fd_cpu_", "_share_filename_cpu_"):
+        monkeypatch.setattr(torch.UntypedStorage, name, None)
+    assert len(list(loader_of(datasets.Nested(8)))) == 2
+    assert len(list(loader_of(datasets.Ragged(8), collate_fn=datasets.pad))) == 2
+
+
+def test_views_that_are_kept_stay_right_and_writable_past_the_descriptor_limit():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_descriptors() + 120, limits[1]))
+    try:
+        kept = [batch[0, 1].add_(0.5).numpy()[2:] for batch in loader_of(Numbered(1000))]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [np.unique(view).tolist() for view in kept] == [[i + 0.5] for i in range(0, 1000, 4)]
+
+
+def test_a_slice_of_a_large_tensor_travels_alone():
+    data = torch.arange(4_000_000.0).view(1000, -1)
+    for index, row in enumerate(loader_of(torch.utils.data.Subset(data, range(3)), None)):
+        assert torch.equal(row, data[index])
+        assert row.untyped_storage().nbytes() == 16_000
+
+
+def test_persistent_workers_start_afresh_after_a_break():
+    loader = loader_of(Numbered(40), persistent_workers=True)
+    firsts = [next(iter(loader)) for _ in range(20)]
+    assert [int(batch[0, 0, 0, 0]) for batch in loader] == list(range(0, 40, 4))
+    assert all(batch[:, 0, 0, 0].tolist() == [0, 1, 2, 3] for batch in firsts)
+
+
+def test_a_workers_exception_is_reported_and_the_next_batch_comes():
+    batches = iter(loader_of(Numbered(16, fails_at=5)))
+    next(batches)
+    with pytest.raises(KeyError, match=r"(?s)in DataLoader worker process 1.*a bad sample"):
+        next(batches)
+    assert [int(batch[0, 0, 0, 0]) for batch in batches] == [8, 12]
+
+
+def test_a_workers_death_is_reported():
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        list(loader_of(Numbered(64, dies_at=40)))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_nothing_is_left_after_an_early_break(persistent):
+    def break_early():
+        for batch in loader_of(Numbered(400), persistent_workers=persistent):
+            if batch[0, 0, 0, 0] == 20:
+                break
+
+    def leftovers():
+        return open_descriptors(), frames_mapped(), len(multiprocessing.active_children())
+
+    gc.collect()
+    baseline, in_shm = leftovers(), set(os.listdir("/dev/shm"))
+    break_early()
+    eventually(lambda: all(map(int.__le__, leftovers(), baseline)))
+    assert not [name for name in set(os.listdir("/dev/shm")) - in_shm if "torch" in name]
