@@ -1,13 +1,14 @@
 """What test_state_machine.py expects of memory and of a plugin."""
 
 import copy
+import ctypes
 import dataclasses
 import random
 
 import numpy as np
 
 import allocator_core as ac
-from support import kernel
+from support import MIB, kernel
 
 UNKNOWN = -1
 
@@ -37,12 +38,25 @@ class Flaky(ac.ICustomAllocator):
         return self.real.GetMemorySourceType()
 
 
+class Scribbler(Flaky):
+    """Purged pages may hold anything afterwards."""
+
+    capacity = 16 * MIB
+
+    def purge(self, handle, offset, size):
+        if any(live is handle and offset + size <= length for live, length in self.live):
+            ctypes.memset(handle + offset, 0xDB, size)
+        else:
+            self.faults.append(handle)
+
+
 class Side:
     """A backend on a flaky plugin. Two of them stand for two processes."""
 
-    def __init__(self, open_backend, seed, **options):
+    def __init__(self, open_backend, seed, purges=False, **options):
         donor = open_backend()
-        self.plugin = Flaky(donor.allocator, seed)
+        self.purges = purges and donor.allocator_name == "aligned_malloc"
+        self.plugin = (Scribbler if self.purges else Flaky)(donor.allocator, seed)
         shared = {"queue": donor.queue} if donor.name == "opencl" else {}
         if donor.allocator_name == "GLBuffers":
             # These belong to one context, so the faults go into the backend's own allocator.
@@ -56,8 +70,10 @@ class Side:
         self.fill, self.add = kernel(self.backend, "fill"), kernel(self.backend, "add")
 
     def check_books(self):
-        self.backend._pool.check()
-        assert self.backend._pool.reserved_bytes == sum(size for _, size in self.plugin.live)
+        with self.backend._manager.timeline.lock:  # which keeps the background thread out
+            self.backend._pool.check()
+            reserved, given = self.backend._pool.reserved_bytes, sum(n for _, n in self.plugin.live)
+        assert reserved <= given if self.purges else reserved == given
 
     def check_all_is_freed(self):
         self.backend.close()
@@ -86,10 +102,11 @@ class Handle:
     read_only: bool = False
     mode: str | None = None
     array: np.ndarray | None = None
+    step: int = 1  # between the words of a view
 
     @property
     def words(self):
-        return self.whole.words[self.start : self.start + self.count]
+        return self.whole.words[self.start : self.start + self.count : self.step]
 
     @property
     def has_descriptor(self):

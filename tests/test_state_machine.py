@@ -5,10 +5,12 @@ CAMPAIGN_EXAMPLES=2000 runs it long, on new random programs.
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import mmap
 import os
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -44,16 +46,18 @@ def open_memfds():
 class Program(RuleBasedStateMachine):
     """`main` is the backend under test, and `peer` is the host at the other end of a socket."""
 
-    def __init__(self, open_backend):
+    def __init__(self, open_backend, has_driver_maps=False):
         super().__init__()
         self.open_backend = open_backend
         self.handles, self.stale_views, self.buffers, self.exports = [], [], [], []
-        self.owners, self.in_flight = [], []
+        self.owners, self.in_flight, self.views = [], [], []
+        self.has_driver_maps = has_driver_maps
         self.backend = None
 
     @initialize(seed=picks, limit=st.sampled_from([None, 300_000]), pool=st.booleans())
     def start(self, seed, limit, pool):
         self.options = {"limit": limit, "pool": pool or seed % 3 > 0}
+        self.options |= {"purges": seed % 4 != 1, "cache_seconds": 2 if seed % 2 else 0.002}
         self.seed = seed
         self.open()
 
@@ -76,8 +80,18 @@ class Program(RuleBasedStateMachine):
             o.mode and o.overlaps(handle) and (writes or o.mode != "r") for o in self.handles
         )
 
+    def races(self, handle, writes=True):
+        """Whether the host is in the way of a command."""
+        views = [view for view in self.views if writes or not view.read_only]
+        return self.conflicts(handle, writes) or any(map(handle.overlaps, views))
+
+    def may_race(self, handle):
+        """A driver's map lasts until the last map or view that overlaps it has ended."""
+        others = [other for other in self.handles if other.mode] + self.views
+        return self.has_driver_maps and any(other.whole is handle.whole for other in others)
+
     def is_alone(self, handle):
-        others = [other.whole for other in self.handles if other is not handle]
+        others = [other.whole for other in self.handles + self.views if other is not handle]
         return handle.whole not in others + self.in_flight
 
     def take_turn(self, handle):
@@ -87,6 +101,7 @@ class Program(RuleBasedStateMachine):
             for number, other in enumerate(self.handles):
                 if other.whole is handle.whole and other.side is other_side:
                     self.unmap(number)
+            self.views = [v for v in self.views if (v.whole, v.side) != (handle.whole, other_side)]
             other_side.backend.finish()
 
     @rule(
@@ -114,6 +129,63 @@ class Program(RuleBasedStateMachine):
             region = parent.region.subregion(4 * start, 4 * words)
             changes = {"start": parent.start + start, "count": words, "mode": None, "array": None}
             self.handles.append(dataclasses.replace(parent, region=region, **changes))
+
+    @has_regions
+    @rule(number=picks, width=st.sampled_from([1, 8, 32]), first=st.integers(-4, 4), rows=picks)
+    def slice_and_reshape(self, number, width, first, rows):
+        parent = self.pick(number)
+        count = parent.count - parent.count % width
+        key = slice(first, first + rows)
+        chosen = np.arange(count).reshape(-1, width)[key].ravel()
+        if chosen.size:
+            tensor = ac.Tensor(ac.TensorInfo(4 * parent.count, np.uint8), parent.region)
+            region = tensor.view(np.uint32)[:count].reshape(-1, width)[key].reshape(-1).region
+            place = {"start": parent.start + int(chosen[0]), "count": chosen.size}
+            self.handles.append(
+                dataclasses.replace(parent, region=region, mode=None, array=None, **place)
+            )
+
+    @has_regions
+    @rule(
+        number=picks,
+        view_of=st.sampled_from([np.asarray, np.from_dlpack]),
+        key=st.sampled_from([np.s_[:], np.s_[:], np.s_[:40], np.s_[20::3]]),
+        value=st.none() | values,
+        stay=st.booleans(),
+    )
+    def view(self, number, view_of, key, value, stay):
+        handle = self.pick(number)
+        chosen = range(handle.start, handle.start + handle.count)[key]
+        if not chosen:
+            return
+        self.take_turn(handle)
+        array = view_of(ac.Tensor(ac.TensorInfo(handle.count, np.uint32), handle.region)[key])
+        place = {"start": chosen[0], "count": chosen[-1] + 1 - chosen[0], "step": chosen.step}
+        view = dataclasses.replace(handle, region=None, mode=None, array=array, **place)
+        assert_matches(array, view.words)
+        if handle.read_only and view_of is np.from_dlpack:
+            array[:] = 0xDEAD  # which nobody else may see
+            return
+        assert array.flags.writeable != handle.read_only
+        self.views.append(view)
+        self.use_view(-1, value, stay)
+
+    @precondition(lambda self: self.views)
+    @rule(number=picks, value=st.none() | values, stay=st.booleans())
+    def use_view(self, number, value, stay):
+        view = self.views[number % len(self.views)]
+        assert_matches(view.array, view.words)
+        if value is not None and not view.read_only:
+            view.array[::2] = view.words[::2] = value
+        if not stay:
+            self.views.remove(view)
+
+    @has_regions
+    @rule(number=picks, value=values, writes=st.booleans())
+    def view_between_kernels(self, number, value, writes):
+        self.launch(number, number, value, adds=False)
+        self.view(number, np.asarray, np.s_[:], value + 1 if writes else None, stay=False)
+        self.write_and_read_everywhere(number, value, by_kernel=True)
 
     @rule(kind=st.sampled_from(["aligned", "misaligned", "heap", "descriptor", "cl_mem"]))
     def make_foreign_memory(self, kind):
@@ -162,7 +234,8 @@ class Program(RuleBasedStateMachine):
     @rule(number=picks, value=values)
     def owner_reads_and_writes(self, number, value):
         owner = self.owners[number % len(self.owners)]
-        if any(handle.mode and handle.whole is owner.whole for handle in self.handles):
+        mapped = [handle for handle in self.handles if handle.mode] + self.views
+        if any(handle.whole is owner.whole for handle in mapped):
             return
         self.backend.finish()
         array = owner.array
@@ -187,7 +260,8 @@ class Program(RuleBasedStateMachine):
     def map(self, number, mode, value, blocking, stay):
         handle = self.pick(number)
         forbidden = handle.read_only and mode != "r"
-        if handle.mode or forbidden or self.conflicts(handle, mode != "r"):
+        is_taken = handle.mode and (handle.mode, mode) != ("r", "r")
+        if is_taken or forbidden or self.conflicts(handle, mode != "r"):
             with pytest.raises(ac.MappingError):
                 handle.region.map(mode)
             return
@@ -224,7 +298,12 @@ class Program(RuleBasedStateMachine):
         count = min(each.count for each in (source, output) if each)
         regions = [each.region for each in (source, output) if each]
         launch = output.side.add if source else output.side.fill
-        if output.read_only or any(self.conflicts(each) for each in (source, output) if each):
+        source_is_const = source and (source.read_only or source.side.backend.name != "host")
+        if (
+            output.read_only
+            or self.races(output)
+            or (source and self.races(source, writes=not source_is_const))
+        ):
             with pytest.raises((ac.MappingError, ValueError), match=r"mapped|read-only"):
                 launch(count, *regions, value)
             return
@@ -233,6 +312,9 @@ class Program(RuleBasedStateMachine):
         try:
             launch(count, *regions, value)
         except (ac.OutOfMemoryError, InterruptedError):  # Staging needs memory too.
+            return
+        except ac.MappingError:
+            assert self.may_race(output) or (source and self.may_race(source))
             return
         inputs = source.words[:count] if source else np.zeros(count, np.int64)
         output.words[:count] = np.where(inputs == UNKNOWN, UNKNOWN, inputs + value)
@@ -246,9 +328,9 @@ class Program(RuleBasedStateMachine):
         misaligned = 4 * handle.start % self.backend.view_alignment
         if handle.whole.shared:
             misaligned = not handle.region.zero_copy
-        if self.conflicts(handle) or misaligned or handle.read_only or not handle.count:
+        if self.races(handle) or misaligned or handle.read_only or not handle.count:
             return
-        if handle.side is not self.main:
+        if handle.side is not self.main or self.may_race(handle):
             return
         self.take_turn(handle)
         if other:
@@ -354,6 +436,7 @@ class Program(RuleBasedStateMachine):
         if chance == 2:
             self.peer.backend.close()
             self.handles = [handle for handle in self.handles if handle.side is self.main]
+            self.views = [view for view in self.views if view.side is self.main]
             self.stale_views.clear()
             self.peer.check_all_is_freed()
             self.open_peer()
@@ -374,10 +457,12 @@ class Program(RuleBasedStateMachine):
         for view in self.stale_views:
             view[:] = 0xDEAD
 
-    @rule(action=st.sampled_from(["trim", "finish", "stats", "collect", "drop holders"]))
+    @rule(action=st.sampled_from(["trim", "finish", "stats", "collect", "drop holders", "idle"]))
     def housekeeping(self, action):
         if action == "collect":
             gc.collect(0)
+        elif action == "idle":
+            time.sleep(0.01)  # for a short `cache_seconds` to pass
         elif action == "drop holders":
             self.stale_views.clear()
             self.drop_buffers()
@@ -408,6 +493,8 @@ class Program(RuleBasedStateMachine):
             return
         while self.in_flight:
             self.receive(at_peer=len(self.in_flight) % 2)
+        while self.views:
+            self.use_view(0, None, stay=False)
         for number in range(len(self.handles)):
             self.unmap(number)
         for number in range(len(self.handles)):
@@ -436,7 +523,7 @@ class Program(RuleBasedStateMachine):
 def test_random_programs_keep_every_promise(open_backend, setup):
     examples = int(os.environ.get("CAMPAIGN_EXAMPLES", "0"))
     run_state_machine_as_test(
-        lambda: Program(lambda *arguments, **options: open_backend(setup, *arguments, **options)),
+        lambda: Program(functools.partial(open_backend, setup), setup.endswith("-mapped")),
         settings=settings(
             max_examples=examples or 15,
             stateful_step_count=60,
