@@ -5,7 +5,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = frozenset({"allocator_core", "numpy", "pyopencl", "pytools"})
+_LIBRARIES = frozenset({"allocator_core", "numpy", "onnxruntime", "pyopencl", "pytools"})
 _STANDARD_MODULES = sys.stdlib_module_names
 _STANDARD_PLACES = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _MOST_REMEMBERED = 4096

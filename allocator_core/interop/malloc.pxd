@@ -19,6 +19,7 @@ cdef class Malloc:
     cdef void release(self, void *data, size_t size) noexcept nogil
     @cython.final
     cdef void _release_slowly(self, void *data) noexcept
+    cdef void *refuse(self, size_t size, object error) noexcept
     cdef void *allocate_elsewhere(self, size_t size) noexcept
     cdef void release_elsewhere(self, void *data, size_t size) noexcept nogil
 

@@ -66,13 +66,10 @@ class Malloc:
         data = cython.declare(cython.p_void, cython.NULL)
         try:
             data = self._acquire(size, block)
-        except (MemoryError, OverflowError):
-            pass
         except BackendUnavailableError:  # Another thread has closed it meanwhile.
             data = self.allocate_elsewhere(size)
         except Exception as error:
-            # The library turns any failure into an error of its own.
-            report_unraisable(error)
+            data = self.refuse(size, error)
         except BaseException as interrupt:
             data = self.allocate_elsewhere(size)
             raise_later(interrupt)
@@ -108,6 +105,12 @@ class Malloc:
         PyErr_Fetch(in_flight, in_flight + 1, in_flight + 2)
         self.pool.release(self.pool.block_at(cython.cast(cython.size_t, data)), True, 0, False)
         PyErr_Restore(in_flight[0], in_flight[1], in_flight[2])
+
+    def refuse(self, size: int, error: Exception) -> Pointer:
+        """What the library gets when the pool raises. It turns NULL into an error of its own."""
+        if not isinstance(error, (MemoryError, OverflowError)):
+            report_unraisable(error)
+        return cython.NULL
 
     def allocate_elsewhere(self, size: int) -> Pointer:
         return cython.NULL

@@ -1,0 +1,421 @@
+import gc
+import queue
+import tempfile
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import allocator_core as ac
+from support import KIB, MIB, Ledger, eventually, run_python
+
+ort = pytest.importorskip("onnxruntime")
+import onnx  # noqa: E402
+
+import onnx_models as models  # noqa: E402
+from allocator_core.interop.onnxruntime import open_session, weights  # noqa: E402
+from onnx_models import WEIGHT_BYTES, expected, layers, rows, threads  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+PRELUDE = """
+        import sys, threading, time, onnxruntime as ort
+        from allocator_core.interop.onnxruntime import open_session
+        from onnx_models import *
+        ort.set_default_logger_severity(4)
+"""
+
+
+@pytest.fixture
+def host(open_backend):
+    return open_backend("host")
+
+
+def holds(backend, weight_count):
+    return 0 <= backend.stats().live_bytes - weight_count * WEIGHT_BYTES < 16 * KIB
+
+
+def saved_with_external_data(folder):
+    path = folder / "model.onnx"
+    model = onnx.load_from_string(layers("Add"))
+    onnx.save(model, path, save_as_external_data=True, location="w" * 150)
+    return path
+
+
+@pytest.mark.parametrize("name", ["host", "opencl"])
+def test_results_are_the_runtimes_own(open_backend, name):
+    session = open_session(layers(), open_backend(name, "aligned_malloc"))
+    assert isinstance(session, ort.InferenceSession)
+    for count in (3, 700, 0, 1, 700):
+        (result,) = session.run(None, rows(count))
+        np.testing.assert_array_equal(result, expected(layers(), rows(count)))
+
+
+@pytest.mark.parametrize(
+    ("model", "count"),
+    [(layers("MatMul"), 2), (layers("Add"), 2), (models.convolution(), 1)],
+    ids=["repacked", "as stored", "optimised"],
+)
+def test_each_weight_is_on_the_backend_once(host, model, count):
+    session = open_session(model, host)
+    assert holds(host, count)
+    del session
+    assert host.stats().live_bytes == 0
+
+
+def test_every_form_of_file_gives_its_weights(host, tmp_path):
+    (tmp_path / "plain é.onnx").write_bytes(layers("Add"))
+    options = threads(1)
+    options.optimized_model_filepath = str(tmp_path / "saved.ort")
+    open_session(layers("Add"), host, options)
+    saved = tmp_path / "saved.ort"
+    forms = [tmp_path / "plain é.onnx", saved_with_external_data(tmp_path)]
+    for model in (*forms, str(saved), saved.read_bytes()):
+        session = open_session(model, host)
+        assert holds(host, 2)
+        assert np.array_equal(session.run(None, rows(1))[0], expected(layers("Add"), rows(1)))
+        del session
+
+
+def test_a_model_too_large_to_convert_loads_with_a_warning(host, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "LARGEST_MODEL", MIB)
+    with pytest.warns(RuntimeWarning, match="has over 1.0 MiB") as caught:
+        session = open_session(saved_with_external_data(tmp_path), host)
+    assert caught[0].filename == __file__
+    assert np.array_equal(session.run(None, rows(1))[0], expected(layers("Add"), rows(1)))
+
+
+def test_no_temporary_file_stays_and_none_is_needed(host, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    open_session(layers(), host)
+    assert list(tmp_path.iterdir()) == []
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.warns(RuntimeWarning, match="temporary file"):
+        session = open_session(layers(), host)
+    assert np.array_equal(session.run(None, rows(1))[0], expected(layers(), rows(1)))
+
+
+def test_metadata_stays(host):
+    model = onnx.load_from_string(layers())
+    onnx.helper.set_model_props(model, {"labels": "cat,dog"})
+    session = open_session(model.SerializeToString(), host)
+    assert session.get_modelmeta().custom_metadata_map == {"labels": "cat,dog"}
+    assert session.get_inputs()[0].shape == ["n", models.WIDTH]
+
+
+def test_options_apply_and_can_be_used_again(host, capfd):
+    options = threads(3)
+    for _ in range(2):
+        assert open_session(layers(), host, options).get_session_options().intra_op_num_threads == 3
+    assert (options.optimized_model_filepath, options.enable_mem_pattern) == ("", True)
+    plain = ort.InferenceSession(layers(), options)
+    plain.run(None, rows(2000))
+    assert host.stats().peak_bytes < 4 * MIB
+    assert capfd.readouterr() == ("", "")
+
+
+def test_set_providers_stays_on_the_backend(host):
+    session = open_session(layers("Add"), host)
+    session.set_providers(["CPUExecutionProvider"])
+    assert holds(host, 2)
+
+
+def test_intermediates_and_results_count_and_go_back_by_themselves(open_backend):
+    backend = open_backend("host", cache_seconds=0.02)
+    session = open_session(layers(), backend)
+    (result,) = session.run(None, rows(4096))
+    assert holds(backend, 2 + 8)
+    assert backend.stats().peak_bytes >= 18 * MIB
+    del result
+    eventually(lambda: backend._pool.reserved_bytes < 3 * MIB)
+
+
+def test_the_tracer_names_the_callers_lines(host):
+    with ac.Tracer(host) as tracer:
+        session = open_session(layers(), host)
+        session.run(None, rows(100))
+    trace = tracer.snapshot()
+    assert trace.peak_bytes == host.stats().peak_bytes
+    assert {site.file for site in trace.sites} == {__file__}
+
+
+def test_guards_find_nothing_wrong(open_backend):
+    backend = open_backend("host", debug=True)
+    session = open_session(layers(), backend)
+    assert np.array_equal(session.run(None, rows(9))[0], expected(layers(), rows(9)))
+    backend.finish()
+
+
+def test_each_backend_has_its_own_sessions(open_backend):
+    def load(count):
+        backend = open_backend("host")
+        return backend, open_session(layers(count=count), backend, threads(1))
+
+    with ThreadPoolExecutor(3) as pool:
+        loaded = list(pool.map(load, (1, 2, 3)))
+    loaded[0][1].run(None, rows(4096))
+    assert all(holds(backend, count) for count, (backend, _) in enumerate(loaded, 1))
+    assert [backend.stats().peak_bytes > 8 * MIB for backend, _ in loaded] == [True, False, False]
+    loaded[0][0].close()
+    later, _session = load(4)
+    assert holds(later, 4)
+
+
+def test_a_session_keeps_its_backend_open():
+    session = open_session(layers(), ac.open_backend("host", limit=4 * MIB))
+    gc.collect()
+    with pytest.raises(ac.OutOfMemoryError):
+        session.run(None, rows(4096))
+
+
+def test_sessions_and_results_outlive_the_backend_and_then_let_the_plugin_go():
+    ledger = Ledger()
+    with ac.open_backend("host", ledger) as backend:
+        session = open_session(layers(), backend)
+        (before,) = session.run(None, rows(64))
+    with pytest.raises(ac.BackendUnavailableError, match="closed"):
+        open_session(layers(), backend)
+    (after,) = session.run(None, rows(64))
+    del session, backend
+    assert ledger.live
+    assert np.array_equal(before, expected(layers(), rows(64)))
+    before = before.copy()
+    assert not ledger.live
+    plugin = weakref.ref(ledger)
+    del ledger
+    gc.collect()
+    assert plugin() is None
+    assert np.array_equal(before, after)
+
+
+def test_a_session_without_weights_runs_after_its_pool_has_gone():
+    with ac.open_backend("host") as backend:
+        session = open_session(models.unary("Neg"), backend)
+    assert session.run(None, {"x": np.ones(3, np.float32)})[0].tolist() == [-1] * 3
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "Add"])
+@pytest.mark.parametrize("parallel", ["0", "1"])
+def test_weights_past_the_limit_are_refused(open_backend, operator, parallel):
+    backend, options = open_backend("host", limit=9 * MIB), threads(4)
+    options.add_session_config_entry("session.prepack.enable_parallel", parallel)
+    with pytest.raises(ac.OutOfMemoryError, match=r"the limit is 9\.0 MiB"):
+        open_session(layers(operator, 9), backend, options)
+    assert backend.stats().live_bytes == 0
+    session = open_session(layers(operator, 2), backend, options)
+    assert holds(backend, 2)
+    del session
+
+
+def through_run(session, feed):
+    return session.run(None, feed)[0]
+
+
+def through_own_options(session, feed):
+    options = ort.RunOptions()
+    try:
+        return session.run(None, feed, options)[0]
+    finally:
+        assert not options.terminate
+
+
+def through_values(session, feed):
+    values = {"x": ort.OrtValue.ortvalue_from_numpy(feed["x"])}
+    return session.run_with_ort_values(None, values)[0].numpy()
+
+
+def through_binding(session, feed):
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", feed["x"])
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()[0]
+
+
+def through_callback(session, feed):
+    answers = queue.Queue()
+    session.run_async(None, feed, lambda results, _, error: answers.put((results, error)), None)
+    results, error = answers.get(timeout=60)
+    if error:
+        raise ac.OutOfMemoryError(error)
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    "infer", [through_run, through_own_options, through_values, through_binding, through_callback]
+)
+def test_a_run_past_the_limit_raises_and_the_next_one_works(open_backend, infer):
+    backend = open_backend("host", limit=8 * MIB)
+    session = open_session(layers(), backend, threads(2))
+    with pytest.raises(ac.OutOfMemoryError, match=r"the limit is 8\.0 MiB"):
+        infer(session, rows(2048))
+    assert np.array_equal(infer(session, rows(5)), expected(layers(), rows(5)))
+    assert backend.stats().peak_reserved_bytes <= 8 * MIB
+
+
+def test_a_refused_run_stops_at_once_and_never_touches_a_large_tensor():
+    run_python(f"""{PRELUDE}
+        import resource
+        session = open_session(filled(), ac.open_backend("host", limit=MIB))
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        for count in 1 << 28, 1 << 40, 1 << 60:
+            try:
+                session.run(None, {{"x": np.array([count])}})
+            except ac.OutOfMemoryError as error:
+                assert "cannot allocate" in str(error), error
+            else:
+                raise AssertionError(count)
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 50_000
+    """)
+
+
+def test_exhaustion_inside_a_parallel_loop_is_an_exception():
+    run_python(f"""{PRELUDE}
+        gc.freeze()
+        model, feed = attention()
+        roomy = ac.open_backend("host")
+        right = open_session(model, roomy, threads(4)).run(None, feed)[0]
+        refused, peak = 0, roomy.stats().peak_bytes
+        for limit in range(peak, peak // 3, -96 * KIB):
+            session = open_session(model, ac.open_backend("host", limit=limit), threads(4))
+            try:
+                assert np.array_equal(session.run(None, feed)[0], right)
+            except ac.OutOfMemoryError:
+                refused += 1
+        assert refused > 5
+    """)
+
+
+def test_a_plugins_own_error_is_the_cause(open_backend):
+    class Broken(Ledger):
+        def allocate(self, size, alignment):
+            raise KeyError("no such heap")
+
+    with pytest.raises(ac.PluginError, match="no such heap"):
+        open_session(layers(), open_backend("host", Broken()))
+
+
+def test_ctrl_c_inside_the_plugin_comes_out_of_the_run():
+    run_python(f"""{PRELUDE}
+        class Interrupted(Ledger):
+            def allocate(self, size, alignment):
+                if size > 3 * MIB:
+                    interrupt()
+                return super().allocate(size, alignment)
+
+        session = open_session(layers(), ac.open_backend("host", Interrupted()))
+        try:
+            session.run(None, rows(2048))
+            time.sleep(5)
+        except KeyboardInterrupt:
+            assert np.array_equal(session.run(None, rows(2))[0], expected(layers(), rows(2)))
+        else:
+            raise AssertionError
+    """)
+
+
+def test_the_runtimes_threads_allocate_beside_python_threads():
+    run_python(f"""{PRELUDE}
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-4)
+        backend = ac.open_backend("host", Ledger(), pool=False)  # Each call needs the GIL.
+        options = threads(4)
+        options.add_session_config_entry("session.prepack.enable_parallel", "1")
+        options.execution_mode, options.inter_op_num_threads = ort.ExecutionMode.ORT_PARALLEL, 2
+
+        def infer(case):
+            session, right = open_session(case[0], backend, options), expected(*case)
+            return all(np.array_equal(session.run(None, case[1])[0], right) for _ in range(3))
+
+        with ThreadPoolExecutor(3) as pool:
+            cases = [attention(), (layers(count=6), rows(9))] * 2
+            results = [pool.submit(infer, case) for case in cases]
+            while not all(result.done() for result in results):
+                backend.trim()
+        assert all(result.result() for result in results)
+        assert backend.stats().live_bytes == 0
+    """)
+
+
+def test_a_warm_run_needs_no_gil():
+    run_python(f"""{PRELUDE}
+        import ctypes
+        backend = ac.open_backend("host", cache_seconds=None)
+        session, feed = open_session(layers(count=4), backend, threads(2)), rows(256)
+        for _ in range(3):
+            session.run(None, feed)
+        before, done = backend.stats().live_bytes, threading.Event()
+        figures, hold_gil = backend._pool.figures, ctypes.PyDLL(None).usleep
+        sys.setswitchinterval(1000)
+        session.run_async(None, feed, lambda *_: done.set(), None)
+        # Two tensors are live during the run, and only the result once it has ended.
+        deadline, quiet = time.monotonic() + 60, 0
+        while quiet < 20:
+            assert time.monotonic() < deadline and not done.is_set()
+            quiet = quiet + 1 if 0 < figures()["live_bytes"] - before < MIB else 0
+            hold_gil(5000)
+        assert done.wait(60)
+    """)
+
+
+@pytest.mark.parametrize("pool", [True, False])
+def test_exit_with_sessions_results_and_a_run_in_progress(pool):
+    run_python(f"""{PRELUDE}
+        from onnx import helper
+        node = helper.make_node
+        body = helper.make_graph(
+            [node("Identity", ["go"], ["again"]), node("Tanh", ["a"], ["b"])],
+            "body",
+            [value("i", [], np.int64), value("go", [], bool), value("a", None)],
+            [value("again", [], bool), value("b", None)],
+        )
+        loop = helper.make_node("Loop", ["count", "", "x"], ["y"], body=body)
+        endless = model([loop], [value("x", None)], [value("y", None)], count=np.array(1 << 60))
+        backend = ac.open_backend("host", pool={pool})
+        session = open_session(layers(), backend)
+        result = session.run(None, rows(9))
+        busy = open_session(endless, backend, threads(1))
+        before = backend.stats().peak_bytes
+        threading.Thread(target=busy.run, args=(None, rows(2048)), daemon=True).start()
+        eventually(lambda: backend.stats().peak_bytes > before + 2 * MIB)
+    """)
+
+
+@pytest.mark.parametrize("allocator", ["'aligned_malloc'", "Ledger()"])
+def test_a_forked_child_has_its_own_memory(allocator):
+    run_python(f"""{PRELUDE}
+        backend = ac.open_backend("host", {allocator})
+        session = open_session(layers(), backend, threads(1))
+        (kept,) = session.run(None, rows(64))
+        right = kept.copy()
+        child = os.fork()
+        if not child:
+            assert np.array_equal(session.run(None, rows(64))[0], right)
+            kept[:] = 0
+            del session
+            session = open_session(layers("Add"), backend, threads(1))
+            assert np.array_equal(session.run(None, rows(1))[0], expected(layers("Add"), rows(1)))
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        assert np.array_equal(kept, right)
+        assert np.array_equal(session.run(None, rows(64))[0], right)
+    """)
+
+
+def test_wrong_arguments_are_named(host, open_backend, tmp_path):
+    with pytest.raises(TypeError, match="path or bytes, not ModelProto"):
+        open_session(onnx.load_from_string(layers()), host)
+    with pytest.raises(TypeError, match="open_backend"):
+        open_session(layers(), "host")
+    with pytest.raises(TypeError, match="SessionOptions"):
+        open_session(layers(), host, {})
+    with pytest.raises(FileNotFoundError):
+        open_session(tmp_path / "absent.onnx", host)
+    with pytest.raises(Exception, match="INVALID_PROTOBUF"):
+        open_session(b"no model", host)
+    with pytest.raises(ac.BackendUnavailableError, match="aligned_malloc"):
+        open_session(layers(), open_backend("host", "memfd"))
+
+
+def test_the_package_alone_does_not_import_the_runtime():
+    run_python("import sys; ac.open_backend('host'); assert 'onnxruntime' not in sys.modules")
