@@ -38,6 +38,7 @@ cdef struct Figures:
     Py_ssize_t demand  # the recent peak of that
     Py_ssize_t reserved_bytes, peak_reserved_bytes
     Py_ssize_t idle_bytes, idle_slabs
+    unsigned long long served_bytes  # all that was ever handed out
     long long idlings  # how often a slab has fallen idle
 
 cdef struct Bounds:

@@ -165,6 +165,7 @@ class Cache:
         figures.live_blocks += 1
         figures.live_bytes += size
         figures.used_bytes += block.capacity
+        figures.served_bytes += block.capacity
         if figures.live_bytes > figures.peak_bytes:
             figures.peak_bytes = figures.live_bytes
         if figures.used_bytes > figures.demand:

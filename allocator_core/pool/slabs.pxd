@@ -38,6 +38,7 @@ cdef class Slabs:
     cdef void _withdraw_leaving(self) noexcept
     cpdef forget(self, Slab slab)
     cdef void lose(self, Block *block) noexcept
+    cpdef restrict(self, Slab slab, Py_ssize_t least_block)
     cpdef mark_live_as_shared(self, Slab slab)
     cpdef disown(self, Slab slab)
     cpdef bint has_blocks_by_address(self, Slab slab) except -1

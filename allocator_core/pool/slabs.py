@@ -61,6 +61,10 @@ class Slab:
         return self.record.idle_since  # type: ignore[no-any-return]
 
     @property
+    def is_small(self) -> bool:
+        return self.record.small  # type: ignore[no-any-return]
+
+    @property
     def retired(self) -> bool:
         return self.record.retired  # type: ignore[no-any-return]
 
@@ -205,6 +209,12 @@ class Slabs:
         hold(cython.address(self.cache.mutex))
         block.state, block.slab.retired = LOST, True
         self.cache.leave_slab(block.slab)
+        let_go(cython.address(self.cache.mutex))
+
+    def restrict(self, slab: Slab, least_block: int) -> None:
+        """From now on, nothing smaller is placed in it."""
+        hold(cython.address(self.cache.mutex))
+        slab.record.least_block = least_block
         let_go(cython.address(self.cache.mutex))
 
     def mark_live_as_shared(self, slab: Slab) -> None:

@@ -7,6 +7,8 @@ from allocator_core.contract import MemorySource
 from allocator_core.errors import OutOfMemoryError, format_bytes
 from allocator_core.pool.accounts import Accounts
 from allocator_core.pool.attachment import Attachment
+from allocator_core.pool.budget import Budget
+from allocator_core.pool.ceiling import Ceiling
 from allocator_core.pool.giving_back import GivingBack
 from allocator_core.pool.growth import Growth
 from allocator_core.pool.memory import Memory, Owner, Wrapper
@@ -45,7 +47,9 @@ class Supply:
         self._settings, self._upstream, self._progress = settings, upstream, progress
         self._accounts, self._slabs, self._attachments = accounts, slabs, attachments
         self._giving_back, self._reclaimer = giving_back, reclaimer
-        self._growth = Growth(settings, accounts, upstream.capacity)
+        self._ceiling = Ceiling(upstream.capacity)
+        self._growth = Growth(settings, accounts, self._ceiling)
+        self._budget, self._was_scarce = Budget(accounts), False
         self._limit = settings.most_bytes
         self._may_purge = upstream.can_purge and settings.divisible
         sharers = upstream.plugin.sharers
@@ -78,7 +82,7 @@ class Supply:
             if self._may_purge:
                 self._may_purge = False
                 self._accounts.purges = not request.owner.pins_memory()
-                self._growth.reset_slack()
+                self._budget.choose_slack(is_scarce=False)
             try:
                 if not (self._accounts.purges and self._commit(request)):
                     self._add_slab(request, frugally)
@@ -86,7 +90,7 @@ class Supply:
                 return str(refusal)
             if self._accounts.purges:
                 # The new pages are untouched, so the peak doesn't have both them and the old.
-                self._shed(self._accounts.reserved_bytes - self._accounts.budget(0))
+                self._shed(self._accounts.reserved_bytes - self._accounts.budget(0), 0)
             self._accounts.note_peak()
         return None
 
@@ -98,9 +102,9 @@ class Supply:
         excess = self._accounts.reserved_bytes + needed - self._limit
         return excess > 0 and self._giving_back.shed(excess) > 0 and request.take_purged()
 
-    def _shed(self, excess: int) -> int:
+    def _shed(self, excess: int, requested: int) -> int:
         shed = self._giving_back.shed(excess) if excess > 0 else 0
-        self._growth.note_shed(shed)
+        self._budget.note_shed(shed, requested)
         return shed
 
     def _add_slab(self, request: Request, frugally: bool) -> None:
@@ -130,13 +134,23 @@ class Supply:
         if not self._settings.divisible:
             self._giving_back.shed(self._accounts.reserved_bytes + needed - self._limit)
             return needed
-        wanted = self._growth.slab_size(needed, request.is_small, 0)
+        wanted = self._growth.slab_size(needed, request.is_small)
         if self._accounts.purges:
             return wanted
+        self._adapt_to_scarcity(needed)
         budget = min(self._accounts.budget(request.size), self._limit)
-        shed = self._shed(self._accounts.reserved_bytes + wanted - budget)
-        replaced = min(shed, budget - self._accounts.reserved_bytes)
-        return self._growth.slab_size(needed, request.is_small, replaced) if shed else wanted
+        shed = self._shed(self._accounts.reserved_bytes + wanted - budget, request.size)
+        room = budget - self._accounts.reserved_bytes
+        return self._growth.slab_size(needed, request.is_small, shed, room)
+
+    def _adapt_to_scarcity(self, needed: int) -> None:
+        is_scarce = self._growth.is_scarce(needed)
+        if is_scarce != self._was_scarce:
+            self._was_scarce = is_scarce
+            self._budget.choose_slack(is_scarce)
+            for slab in list(self._slabs.members):
+                least_block = self._growth.least_block(slab.size, slab.is_small, False)
+                self._slabs.restrict(slab, least_block)
 
     def _add_arena(self, request: Request) -> bool:
         """A large slab that starts out purged. False where only one of the exact size will do."""
@@ -160,7 +174,7 @@ class Supply:
             self._enter(request, memory, wrapper, is_purged=True)
         else:
             self._accounts.purges = False
-            self._growth.reset_slack()
+            self._budget.choose_slack(is_scarce=False)
         return purged
 
     def _get(
@@ -178,9 +192,9 @@ class Supply:
                     memory.release()
                 if not owner.is_exhaustion(error):
                     raise
+                self._ceiling.note_refusal(self._accounts.reserved_bytes + wanted)
                 if wanted <= least + -least % self._upstream.granule:
                     raise _Refused(str(error) or type(error).__name__) from None
-            self._growth.is_tight = True
             wanted = max(least, wanted // 2 // least * least)
             wanted += -wanted % self._upstream.granule
 
@@ -189,13 +203,16 @@ class Supply:
         slab = Slab(
             memory,
             wrapper,
-            least_block=self._growth.least_block(memory.size, purgeable),
+            least_block=self._growth.least_block(memory.size, request.is_small, purgeable),
             divisible=self._settings.divisible,
             purgeable=purgeable,
             reusable=self._settings.pooled,
         )
         self._slabs.add(slab, request, self._settings.margin, is_purged)
         self._upstream.plugin.count(slab.size)
+        self._growth.note_slab()
+        if self._settings.divisible and not self._accounts.purges:
+            self._ceiling.note_grant(memory, self._accounts.reserved_bytes)
         for attachment in self._attachments[:]:
             attachment.slab_added(slab)
 

@@ -105,6 +105,15 @@ def _areas() -> Iterator[Area]:
             yield Area(start, stop, flags, int(offset, 16), int(inode), major, minor, path)
 
 
+def mapping_around(address: int) -> range:
+    """The addresses of the mapping that holds this one. Empty where that can't be told."""
+    try:
+        area = AddressSpace()._look_up(address)
+    except OSError:
+        return range(0)
+    return range(0) if area is None else range(area.start, area.stop)
+
+
 def shared_mappings() -> list[Area]:
     """Those whose pages a fork doesn't copy."""
     return [area for area in _areas() if area.flags & _SHARED]

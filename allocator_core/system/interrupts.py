@@ -5,6 +5,7 @@ Blocking the signal wouldn't do: the kernel would give it to another thread, and
 run the handler on the main one.
 """
 
+import sys
 import threading
 from typing import Any
 
@@ -35,7 +36,7 @@ class Deferral:
         self.depth = 0
         self.first_signal_at = 0.0
         self.handlers: dict[int, Any] = {}
-        self.pending: dict[int, object] = {}
+        self.pending: dict[int, None] = {}
 
     def adopt_thread(self) -> None:
         """The thread that forks is the child's main one."""
@@ -48,7 +49,7 @@ class Deferral:
         if not self.pending:
             self.first_signal_at = now()
         if now() - self.first_signal_at < _PATIENCE_SECONDS:
-            self.pending[number] = frame
+            self.pending[number] = None  # Its frame would keep locals alive that the step drops.
         else:
             self.pending.pop(number, None)
             self.handlers[number](number, frame)
@@ -86,10 +87,10 @@ class Deferral:
                         _set_handler(number, self.handlers[number])
                     self.handlers.pop(number, None)
                 else:
-                    number, frame = self.pending.popitem()
+                    number, _ = self.pending.popitem()
                     handler = get_signal_handler(number)
                     if callable(handler):
-                        handler(number, frame)
+                        handler(number, sys._getframe())
             except BaseException as error:
                 interrupt = interrupt or error
         if interrupt is not None:
