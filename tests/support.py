@@ -5,6 +5,7 @@ import fcntl
 import functools
 import mmap
 import os
+import random
 import re
 import signal
 import sys
@@ -152,6 +153,24 @@ def finish(queue):
 
 def interrupt():
     signal.raise_signal(signal.SIGINT)
+
+
+def interrupted_at_random(work, times, longest=5e-4):
+    """Repeat `work` until a timer's Ctrl-C ends it, and yield. Call it in a process of its own."""
+    rng = random.Random(0)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sys.unraisablehook = lambda failure: None  # A finaliser swallows it, so the timer repeats.
+    for _ in range(times):
+        try:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, longest), 0.5)
+                while True:
+                    work()
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        except KeyboardInterrupt:
+            pass
+        yield
 
 
 def soon(action):

@@ -28,12 +28,7 @@ def lacking_signatures(thing):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [
-        pytest.param(each, name, id=name)
-        for each in (ac, testing)
-        for name in each.__all__
-        if name not in ("MemoryRegion", "Timeline")
-    ],
+    [pytest.param(each, name, id=name) for each in (ac, testing) for name in each.__all__],
 )
 def test_every_exported_name_has_signatures(module, name):
     assert lacking_signatures(getattr(module, name)) == []
@@ -49,6 +44,10 @@ def test_backends_and_what_they_return_have_signatures(open_backend, backend_nam
 def test_a_kernel_has_the_signature_of_a_launch(open_backend, backend_name):
     fill = open_backend(backend_name).kernel(KERNELS[backend_name]["fill"], "fill")
     assert list(inspect.signature(fill).parameters) == ["global_size", "args", "local_size"]
+
+
+def test_the_allocator_for_pyopencl_has_a_signature(open_backend):
+    assert lacking_signatures(ac.pyopencl_allocator(open_backend("opencl"))) == []
 
 
 def test_the_ends_of_a_channel_have_signatures(open_backend):

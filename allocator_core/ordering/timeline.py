@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: embedsignature=True, embedsignature.format=clinic
 """Numbers a backend's commands, so that a block remembers its last use as one integer."""
 
 from __future__ import annotations

@@ -52,7 +52,7 @@ class Budget:
         if slack is None or self._shed_bytes * (32 if slack is _WITH_PURGE else 2) <= demand:
             return
         served = figures["served_bytes"] - self._served_before
-        if slack is _WITHOUT_PURGE and 8 * self._shed_bytes > served:
+        if slack is _WITHOUT_PURGE and 2 * self._shed_bytes > served:
             self._percent = min(self._percent + 100, _MOST_PERCENT_FOR_A_CYCLE)
         else:
             self._percent = max(self._percent, min(self._percent * 3 // 2 + 1, slack.most_percent))

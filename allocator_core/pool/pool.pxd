@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.pool.accounts cimport Accounts
 from allocator_core.pool.attachment cimport Attachment, HeldBlock, hold_block
-from allocator_core.pool.blocks cimport SHARED, Block
+from allocator_core.pool.blocks cimport INSPECT, SHARED, Block
 from allocator_core.pool.cache cimport OVERFLOWED, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.progress cimport Progress
 from allocator_core.pool.reclaim cimport Reclaimer

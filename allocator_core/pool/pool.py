@@ -36,7 +36,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.system.mutex import hold, let_go
 
     Pointer = Any
-    SHARED = 0
+    INSPECT = SHARED = 0
 
 _last_module = lifecycle.last_module
 
@@ -188,6 +188,8 @@ class Pool:
         if outcome == UNPINNED:
             return self.unpinned_after_close()
         if outcome == WITHHELD:
+            if block.fate == INSPECT:  # It is large, and may be past the cache's limit.
+                background.add(self.sweeper.take_back_once, 0.05)
             self.reclaimer.returned.append(hold_block(block, self.reclaimer.returned, was_exposed))
             self.cache.ask_for_attention()
         # The program may need a descriptor before any other thread has had a turn, and a plugin

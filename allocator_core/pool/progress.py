@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: embedsignature=True, embedsignature.format=clinic
 """All that the pool knows of whoever uses its bytes."""
 
 from typing import TYPE_CHECKING

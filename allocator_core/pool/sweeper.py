@@ -46,6 +46,16 @@ class Sweeper:
             self._progress.lock.leave()
         return self._accounts.seconds_to_sweep()
 
+    def take_back_once(self) -> float | None:
+        """A chore for a withheld block that mustn't wait for the next sweep."""
+        if not self._progress.lock.try_enter():
+            return _RETRY_SECONDS
+        try:
+            self._reclaimer.catch_up()
+        finally:
+            self._progress.lock.leave()
+        return None
+
     def _sweep(self) -> None:
         have_more = [self._giving_back.sweep()]
         have_more += [attachment.sweep() for attachment in self._attachments[:]]

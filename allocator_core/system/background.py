@@ -157,6 +157,8 @@ def _stop() -> None:
 def _resume_in_parent() -> None:
     """Python counts the threads for its warning after the last hook, so the restart comes later."""
     frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals is not vars(lifecycle):
+        frame = frame.f_back
     while frame.f_back is not None and frame.f_globals is vars(lifecycle):
         frame = frame.f_back
     caller = frame, frame.f_lasti

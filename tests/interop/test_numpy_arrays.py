@@ -1,9 +1,12 @@
 import asyncio
+import contextvars
 import ctypes
 import gc
+import itertools
 import mmap
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import threading
@@ -500,3 +503,85 @@ def test_an_array_freed_in_the_middle_of_close_goes_back():
         with ac.use_for_numpy(backend):
             arrays.append(np.empty(10))
     assert not ledger.live
+
+
+def test_a_hit_and_its_free_never_take_the_gil(host, tmp_path):
+    """A C thread allocates while this one keeps the GIL, and would wait for ever if it asked."""
+    from allocator_core.interop.numpy_handler import Handler
+
+    (tmp_path / "churn.c").write_text("""
+        #define _GNU_SOURCE
+        #include <pthread.h>
+        #include <time.h>
+        struct callbacks {
+            void *context, *(*malloc)(void *, size_t), *(*calloc)(void *, size_t, size_t), *realloc;
+            void (*free)(void *, void *, size_t);
+        };
+        static void *churn(void *handler) {
+            struct callbacks *c = (void *) ((char *) handler + 128);
+            for (size_t size = 1; size < 1 << 20; size += size / 2 + 1) {
+                c->free(c->context, c->malloc(c->context, size), size);
+                c->free(c->context, c->calloc(c->context, size, 1), size);
+            }
+            return 0;
+        }
+        int run(void *handler) {
+            pthread_t thread;
+            struct timespec deadline = {time(0) + 10, 0};
+            pthread_create(&thread, 0, churn, handler);
+            return pthread_timedjoin_np(thread, 0, &deadline);
+        }
+    """)
+    library = tmp_path / "churn.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, tmp_path / "churn.c"], check=True)
+    capsule = Handler(host).capsule()
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    handler = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"mem_handler")
+    host.allocate(63 * KIB), host.allocate(MIB)
+    assert ctypes.PyDLL(library).run(ctypes.c_void_p(handler)) == 0
+    assert host.stats().live_bytes == 0
+
+
+def batches(backend):
+    with ac.use_for_numpy(backend):
+        yield from (np.ones(100) for _ in range(3))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_blocks_may_end_in_any_order(open_backend, order):
+    backends = [open_backend("host") for _ in range(3)]
+    generators = dict(enumerate(map(batches, backends)))
+    for generator in generators.values():
+        next(generator)
+    for index in order:
+        array = np.empty(7)
+        assert backends[max(generators)].stats().live_bytes == array.nbytes
+        del array
+        generators.pop(index).close()
+    assert get_handler_name() == "default_allocator"
+
+
+def test_a_block_that_ends_on_another_thread_serves_no_more(host):
+    def start_and_end_elsewhere():
+        generator = batches(host)
+        next(generator)
+        thread = threading.Thread(target=generator.close)
+        thread.start()
+        thread.join()
+        return np.empty(100), get_handler_name()
+
+    _array, name = contextvars.copy_context().run(start_and_end_elsewhere)
+    assert (name, host.stats().live_bytes) == ("default_allocator", 0)
+
+
+def test_ctrl_c_never_leaves_a_block_installed():
+    run_python("""
+        from numpy._core.multiarray import get_handler_name
+        backend = ac.open_backend("host")
+        def work():
+            with ac.use_for_numpy(backend):
+                np.empty(10)
+        for _ in interrupted_at_random(work, 1000):
+            assert get_handler_name() == "default_allocator"
+        assert backend.stats().live_bytes == 0
+    """)

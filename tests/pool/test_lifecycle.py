@@ -1,7 +1,12 @@
 """Forks and exits. Each runs in a process of its own, since the usual failure is a crash."""
 
+import os
+import sys
+from pathlib import Path
+
 import pytest
 
+from installing import run
 from support import run_python
 
 SLOW_KERNEL = """
@@ -134,14 +139,34 @@ def test_importing_and_the_host_backend_start_no_driver():
 
 def test_buffers_dropped_after_close_on_a_busy_queue_share_one_wait():
     run_python("""
-        import _thread, time
+        import time
         ledger = Ledger()
         backend = ac.open_backend("opencl", ledger, pool=False)
         buffers = [backend.allocate(64).cl_buffer(backend.queue) for _ in range(20)]
         backend.close()
+        threads = len(os.listdir('/proc/self/task'))
         with held(backend.queue):
             del buffers
-            assert _thread._count() <= 2 and len(ledger.live) == 20
+            assert len(os.listdir('/proc/self/task')) <= threads + 1 and len(ledger.live) == 20
         while ledger.live:
             time.sleep(0.001)
     """)
+
+
+@pytest.mark.parametrize("setup", ["host", "opencl", "gles"])
+def test_an_exit_handler_from_before_the_import_finds_its_tensors(setup):
+    program = f"""
+import atexit
+@atexit.register
+def save():
+    from support import kernel
+    kernel(backend, "fill")(2, tensor, 7)
+    print(tensor.numpy())
+import allocator_core as ac
+backend = ac.open_backend({setup!r})
+tensor = backend.tensor(3, "u4")
+tensor.copy_from([1, 2, 3])
+"""
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    result = run(sys.executable, "-c", program, PYTHONPATH=path)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "[7 7 3]\n", "")

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import mmap
 import os
 import random
 import re
@@ -171,7 +172,7 @@ def test_the_oldest_descriptors_leave_the_cache_first(open_backend):
 
 def plugin_calls_per_round(sets):
     calls = []
-    with ac.open_backend("host") as backend:
+    with ac.open_backend("host", cache_seconds=None) as backend:
         for _ in range(5):
             for sizes in sets:
                 regions = [backend.allocate(size) for size in sizes]
@@ -227,12 +228,13 @@ def test_sizes_that_take_turns_share_memory_and_keep_their_data(open_backend, ba
 
 @pytest.mark.parametrize("seed", range(2027, 2032))
 @pytest.mark.parametrize("workload", ["decoding", "training", "churn"])
-def test_reserved_memory_stays_close_to_live_memory(open_backend, workload, seed):
-    backend, steps = open_backend("host"), WORKLOADS[workload](seed)
+@pytest.mark.parametrize(("plugin", "most"), [(lambda: None, 1.25), (Ledger, 1.5)])
+def test_reserved_memory_stays_close_to_live_memory(open_backend, workload, seed, plugin, most):
+    backend, steps = open_backend("host", plugin()), WORKLOADS[workload](seed)
     for _ in range(4):
         WORKLOADS["replay"](steps, backend.allocate)
     stats = backend.stats()
-    assert stats.peak_reserved_bytes <= 1.5 * stats.peak_bytes
+    assert stats.peak_reserved_bytes <= most * stats.peak_bytes
 
 
 def test_a_million_cached_blocks_unwind_without_recursion():
@@ -302,3 +304,54 @@ def test_a_descriptors_other_users_and_kernels_see_each_other(open_backend, setu
     kernel(backend, "add")(1, region, region, 1)
     backend.finish()
     assert os.pread(region.fileno(), 4, 0) == np.uint32(42).tobytes()
+
+
+class CarveOut(ac.ICustomAllocator):
+    """The lowest gap that fits, in one fixed range."""
+
+    def __init__(self, size):
+        self.pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+        self.taken = {self.pages.ctypes.data + size: 0}
+
+    def allocate(self, size, alignment):
+        address = self.pages.ctypes.data
+        for start in sorted(self.taken):
+            address += -address % max(alignment, 64)
+            if address + size <= start:
+                self.taken[address] = size
+                return address
+            address = start + self.taken[start]
+        raise MemoryError
+
+    def free(self, handle):
+        del self.taken[handle]
+
+    def GetMemorySourceType(self):
+        return ac.MemorySource.Malloc
+
+
+def test_a_carve_out_holds_as_much_as_with_no_pool():
+    def live_when_full(seed, pool):
+        rng, live, allowed = random.Random(seed), [], 12 * MIB
+        with ac.open_backend("host", CarveOut(48 * MIB), pool=pool) as backend:
+            while True:
+                size, allowed = int(2 ** rng.uniform(12, 21.5)), allowed + 24 * KIB
+                while sum(region.size for region in live) + size > allowed:
+                    live.pop(rng.randrange(len(live)))
+                try:
+                    live.append(backend.allocate(size))
+                except ac.OutOfMemoryError:
+                    return backend.stats().live_bytes
+
+    pooled, direct = (sum(live_when_full(seed, pool) for seed in range(8)) for pool in (1, 0))
+    assert pooled >= 0.95 * direct
+
+
+def test_sets_of_sizes_that_cannot_share_slabs_stop_calling_the_plugin(open_backend):
+    backend, calls = open_backend("host", Ledger(), cache_seconds=None), []
+    for _ in range(5):
+        for sizes in ([1000] * 20_000, [30 * MIB], [64 * KIB] * 400):
+            regions = [backend.allocate(size) for size in sizes]
+            regions.clear()
+        calls.append(backend.stats().upstream_allocations)
+    assert calls[3] == calls[4]

@@ -198,3 +198,50 @@ def test_ctrl_c_at_any_point_keeps_views_going_newest_first():
         assert step > 10
         assert [order for order in made if order != sorted(order, reverse=True)] == []
     """)
+
+
+@pytest.mark.parametrize(
+    "opened",
+    ["'host', 'memfd'", "'host', Ledger()", "'opencl'", "'opencl', 'memfd'", "'opencl', 'cl_mem'"],
+)
+def test_a_thousand_random_interrupts_leave_no_map_open_and_nothing_leaked(opened):
+    run_python(f"""
+        backend = ac.open_backend({opened})
+        tensor, fill, owner = backend.tensor(64, np.uint32), kernel(backend, "fill"), placed(64)
+        def work():
+            fill(64, tensor, 1)
+            with tensor.map() as values:
+                values[0] = 2
+            tensor.copy_from(tensor.numpy())
+            fill(64, backend.import_memory(owner), 3)
+            write(backend.allocate(100 * KIB), 4)
+            backend.trim()
+        work()
+        before = open_descriptors(), backend.stats().reserved_bytes
+        for _ in interrupted_at_random(work, 1000, 1e-3):
+            assert tensor.region.address is None
+            fill(64, tensor, 5)
+        gc.collect()
+        backend.trim()
+        assert set(tensor.numpy()) == {{5}} and backend.stats().live_regions == 1
+        assert (open_descriptors(), backend.stats().reserved_bytes) == before
+        backend.close()
+        assert not getattr(backend.allocator, "live", None)
+    """)
+
+
+def test_a_map_that_was_taken_without_with_survives_an_unrelated_exception(open_backend):
+    region, arrays = open_backend("host").allocate(8), []
+
+    def taken():
+        mapping = region.map()
+        arrays.append(mapping.array)
+        return mapping
+
+    with pytest.raises(ZeroDivisionError):
+        (taken(), 1 / 0)
+    assert arrays[0].flags.writeable
+    region.unmap()
+    with pytest.raises(ZeroDivisionError):
+        (region.map(), 1 / 0)
+    assert region.address is None
