@@ -31,7 +31,9 @@ def lacking_signatures(thing):
     [pytest.param(each, name, id=name) for each in (ac, testing) for name in each.__all__],
 )
 def test_every_exported_name_has_signatures(module, name):
-    assert lacking_signatures(getattr(module, name)) == []
+    # A compiled class has no way to tell its constructor's, and these two take no arguments.
+    excused = ["itself"] if name in ("MemoryRegion", "Timeline") else []
+    assert lacking_signatures(getattr(module, name)) == excused
 
 
 def test_backends_and_what_they_return_have_signatures(open_backend, backend_name):

@@ -34,7 +34,7 @@ def pyopencl_allocator(
     backend.add_queue(backend.queue)  # Which also says that the caller has buffers from now on.
     if queue is not None:
         backend.add_queue(queue)
-    return ArrayAllocator(backend, bool(backend.device.type & device_type.CPU))
+    return ArrayAllocator(backend, bool(backend.device.type & device_type.CPU)).buffer
 
 
 class ArrayAllocator:
@@ -50,7 +50,7 @@ class ArrayAllocator:
         self.staggers = staggers and settings.pooled
         self.turns: dict[int, int] = {}
 
-    def __call__(self, size: int) -> cl.Buffer:
+    def buffer(self, size: int) -> cl.Buffer:
         fits = type(size) is int and _LEAST_STAGGERED <= size <= self.largest - _CACHE_WAY
         region = self._staggered(size) if self.staggers and fits else self.allocate(size)
         view, pin = region._expose()

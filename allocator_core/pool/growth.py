@@ -83,5 +83,5 @@ class Growth:
         if purgeable or is_small:
             return 0
         if self.is_scarce(slab_size):
-            return slab_size - slab_size // 8
+            return slab_size - slab_size // 32
         return min(slab_size**2 // _HOSTAGE_SCALE, slab_size // _HOSTAGE_RATIO)
