@@ -149,6 +149,8 @@ def retyped(parent: TensorInfo, dtype: Any) -> tuple[TensorInfo, int]:
         if shape[-1] * old % new:
             raise refuse(f"the {shape[-1] * old} bytes of its last axis aren't a multiple of {new}")
         shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
+    if not parent.span:
+        strides = packed_strides(shape, new)[0]
     info = described(shape, element.dtype, element.data_type, parent.layout, strides, None, 0, None)
     return info, parent.offset
 

@@ -125,7 +125,23 @@ class Tensor(BufferExporter):
         return value in self.region._view(self.info, False)
 
     def __bool__(self) -> bool:
-        return True  # whatever its length, so that `if frame:` asks whether there is one
+        # With axes it is true whatever it holds, so that `if frame:` asks whether there is one.
+        return bool(self.info.shape) or bool(self.numpy())
+
+    # Without these, `int` and `float` would parse the buffer's bytes as text.
+    def __int__(self) -> int:
+        return int(self._element())
+
+    def __float__(self) -> float:
+        return float(self._element())
+
+    def __complex__(self) -> complex:
+        return complex(self._element())
+
+    def _element(self) -> Any:
+        if self.info.shape:
+            raise TypeError(f"only a tensor with no axes is a number, and this is {self.shape}")
+        return self.numpy()[()]
 
     def _part(self, info: TensorInfo, offset: int) -> "Tensor":
         part = Tensor.__new__(Tensor)
