@@ -42,6 +42,14 @@ def test_kernels_take_open_inputs_to_protected_outputs(backend):
         assert (words_of(descriptor) == 7).all()
 
 
+@pytest.mark.parametrize("view_of", [np.asarray, np.from_dlpack, memoryview, bytes])
+def test_protected_memory_has_no_view(backend, view_of):
+    tensor = backend.tensor((4, 32), np.uint32)
+    for subject in tensor, tensor[1:], tensor.region:
+        with pytest.raises(ac.MappingError, match="protected"):
+            view_of(subject)
+
+
 def test_no_call_shows_protected_memory(backend):
     whole = backend.tensor((4, 32), np.uint32)
     with sealed_memfd([0] * 128) as descriptor:

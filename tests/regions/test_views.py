@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import io
+import os
 import signal
 import threading
 
@@ -348,3 +349,36 @@ def test_threads_take_and_drop_views_together(backend):
         thread.join()
     kernel(backend, "add")(4, tensor, out, 0)
     assert out.numpy().tolist() == [200] * 4
+
+
+def test_a_view_that_the_writer_keeps_cant_change_a_published_frame(backend_name):
+    with (
+        ac.open_backend(backend_name, "memfd") as backend,
+        ac.Channel.create(f"views-{os.getpid()}", backend, 16, np.uint32) as writer,
+        ac.Channel.open(writer.name, ac.open_backend("host")) as reader,
+    ):
+        for number, view_of in enumerate(PROTOCOLS * 2):
+            frame = writer.borrow(10)
+            view, part = view_of(frame), frame[4:]
+            view[:] = number
+            writer.publish(frame)
+            view[:] = 99
+            with pytest.raises(ac.MappingError, match="readers"):
+                view_of(part)
+            assert set(np.asarray(reader.receive(10))) == {number}
+
+
+def test_copy_from_takes_a_tensor(backend):
+    source, target = words(backend, range(4)), backend.tensor(4, np.int64)
+    target.copy_from(source)
+    source[1:].copy_from(source[:-1])
+    assert (target.numpy().tolist(), source.numpy().tolist()) == ([0, 1, 2, 3], [0, 0, 1, 2])
+    with pytest.raises(TypeError, match="int64"):
+        source.copy_from(target)
+    halves, same, quarters = (
+        backend.tensor(ac.TensorInfo(1, np.uint8, scale=scale)) for scale in (0.5, 0.5, 0.25)
+    )
+    halves.copy_from([3.0])
+    for each in (same, quarters):
+        each.copy_from(halves)
+        assert each.dequantize().tolist() == [3]

@@ -1,0 +1,138 @@
+"""Imports of DLPack producers, of arrays with padded rows, and of tensors and regions."""
+
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import allocator_core as ac
+from support import kernel, placed, read, write
+
+MALLOC = ac.MemorySource.Malloc
+
+
+class Producer:
+    """It has DLPack, and no other protocol."""
+
+    def __init__(self, array, device=(1, 0)):
+        self.array, self.device = array, device
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
+class OldProducer(Producer):
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+def test_a_kernel_writes_to_a_producers_memory_which_the_import_keeps(backend):
+    array = placed(16)
+    alive = weakref.ref(array)
+    region = backend.import_memory(Producer(array))
+    del array
+    kernel(backend, "fill")(16, region, 3)
+    backend.finish()
+    assert set(alive()) == {3}
+    region.free()
+    backend.trim()
+    assert alive() is None
+
+
+def test_a_read_only_producer_gives_a_read_only_region(open_backend):
+    backend, array = open_backend("host"), np.frombuffer(b"abcd", np.uint8)
+    assert backend.import_memory(Producer(array)).read_only
+    assert bytes(backend.import_memory(OldProducer(array.copy()))) == b"abcd"
+
+
+def test_a_producer_that_cant_be_used_is_named(open_backend):
+    backend, array = open_backend("host"), np.zeros((4, 4), np.float32)
+    tensor = backend.tensor((4, 4), np.int32, import_flags=MALLOC)
+    for importer, producer, cause in [
+        (backend, Producer(array, (7, 0)), r"device \(7, 0\)"),
+        (tensor, Producer(array, (7, 0)), r"device \(7, 0\)"),
+        (backend, Producer(array.astype(">f4")), "no access"),
+        (backend, Producer(array[:, :2]), "strided"),
+        (tensor, Producer(array), "array of float32"),
+    ]:
+        assert not importer.can_import(producer)
+        with pytest.raises(ac.MemoryImportError, match=cause):
+            importer.import_memory(producer)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.bool_])
+def test_a_type_survives_dlpack_both_ways(open_backend, dtype):
+    source = open_backend("host").tensor(2, dtype)
+    source.copy_from(np.array([0, 1], dtype))
+    target = open_backend("host").tensor(2, dtype, import_flags=MALLOC)
+    target.import_memory(Producer(source))
+    assert np.asarray(target).dtype == dtype
+    assert np.asarray(target).ctypes.data == np.asarray(source).ctypes.data
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, memoryview, Producer])
+@pytest.mark.parametrize("layout", [{"strides": (32, 4)}, {"padding": ((0, 0), (0, 3))}])
+def test_a_tensor_takes_padded_rows_in_place(backend, wrap, layout):
+    whole = placed(32).reshape(4, 8)
+    tensor = backend.tensor(ac.TensorInfo((4, 5), np.uint32, **layout), import_flags=MALLOC)
+    if "padding" in layout and wrap is not np.asarray:
+        with pytest.raises(ac.MemoryImportError, match="strides= in place of padding="):
+            tensor.import_memory(wrap(whole[:, :5]))
+        return
+    tensor.import_memory(wrap(whole[:, :5]))
+    assert np.asarray(tensor).ctypes.data == whole.ctypes.data
+    assert backend.stats().copied_bytes == 0
+    kernel(backend, "fill")(5, tensor[1], 7)
+    backend.finish()
+    assert whole.ravel().tolist() == [0] * 8 + [7] * 5 + [0] * 19
+
+
+def test_padded_rows_of_bytes_need_the_same_strides_and_stay_read_only(open_backend):
+    backend = open_backend("host")
+    image = np.frombuffer(bytes(range(64)), np.uint8).reshape(4, 16)[:, :12].reshape(4, 4, 3)
+    with pytest.raises(ac.MemoryImportError, match=r"strides=array\.strides"):
+        backend.tensor(image.shape, np.uint8).import_memory(image)
+    tensor = backend.tensor(ac.TensorInfo(image.shape, np.uint8, strides=image.strides))
+    tensor.import_memory(image)
+    assert np.array_equal(tensor, image)
+    assert tensor.region.read_only
+
+
+def test_importing_a_backends_own_tensor_maps_nothing(backend):
+    source = backend.tensor((2, 64), np.uint32)
+    target = backend.tensor(128, np.uint32, import_flags=MALLOC)
+    target.import_memory(source.reshape(-1))
+    second_row = backend.import_memory(source, offset=256)
+    kernel(backend, "fill")(128, source, 1)
+    kernel(backend, "fill")(64, second_row, 2)
+    assert backend.stats().copied_bytes == 0
+    source.free()
+    assert target.numpy().tolist() == [1] * 64 + [2] * 64
+
+
+def test_another_backends_import_is_a_view(open_backend, backend):
+    region, other = backend.allocate(64), open_backend("host")
+    kernel(backend, "fill")(16, region, 1)
+    imported = other.import_memory(region)
+    assert set(read(imported)) == {1}
+    with pytest.raises(ac.MappingError, match="view"):
+        kernel(backend, "fill")(16, region, 2)
+    write(imported, 3)
+    imported.free()
+    kernel(backend, "add")(16, region, region, 1)
+    assert set(read(region)) == {4}
+
+
+def test_a_tensor_whose_elements_lie_differently_is_refused(open_backend):
+    backend = open_backend("host")
+    padded = backend.tensor(ac.TensorInfo((2, 2), np.uint32, padding=((1, 0), (0, 0))))
+    target = backend.tensor((2, 2), np.uint32)
+    for wrong in (padded, backend.tensor((2, 4), np.uint32)[:, :2], target.view(np.int32)):
+        assert not target.can_import(wrong)
+    assert not backend.tensor(2, np.uint32).can_import(target[:, 0])
+    assert not backend.tensor(padded.info).can_import(backend.tensor((2, 2), np.uint32))
+    assert backend.tensor(padded.info).can_import(padded)
