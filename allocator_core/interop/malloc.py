@@ -20,10 +20,10 @@ from allocator_core.system.unraisable import report_unraisable
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.interop.bare_pool import BarePool
-    from allocator_core.pool.cache import DEFERRED, UNKNOWN
 
     Pointer = Any
     place_of: Any = None
+    UNKNOWN, DEFERRED = range(2)
 
 
 class Malloc:

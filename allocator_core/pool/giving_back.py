@@ -1,13 +1,12 @@
 """Gives memory back to the plugin: whole slabs, and pages where the plugin can purge."""
 
 import operator
-import resource
 
 from allocator_core.pool.accounts import UNBOUNDED, Accounts
 from allocator_core.pool.attachment import Attachment
 from allocator_core.pool.progress import Progress, is_over
 from allocator_core.pool.purging import Purger
-from allocator_core.pool.settings import Settings
+from allocator_core.pool.settings import Settings, most_cached_descriptors
 from allocator_core.pool.slabs import Slab, Slabs
 from allocator_core.pool.upstream import Upstream
 from allocator_core.system.cpython import never_drop
@@ -16,15 +15,10 @@ from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably
 from allocator_core.system.waiting import wait_until
 
-_MOST_CACHED_DESCRIPTORS = 256
 # The process's limit on descriptors can change, so it is read again after so many more are cached.
 _DESCRIPTORS_PER_LOOK = 16
 # A driver may let go a moment after it has reported a command as finished.
 _DRIVER_PATIENCE_SECONDS = 0.02
-
-
-def most_cached_descriptors() -> int:
-    return min(_MOST_CACHED_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
 
 
 class GivingBack:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import resource
 from typing import NamedTuple
 
 from allocator_core.pool.upstream import DESCRIPTOR_SOURCES, DEVICE_SOURCES, Upstream
@@ -12,6 +13,7 @@ from allocator_core.system.host import PAGE
 HOST_ALIGNMENT = 64
 CACHE_SECONDS = 2
 _MOST_CACHED_BYTES = 1 << 30
+_MOST_CACHED_DESCRIPTORS = 256
 # Sweeping more often would cost more than it gives back.
 _SHORTEST_CACHE_SECONDS = 0.01
 
@@ -84,3 +86,8 @@ def _checked_seconds(cache_seconds: object) -> float:
     if not float(cache_seconds) >= 0:
         raise ValueError(f"cache_seconds must be 0 or more, not {cache_seconds!r}")
     return max(float(cache_seconds), _SHORTEST_CACHE_SECONDS)
+
+
+def most_cached_descriptors() -> int:
+    """By the process's limit as it is now."""
+    return min(_MOST_CACHED_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
