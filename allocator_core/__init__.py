@@ -34,8 +34,7 @@ if TYPE_CHECKING:
     from allocator_core.backends.base import Backend
     from allocator_core.backends.opencl.context import ContextControl
     from allocator_core.backends.opening import open_backend
-    from allocator_core.diagnostics.trace import Trace
-    from allocator_core.diagnostics.trace_file import load_trace
+    from allocator_core.diagnostics.trace import Trace, load_trace
     from allocator_core.diagnostics.tracer import Tracer
     from allocator_core.discovery import hookimpl
     from allocator_core.interop.numpy_arrays import use_for_numpy
@@ -82,7 +81,7 @@ _ON_DEMAND: dict[str, str] = {
     "hookimpl": ".discovery",
     "list_plugins": ".registry",
     "load_allocator": ".registry",
-    "load_trace": ".diagnostics.trace_file",
+    "load_trace": ".diagnostics.trace",
     "open_backend": ".backends.opening",
     "plan_offsets": ".planning.planner",
     "pyopencl_allocator": ".interop.opencl_arrays",

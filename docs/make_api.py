@@ -25,10 +25,10 @@ RETURNED = [
     "backends.gles.backend.GLESBackend",
     "backends.opencl.backend.OpenCLBackend",
     "backends.opencl.profiling.Timing",
-    "diagnostics.trace.Copy",
-    "diagnostics.trace.CopyTotal",
-    "diagnostics.trace.LiveRegion",
-    "diagnostics.trace.Usage",
+    "diagnostics.recording.Copy",
+    "diagnostics.recording.CopyTotal",
+    "diagnostics.recording.LiveRegion",
+    "diagnostics.recording.Usage",
     "diagnostics.call_site.Site",
     "system.host.HostMemory",
     "regions.mapping.Mapping",
@@ -51,7 +51,7 @@ INTERNAL = {
     "Backend": "export_cl_buffer export_gl_buffer inspect_buffer",
     "ContextControl": "runtime",
     "Memory": "give_back release",
-    "MemoryRegion": "block claim imported lease pool require_live start",
+    "MemoryRegion": "allocation block claim imported is_freed lease manager require_live start",
     "Storage": "acquire hand_back native outlives_memory",
     "Trace": "causes rows_at sites tables",
 }
@@ -83,7 +83,11 @@ def heading(name: str, item: Any) -> str:
 
 def members(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     """Those for users. What a class inherits or merely overrides is on its public base's entry."""
-    bases = [base for base in item.mro() if base.name not in ("RegionSource", "Importer")]
+    bases = [
+        base
+        for base in item.mro()
+        if base.name not in ("RegionSource", "Importer", "Progress", "Recording")
+    ]
     in_bases = {member_name for base in bases for member_name in base.all_members}
     shown = ONLY[name].split() if name in ONLY else item.all_members
     for member_name in sorted(set(shown) - set(INTERNAL.get(name, "").split())):

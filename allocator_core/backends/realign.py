@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from allocator_core.ordering.timeline import Event
 from allocator_core.regions import launch
 from allocator_core.regions.coherence import count_copy
 from allocator_core.regions.region import MemoryRegion
 
-if TYPE_CHECKING:
-    from allocator_core.backends.base import Backend
-
 Place: TypeAlias = tuple[Any, int]
 
 
 def run_command(
-    backend: Backend,
+    backend: Any,
     command: Callable[[list[Any]], Event | None],
     regions: list[MemoryRegion],
     writes: list[bool],
@@ -40,14 +37,14 @@ def run_command(
             _copy(backend, region, copy, baselines.get(region))
 
 
-def _copy_of(backend: Backend, region: MemoryRegion) -> MemoryRegion:
+def _copy_of(backend: Any, region: MemoryRegion) -> MemoryRegion:
     copy = backend.allocate(region.size)
     _copy(backend, copy, region, None)
     return copy
 
 
 def _copy(
-    backend: Backend, target: MemoryRegion, source: MemoryRegion, baseline: MemoryRegion | None
+    backend: Any, target: MemoryRegion, source: MemoryRegion, baseline: MemoryRegion | None
 ) -> None:
     def command(views: list[Any]) -> Event | None:
         places = (views[0], launch.lead(target)), (views[1], launch.lead(source))

@@ -4,13 +4,13 @@ import os
 
 import numpy as np
 
-from allocator_core.diagnostics.trace import Trace
+from allocator_core.diagnostics.recording import Recording
 from allocator_core.planning.lifetime_csv import write_lifetimes
 from allocator_core.planning.lifetimes import MAX_BLOCKS
 from allocator_core.system.files import PathLike, encodable
 
 
-def export_lifetimes(trace: Trace, path: PathLike) -> None:
+def export_lifetimes(trace: Recording, path: PathLike) -> None:
     regions = trace.tables["regions"]
     allocated = sum(usage.regions for usage in trace.allocated_by_site())
     if allocated > MAX_BLOCKS:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from allocator_core.diagnostics import MISSING_EXTRA
-from allocator_core.diagnostics.trace import Rows, Trace
+from allocator_core.diagnostics.recording import Recording, Rows
 
 try:
     from matplotlib import style
@@ -36,7 +36,7 @@ _STYLE: Any = {
 }
 
 
-def bytes_over_time(trace: Trace) -> str:
+def bytes_over_time(trace: Recording) -> str:
     samples = trace.tables["samples"]
     unit, unit_name = _byte_unit(max(trace.peak_bytes, int(samples["most_reserved"].max())))
     tick, tick_name = (1e9, "seconds") if trace.duration_ns > 2e9 else (1e6, "milliseconds")
@@ -59,7 +59,7 @@ def bytes_over_time(trace: Trace) -> str:
         return _svg(axes, "Live and reserved bytes over time")
 
 
-def slabs_at_peak(trace: Trace, slabs: Rows, colours: Mapping[int, str]) -> str:
+def slabs_at_peak(trace: Recording, slabs: Rows, colours: Mapping[int, str]) -> str:
     """A bar for each of `slabs`, with its regions in the colour of their site's index."""
     regions = trace.rows_at("regions", trace.peak_ns)
     widest = max(1, int(slabs["size"].max()))

@@ -12,7 +12,7 @@ from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 
 from allocator_core.diagnostics.call_site import calling_line
-from allocator_core.diagnostics.trace import MOST_SITES
+from allocator_core.diagnostics.recording import MOST_SITES
 from allocator_core.pool.attachment import Attachment
 
 if not cython.compiled:  # the .pxd has these

@@ -7,7 +7,7 @@ import numpy as np
 
 from allocator_core.diagnostics import plots
 from allocator_core.diagnostics.call_site import Site
-from allocator_core.diagnostics.trace import Trace, Usage
+from allocator_core.diagnostics.recording import Recording, Usage
 from allocator_core.errors import format_bytes
 from allocator_core.system.files import PathLike, encodable, replacing
 
@@ -41,14 +41,14 @@ i { display: inline-block; width: 0.8em; height: 0.8em; margin-right: 0.5em; bor
 """  # noqa: E501
 
 
-def write_report(trace: Trace, path: PathLike) -> None:
+def write_report(trace: Recording, path: PathLike) -> None:
     page = _HEAD + "\n".join(_Page(trace).parts()) + "\n</html>\n"
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8")
 
 
 class _Page:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Recording) -> None:
         self.trace = trace
         self.at_peak = trace.peak_by_site()
         self.leaks = trace.live_by_site()

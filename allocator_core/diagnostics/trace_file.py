@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from allocator_core.diagnostics.call_site import Site
-from allocator_core.diagnostics.trace import COLUMNS, MOST_SITES, Rows, Trace, row_type
+from allocator_core.diagnostics.recording import COLUMNS, MOST_SITES, Recording, Rows, row_type
 from allocator_core.system.files import PathLike, replacing
 
 _VERSION = 1
@@ -26,7 +26,7 @@ _MOST_ROWS = dict.fromkeys(COLUMNS, 8_000_000) | {
 _LARGEST = 1 << 62
 
 
-def save_trace(trace: Trace, path: PathLike) -> None:
+def save_trace(trace: Recording, path: PathLike) -> None:
     rows = {name: len(table) for name, table in trace.tables.items()}
     header = {
         "backend": trace.backend,
@@ -49,8 +49,7 @@ def save_trace(trace: Trace, path: PathLike) -> None:
                     stream.write(trace.tables[name][column].astype("<i8").tobytes())
 
 
-def load_trace(path: PathLike) -> Trace:
-    """Read what `Trace.save` wrote. `ValueError` says why a file can't be used."""
+def read_trace(path: PathLike) -> Recording:
     with open(path, "rb") as file:
         try:
             return _read(file)
@@ -62,7 +61,7 @@ def load_trace(path: PathLike) -> Trace:
             raise ValueError(f"{path}: {error}") from None
 
 
-def _read(file: BinaryIO) -> Trace:
+def _read(file: BinaryIO) -> Recording:
     first_line = file.readline(64)
     match = _FIRST_LINE.fullmatch(first_line)
     _require(
@@ -81,7 +80,7 @@ def _read(file: BinaryIO) -> Trace:
         tables = {name: _read_table(stream, name, header["rows"][name]) for name in COLUMNS}
         # Reaching the end is also what checks the checksum.
         _require(not stream.read(1), "it goes on after its last table")
-    trace = Trace(
+    trace = Recording(
         header["backend"],
         header["allocator"],
         header["history"],
@@ -142,7 +141,7 @@ def _read_table(stream: gzip.GzipFile, name: str, count: int) -> Rows:
     return table
 
 
-def _check_tables(trace: Trace) -> None:
+def _check_tables(trace: Recording) -> None:
     tables, duration = trace.tables, trace.duration_ns
     _require(len(tables["site_totals"]) == len(trace.sites), "its sites and their totals differ")
     _require(len(tables["samples"]) and trace.peak_ns <= duration, "it has no peak")

@@ -8,7 +8,8 @@ import numpy as np
 from allocator_core.backends.base import Backend
 from allocator_core.diagnostics.call_site import Site
 from allocator_core.diagnostics.recorder import Recorder
-from allocator_core.diagnostics.trace import COLUMNS, Trace, row_type
+from allocator_core.diagnostics.recording import COLUMNS, row_type
+from allocator_core.diagnostics.trace import Trace
 from allocator_core.system.arguments import byte_count
 
 _MOST_HISTORY = 4_000_000

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from allocator_core.cli.failure import fail
-from allocator_core.cli.run.site.sitecustomize import OPTIONS_VARIABLE
 from allocator_core.diagnostics import MISSING_EXTRA
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ def write_report(tracer: Tracer, output: str) -> None:
         command = [sys.executable, "-P", "-c", "from allocator_core.cli import main; main()"]
         subprocess.run(
             [*command, "report", trace, "--output", output],
-            env=os.environ | {OPTIONS_VARIABLE: ""},
+            env={k: v for k, v in os.environ.items() if not k.startswith("ALLOCATOR_CORE_")},
             stdout=2,
             check=False,
         )
