@@ -55,6 +55,8 @@ INTERNAL = {
     "Storage": "acquire hand_back native outlives_memory",
     "Trace": "causes rows_at sites tables",
 }
+# What these define is shown on their public subclass.
+HIDDEN_BASES = ("RegionSource", "Importer", "Progress", "Recording")
 # Of these classes, everything else is internal.
 ONLY = {
     "HostMemory": "array",
@@ -83,11 +85,7 @@ def heading(name: str, item: Any) -> str:
 
 def members(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     """Those for users. What a class inherits or merely overrides is on its public base's entry."""
-    bases = [
-        base
-        for base in item.mro()
-        if base.name not in ("RegionSource", "Importer", "Progress", "Recording")
-    ]
+    bases = [base for base in item.mro() if base.name not in HIDDEN_BASES]
     in_bases = {member_name for base in bases for member_name in base.all_members}
     shown = ONLY[name].split() if name in ONLY else item.all_members
     for member_name in sorted(set(shown) - set(INTERNAL.get(name, "").split())):
