@@ -41,7 +41,7 @@ class Stacker:
         """Branch and bound. It recurses once for each free block."""
         heights = np.zeros(self._blocks.steps, np.int64)
         waiting_bytes = heights.copy()
-        for block in self._free:
+        for block in self._free.tolist():
             waiting_bytes[self._steps(block)] += self._blocks.size[block]
         self._extend(self._blocks.fixed.copy(), heights, waiting_bytes, (0, -1))
 
