@@ -23,14 +23,20 @@ def export(view: Any, pin: object, origin: int = 0) -> cl.Buffer:
     return buffer  # type: ignore[no-any-return]
 
 
+def _marks(buffer: object) -> dict[str, Any]:
+    """Not by `getattr` and `setattr`, which a program's own subclass of `Buffer` may redefine."""
+    return getattr(buffer, "__dict__", {})
+
+
 def pin_of(buffer: object) -> tuple[Any, int]:
     """The pin and the origin of an export, or else None and 0."""
-    return getattr(buffer, "_allocator_core_export", (None, 0))[:2]
+    pin, origin, *_ = _marks(buffer).get("_allocator_core_export", (None, 0))
+    return pin, origin
 
 
 def _get_sub_region(self: Any, origin: int, size: int, flags: int = 0) -> cl.Buffer:
     """An export is a sub-buffer, which can't be divided, so its parts are its siblings."""
-    exported = getattr(self, "_allocator_core_export", None)
+    exported = _marks(self).get("_allocator_core_export")
     if exported is None:
         return _plain_sub_region(self, origin, size, flags)  # type: ignore[no-any-return]
     pin, start, (storage, offset) = exported
@@ -42,7 +48,7 @@ def _get_sub_region(self: Any, origin: int, size: int, flags: int = 0) -> cl.Buf
 
 
 def _slice(self: Any, part: slice) -> cl.Buffer:
-    if hasattr(self, "_allocator_core_export") and isinstance(part, slice):
+    if "_allocator_core_export" in _marks(self) and isinstance(part, slice):
         start, stop, step = part.indices(self.size)
         if step == 1 and start < stop:
             return _get_sub_region(self, start, stop - start)
@@ -51,18 +57,18 @@ def _slice(self: Any, part: slice) -> cl.Buffer:
 
 def _keep_under_map(result: Any, queue: Any, buf: Any, *rest: object, **named: object) -> None:
     """pyopencl's map holds the driver's buffer, but not the Python one."""
-    exported = getattr(buf, "_allocator_core_export", None)
+    exported = _marks(buf).get("_allocator_core_export")
     if exported is not None:
         result[0].base._allocator_core_export = exported
 
 
 def _mark_released(result: None, buffer: Any) -> None:
-    buffer._allocator_core_released = True
+    _marks(buffer)["_allocator_core_released"] = True
 
 
 def is_marked_released(buffer: object) -> bool:
     """pyopencl keeps this to itself, and any question to the driver would use a dangling handle."""
-    return hasattr(buffer, "_allocator_core_released")
+    return "_allocator_core_released" in _marks(buffer)
 
 
 drop_attributes_last()

@@ -13,6 +13,8 @@ from allocator_core.system import lifecycle
 
 _PRIVATE = "_allocator_core_private"
 _from_int_ptr = vars(cl.CommandQueue)["from_int_ptr"]
+# A program's subclass may redefine any attribute, and is still half made when we hear of it.
+queue_info: Any = cl.CommandQueue.get_info
 
 
 class Listener(Protocol):
@@ -49,7 +51,7 @@ def notice_existing(listener: Listener) -> None:
     queues = [each for each in _all_objects() if issubclass(type(each), cl.CommandQueue)]
     for queue in queues:
         with warnings.catch_warnings(action="ignore", category=cl.CommandQueueUsedAfterExit):
-            if _is_made(queue) and not hasattr(queue, _PRIVATE):
+            if _is_made(queue) and _PRIVATE not in vars(queue):
                 _tell(listener, queue)
 
 
@@ -83,19 +85,20 @@ def _variables(frame: Any) -> list[object]:
 def _is_made(queue: cl.CommandQueue) -> bool:
     """Not yet, while a subclass's constructor is on its way to pyopencl's."""
     try:
-        queue.get_info(cl.command_queue_info.PROPERTIES)
+        queue_info(queue, cl.command_queue_info.PROPERTIES)
     except TypeError:
         return False
     return True
 
 
 def _tell(listener: Listener | None, queue: cl.CommandQueue) -> None:
-    if listener is not None and listener.context == queue.context:
+    context = queue_info(queue, cl.command_queue_info.CONTEXT)
+    if listener is not None and listener.context == context:
         listener.notice(queue)
 
 
 def _announce(queue: cl.CommandQueue, /, *arguments: object, **options: object) -> None:
-    if queue is not None and not hasattr(queue, _PRIVATE):
+    if queue is not None and _PRIVATE not in vars(queue):
         for reference in _listeners[:]:
             _tell(reference(), queue)
 

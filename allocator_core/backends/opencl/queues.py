@@ -135,7 +135,9 @@ class Queues(Timeline):
 
     def notice(self, queue: cl.CommandQueue) -> None:
         """Take in a queue of the context, ahead of any command that it could get."""
-        if queue == self.main or queue.properties & _ON_DEVICE:
+        if queue.int_ptr == self.main.int_ptr:
+            return
+        if queue_watch.queue_info(queue, cl.command_queue_info.PROPERTIES) & _ON_DEVICE:
             return
         with self.lock:
             other = self.others.get(queue.int_ptr)

@@ -6,6 +6,7 @@ import pytest
 from pyopencl import enqueue_map_buffer
 
 from allocator_core.backends.opencl import storage
+from allocator_core.backends.opencl.exports import is_marked_released
 from support import held, kernel, read, run_python, write
 
 SIZE = 16384
@@ -125,3 +126,19 @@ def test_a_buffer_that_was_released_before_any_backend_opened_is_refused():
         with pytest.raises(ac.MemoryImportError, match="released"):
             backend.import_memory(buffers[1])
     """)
+
+
+def test_a_subclass_with_attribute_hooks_works_as_without_a_backend(opencl):
+    class Sealed(cl.Buffer):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+        def __setattr__(self, name, value):
+            raise AttributeError("sealed")
+
+    buffer = Sealed(opencl.context, cl.mem_flags.READ_WRITE, SIZE)
+    assert buffer[:128].size == buffer.get_sub_region(0, 128).size == 128
+    enqueue_map_buffer(opencl.queue, buffer, cl.map_flags.READ, 0, 4, np.uint8)[0].base.release()
+    opencl.queue.finish()
+    buffer.release()
+    assert is_marked_released(buffer)

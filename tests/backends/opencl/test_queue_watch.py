@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import threading
 import time
+import types
 
 import numpy as np
 import pyopencl as cl
@@ -20,6 +21,20 @@ class NamedQueue(cl.CommandQueue):
     def __init__(self, name, context):
         self.name = name
         super().__init__(context)
+
+
+class DelegatingQueue(cl.CommandQueue):
+    """None of its attributes can be read until its constructor is over."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        self.settings = types.SimpleNamespace(context=context, properties=0)
+
+    context = property(lambda self: self.settings.context)
+    properties = property(lambda self: self.settings.properties)
+
+    def __getattr__(self, name):
+        return getattr(self.settings, name)
 
 
 def on_another_thread(backend):
@@ -47,6 +62,7 @@ MAKERS = {
     "by keyword": lambda backend: cl.CommandQueue(device=backend.device, context=backend.context),
     "subclass": lambda backend: NamedQueue("second", backend.context),
     "bare subclass": lambda backend: type("Bare", (cl.CommandQueue,), {})(backend.context),
+    "delegating subclass": lambda backend: DelegatingQueue(backend.context),
     "thread": on_another_thread,
     "from_int_ptr": of_another_library,
     "from an event": back_from_an_event,
