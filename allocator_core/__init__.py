@@ -3,8 +3,6 @@
 PYTEST_DONT_REWRITE: pytest would warn that this was imported first, as under `allocator-core run`.
 """
 
-import contextlib
-import ctypes
 import importlib
 import sys
 from typing import TYPE_CHECKING
@@ -28,7 +26,7 @@ if sys.maxsize < 1 << 32:
         "allocator-core needs a 64-bit Python, and this one is 32-bit. On a Raspberry Pi, install "
         "the 64-bit system: a 64-bit kernel alone is not enough."
     )
-from allocator_core.system import providers
+from allocator_core.system import providers, unwinder
 
 if TYPE_CHECKING:
     from allocator_core.backends.base import Backend
@@ -52,10 +50,8 @@ if TYPE_CHECKING:
     from allocator_core.tensors.info import DataLayout, DataType, TensorInfo
     from allocator_core.tensors.tensor import Tensor
 
-# `Gst.init()` makes libunwind global. pyopencl and the drivers load later, would unwind with half
-# of each library, and so crash at their first C++ exception. Of two global ones, the first wins.
-with contextlib.suppress(OSError):
-    ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
+# At once, as the program may go on to start GStreamer or to import pyopencl itself.
+unwinder.keep_to_one()
 
 # Python looks for pickling's hooks on the class, and `debug=True` is an option of every backend.
 providers.provide(pickling=f"{__name__}.sharing.pickling", guards=f"{__name__}.diagnostics.guards")

@@ -58,9 +58,10 @@ def start():
     return (pytest.fail if os.environ.get("REQUIRE_GSTREAMER") else pytest.skip)("no GStreamer")
 
 
-@pytest.mark.parametrize("first", ["this package", "GStreamer"])
+@pytest.mark.parametrize("first", ["this package", "GStreamer", "NumPy"])
 def test_work_and_errors_survive_gstreamer(start, first):
-    opening = IMPORTS + start if first == "this package" else start + IMPORTS
+    before = {"this package": IMPORTS, "GStreamer": "", "NumPy": "import numpy\n"}[first]
+    opening = before + start + IMPORTS
     result = run(sys.executable, "-c", opening + WORK + A_FAILURE)
     assert (result.returncode, result.stdout) == (0, "raised\n"), result.stderr
 
@@ -73,5 +74,5 @@ folder = pathlib.Path(importlib.util.find_spec("pyopencl").origin).parent
 for loader in folder.glob(".libs/libOpenCL*"):
     ctypes.CDLL(loader).clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
 """
-    result = run(sys.executable, "-c", drivers_first + start + IMPORTS + WORK)
+    result = run(sys.executable, "-c", drivers_first + start + "import pyopencl\n" + IMPORTS + WORK)
     assert result.returncode == 0, result.stderr
