@@ -29,6 +29,13 @@ SETUPS = ["host-aligned_malloc", "host-memfd", *OPENCL_SETUPS, *GLES_SETUPS]
 # On an NVIDIA GPU where there is one, and otherwise on the stand-in of `profiles.cuda`.
 CUDA_SETUPS = ["opencl-cuda", "gles-cuda"]
 ALSO_ON_CUDA = "regions/test_region.py", "tensors/test_tensor.py", "tensors/test_group.py"
+# One for each way in which a profile shares memory. Tests marked `profiles` run on these too.
+PROFILE_SETUPS = [
+    "opencl-aligned_malloc-mali",
+    "opencl-memfd-mali-dmabuf",
+    "opencl-memfd-amd",
+    "opencl-memfd-intel-dmabuf",
+]
 
 
 @functools.cache
@@ -41,16 +48,15 @@ def why_no_gles():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unified_memory: needs an OpenCL device that shares memory")
+    config.addinivalue_line("markers", "profiles: its `setup` is also each driver profile's")
 
 
-def pytest_collection_modifyitems(items):
-    """The `setup` fixture's CUDA setups are for a few files only."""
-
-    def is_wanted(item):
-        setup = item.callspec.params.get("setup") if hasattr(item, "callspec") else None
-        return setup not in CUDA_SETUPS or str(item.path).endswith(ALSO_ON_CUDA)
-
-    items[:] = filter(is_wanted, items)
+def pytest_generate_tests(metafunc):
+    given = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "setup" in metafunc.fixturenames and not any("setup" in names for names in given):
+        more = PROFILE_SETUPS if metafunc.definition.get_closest_marker("profiles") else []
+        cuda = CUDA_SETUPS if str(metafunc.definition.path).endswith(ALSO_ON_CUDA) else []
+        metafunc.parametrize("setup", SETUPS + more + cuda)
 
 
 def pytest_collection_finish():
@@ -141,11 +147,6 @@ def open_backend(monkeypatch, profile, cuda_for):
     for each in opened:
         each._pool.check()
         each.close()
-
-
-@pytest.fixture(params=SETUPS + CUDA_SETUPS)
-def setup(request):
-    return request.param
 
 
 @pytest.fixture

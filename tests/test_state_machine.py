@@ -27,8 +27,10 @@ from hypothesis.stateful import (
 
 import allocator_core as ac
 from model import UNKNOWN, Handle, Owner, Side, Whole, assert_matches
+from profiles import PROFILES
 from support import placed, sealed_memfd
 
+pytestmark = pytest.mark.profiles
 OWNED_WORDS = 2048
 picks = st.integers(0, 1000)
 values = st.integers(0, 1000)
@@ -46,9 +48,9 @@ def open_memfds():
 class Program(RuleBasedStateMachine):
     """`main` is the backend under test, and `peer` is the host at the other end of a socket."""
 
-    def __init__(self, open_backend, has_driver_maps=False):
+    def __init__(self, open_backend, has_driver_maps=False, on_dma_bufs=False):
         super().__init__()
-        self.open_backend = open_backend
+        self.open_backend, self.on_dma_bufs = open_backend, on_dma_bufs
         self.handles, self.stale_views, self.buffers, self.exports = [], [], [], []
         self.owners, self.in_flight, self.views = [], [], []
         self.has_driver_maps = has_driver_maps
@@ -90,6 +92,10 @@ class Program(RuleBasedStateMachine):
         others = [other for other in self.handles if other.mode] + self.views
         return self.has_driver_maps and any(other.whole is handle.whole for other in others)
 
+    def is_mapped(self, whole):
+        mapped = [handle for handle in self.handles if handle.mode] + self.views
+        return any(handle.whole is whole for handle in mapped)
+
     def is_alone(self, handle):
         others = [other.whole for other in self.handles + self.views if other is not handle]
         return handle.whole not in others + self.in_flight
@@ -102,7 +108,18 @@ class Program(RuleBasedStateMachine):
                 if other.whole is handle.whole and other.side is other_side:
                     self.unmap(number)
             self.views = [v for v in self.views if (v.whole, v.side) != (handle.whole, other_side)]
+            if self.on_dma_bufs and other_side is self.main:
+                self.end_own_commands(handle.whole)
             other_side.backend.finish()
+
+    def end_own_commands(self, whole):
+        """A dma-buf stays acquired for those until its buffer is dropped and it is mapped."""
+        self.drop_buffers()
+        for other in self.handles:
+            if other.whole is whole and other.side is self.main:
+                with other.region.subregion(0, 0).map("r"):
+                    pass
+        self.backend.trim()
 
     @rule(
         words=st.sampled_from([0, 1, 33, 256, 1024, 5000, 20_000]),
@@ -234,8 +251,7 @@ class Program(RuleBasedStateMachine):
     @rule(number=picks, value=values)
     def owner_reads_and_writes(self, number, value):
         owner = self.owners[number % len(self.owners)]
-        mapped = [handle for handle in self.handles if handle.mode] + self.views
-        if any(handle.whole is owner.whole for handle in mapped):
+        if self.is_mapped(owner.whole):
             return
         self.backend.finish()
         array = owner.array
@@ -338,7 +354,12 @@ class Program(RuleBasedStateMachine):
         # Ordering two queues of its own on one region is the caller's job.
         if any(whole is handle.whole and earlier != queue for whole, earlier, _ in self.buffers):
             self.backend.finish()
-        buffer = handle.region.cl_buffer(queue)
+        try:
+            buffer = handle.region.cl_buffer(queue)
+        except ac.MappingError as error:
+            if "takes this buffer whole" not in str(error) or not self.is_mapped(handle.whole):
+                raise
+            return
         cl.enqueue_fill_buffer(queue, buffer, np.uint32(value), 0, buffer.size)
         handle.words[:] = value
         self.buffers.append((handle.whole, queue, buffer if keep else None))
@@ -366,6 +387,7 @@ class Program(RuleBasedStateMachine):
     def send(self, number, as_tensor, read_only, at_once):
         handle = self.pick(number)
         item = handle.region
+        read_only = read_only and not self.on_dma_bufs  # which can't be sealed
         if as_tensor:
             item = ac.Tensor(ac.TensorInfo((handle.count,), np.uint32), item)
         if self.conflicts(handle, writes=False):
@@ -522,10 +544,13 @@ class Program(RuleBasedStateMachine):
 
 def test_random_programs_keep_every_promise(open_backend, setup):
     examples = int(os.environ.get("CAMPAIGN_EXAMPLES", "0"))
+    on_profile = any(name in setup for name in PROFILES)
+    has_driver_maps = any(name in setup for name in ("mapped", "amd", "intel"))
+    on_dma_bufs = setup.endswith("dmabuf")
     run_state_machine_as_test(
-        lambda: Program(functools.partial(open_backend, setup), setup.endswith("-mapped")),
+        lambda: Program(functools.partial(open_backend, setup), has_driver_maps, on_dma_bufs),
         settings=settings(
-            max_examples=examples or 15,
+            max_examples=examples or (8 if on_profile else 15),
             stateful_step_count=60,
             derandomize=not examples,
             deadline=None,

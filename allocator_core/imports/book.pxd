@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.pool.attachment cimport Attachment
 from allocator_core.regions.allocation cimport Allocation, Lease, Segment, allocation_on
-from allocator_core.regions.coherence cimport catch_up_with_owner
+from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
 from allocator_core.system.intervals cimport Interval, Intervals
 from allocator_core.regions.manager cimport MemoryManager
 
@@ -57,3 +57,5 @@ cdef class Imports(Attachment):
     cpdef note_export(self, Allocation allocation)
     @cython.locals(entry=Import)
     cpdef bint release_unpinned(self) except -1
+
+cdef int _follow_owner(MemoryManager manager, Allocation allocation) except -1

@@ -32,7 +32,7 @@ if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
     from allocator_core.regions.allocation import Allocation, Segment, allocation_on
-    from allocator_core.regions.coherence import catch_up_with_owner
+    from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.storage import Memory, Storage
     from allocator_core.system.intervals import Intervals
@@ -83,7 +83,7 @@ class ImportLease(Lease):
                 return
             manager.host_launches.wait(allocation, 0, allocation.size, True)
             if allocation.exposed:
-                catch_up_with_owner(manager, allocation)
+                _follow_owner(manager, allocation)
         manager.timeline.settle(allocation.ticket)
 
     def __dealloc__(self) -> None:
@@ -95,6 +95,14 @@ class ImportLease(Lease):
             manager.pool.ask_for_attention()
         else:
             self.book.end_lease(self.entry, self.number)
+
+
+def _follow_owner(manager: MemoryManager, allocation: Allocation) -> int:
+    """After the caller's own commands the device lets go, unless a buffer is held for more."""
+    catch_up_with_owner(manager, allocation)
+    if allocation.segment.bracketed and not allocation.device_exports:
+        end_device_access(manager, allocation)
+    return 0
 
 
 class Imports(Attachment):
@@ -233,7 +241,7 @@ class Imports(Attachment):
         while self.ended:
             entry, number = self.ended.pop()
             if entry.allocation.exposed:
-                catch_up_with_owner(self.manager, entry.allocation)
+                _follow_owner(self.manager, entry.allocation)
                 if len(entry.exports) == 1 and entry.allocation.shared:
                     entry.allocation.exposed = False
             timeline.after(

@@ -35,6 +35,7 @@ cdef class Request:
     cdef Import add_host_memory(self, Py_ssize_t start, bint read_only, object place, Export export)
     @cython.locals(segment=Segment)
     cdef Segment segment_under(self, Py_ssize_t start, Py_ssize_t stop)
+    cdef bint is_all_of(self, Export export) except -1
     @cython.locals(entry=Import, pin=Pin)
     cdef MemoryRegion device_buffer(self, object buffer)
     cdef object wrap(self, object open_memory, object obstacle)

@@ -21,7 +21,7 @@ from allocator_core.errors import MemoryImportError, OutOfMemoryError, format_by
 from allocator_core.imports import foreign
 from allocator_core.regions.region import RegionSource
 from allocator_core.regions.storage import Memory, Window
-from allocator_core.system import memfd
+from allocator_core.system import mapped_dma_buf, memfd
 from allocator_core.system.address_space import MappedFile, unreadable
 from allocator_core.system.arguments import byte_count
 from allocator_core.system.host import HostMemory
@@ -308,8 +308,9 @@ class Request:
             obstacle = _misaligned("address", start, self.manager.view_alignment)
         elif overlaps:
             obstacle = "it overlaps another import, and a device can't have both in place"
-        view = (HostMemory if place is None else MappedFile)(start, self.size)
-        opener = functools.partial(Memory, _MALLOC, start, self.size, view, _nothing, read_only)
+        elif segment is not None and segment.storage.native and not self.is_all_of(export):
+            obstacle = "it is part of an array that the device takes whole"
+        opener = functools.partial(_open_host_memory, start, self.size, read_only, place)
         if segment is not None and segment.zero_copy and not (obstacle or read_only):
             storage: Storage = Window(opener(), segment.storage)
         else:
@@ -318,6 +319,9 @@ class Request:
         entry = self.book.add(None, start, storage, reusable)
         self.book.note_place(entry, place)
         return entry
+
+    def is_all_of(self, export: Export | None) -> bool:
+        return export is not None and bool(export.base.nbytes == self.size)
 
     def segment_under(self, start: int, stop: int) -> Segment | None:
         """The plugin's memory, or an imported descriptor's, that a range reaches into."""
@@ -375,6 +379,16 @@ class Request:
             region = None  # type: ignore[assignment]
             raise _forbidden(self.size, _misaligned("offset", offset, self.manager.view_alignment))
         return region
+
+
+def _open_host_memory(start: int, size: int, read_only: bool, place: Any) -> Memory:
+    if place is None:
+        view = HostMemory(start, size)
+    elif mapped_dma_buf.is_dma_buf_at(start):
+        view = mapped_dma_buf.MappedDmaBuf(start, size, place[0])
+    else:
+        view = MappedFile(start, size)
+    return Memory(_MALLOC, start, size, view, _nothing, read_only)
 
 
 def _is_unchanged(entry: Import, export: Any) -> bool:

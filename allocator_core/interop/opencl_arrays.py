@@ -43,7 +43,7 @@ class ArrayAllocator:
     def __init__(self, backend: Any, staggers: bool) -> None:
         from allocator_core.backends.opencl.exports import export
 
-        self.allocate: Callable[[int], MemoryRegion] = backend.allocate
+        self.allocate: Callable[[int], MemoryRegion] = backend._array_source()
         self.export = export
         settings = backend._pool.settings
         self.unit, self.largest = settings.unit, settings.largest

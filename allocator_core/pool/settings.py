@@ -59,7 +59,8 @@ def settings_for(
     if cache_limit is None:
         cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
     return Settings(
-        unit=PAGE if by_descriptor else alignment,
+        # A driver that takes each slab whole takes its pages, which no other slab may share.
+        unit=PAGE if by_descriptor or not divides_slabs else alignment,
         largest=_largest_slab(plugin, largest_allocation),
         limit=None if limit is None else byte_count(limit, "limit"),
         cache_limit=min(byte_count(cache_limit, "cache_limit"), 1 << 60),

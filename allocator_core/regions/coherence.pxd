@@ -24,3 +24,5 @@ cdef int catch_up_with_owner(MemoryManager manager, Allocation allocation) excep
 cdef bint follow_exposed_alias(MemoryManager manager, Allocation allocation) except -1
 cdef object last_event(MemoryManager manager, Allocation allocation)
 cpdef count_copy(MemoryManager manager, Py_ssize_t size, str cause)
+@cython.locals(alias=Allocation)
+cdef int await_alias_caches(MemoryManager manager, Allocation allocation) except -1

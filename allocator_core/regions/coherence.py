@@ -49,6 +49,15 @@ def follow_events(manager: MemoryManager, allocation: Allocation, events: list[E
     return 0
 
 
+def await_alias_caches(manager: MemoryManager, allocation: Allocation) -> int:
+    """Where a dma-buf is used natively and through a mapping too, each syncs after the other."""
+    if allocation.ticket > allocation.own_ticket and allocation.segment.host.dma_buf is not None:
+        for alias, _ in allocation.aliases:
+            if alias.segment.storage.native != allocation.segment.storage.native:
+                return manager.timeline.settle(allocation.ticket)
+    return 0
+
+
 def begin_device_access(allocation: Allocation, writes: bool) -> int:
     """A command that reaches a dma-buf through our mapping is host access like any other."""
     if allocation.segment.storage.native:

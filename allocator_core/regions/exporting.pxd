@@ -5,7 +5,7 @@ from allocator_core.regions.coherence cimport (
     catch_up_with_owner, end_device_access, publish, write_back
 )
 from allocator_core.regions.manager cimport MemoryManager
-from allocator_core.regions.mapping cimport Pin
+from allocator_core.regions.mapping cimport Pin, is_kept_from_device
 from allocator_core.system cimport atomics
 
 @cython.locals(manager=MemoryManager, allocation=Allocation)

@@ -22,7 +22,7 @@ if not cython.compiled:  # the .pxd imports these
         publish,
         write_back,
     )
-    from allocator_core.regions.mapping import Pin
+    from allocator_core.regions.mapping import Pin, is_kept_from_device
 
     atomics: Any = None
 
@@ -95,6 +95,10 @@ def expose(pin: Pin) -> Any:
         raise ValueError(
             f"the device can't make a buffer of {pin.size} bytes at offset {pin.start}: "
             f"it needs 1 byte or more, at a multiple of {manager.view_alignment}."
+        )
+    if is_kept_from_device(allocation, pin.writable):
+        raise MappingError(
+            "the device takes this buffer whole, and a part of it is mapped. Unmap that first."
         )
     publish(manager, allocation, pin.start, pin.start + pin.size)
     allocation.exposed = allocation.segment.was_exposed = pin.is_device_export = True

@@ -2,11 +2,11 @@ cimport cython
 
 from allocator_core.regions.allocation cimport Allocation
 from allocator_core.regions.coherence cimport (
-    begin_device_access, end_device_access, follow_exposed_alias,
+    await_alias_caches, begin_device_access, end_device_access, follow_exposed_alias,
     mark_newer, set_ticket, upload, write_back
 )
 from allocator_core.regions.host_launches cimport Use
-from allocator_core.regions.mapping cimport refuse_overlap
+from allocator_core.regions.mapping cimport is_kept_from_device, refuse_overlap
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.region cimport MemoryRegion
 
@@ -28,6 +28,12 @@ cpdef run_command(MemoryManager manager, object command, list regions, list writ
 
 @cython.locals(region=MemoryRegion, allocation=Allocation, index=Py_ssize_t)
 cdef long long _spoilt_ticket(MemoryManager manager, list regions, list allocations, list writes) except -1
+
+@cython.locals(region=MemoryRegion, early=Py_ssize_t)
+cdef int _run_beside_maps(MemoryManager manager, object command, list regions, list writes) except -1
+
+@cython.locals(allocation=Allocation, before=cython.longlong)
+cdef int _hand_back(MemoryManager manager, list allocations) except -1
 
 cdef object _view(MemoryRegion region, Allocation allocation)
 

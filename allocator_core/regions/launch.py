@@ -3,11 +3,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import cython
 
 from allocator_core.errors import MappingError
+from allocator_core.regions.beside_maps import run_on_copies
 from allocator_core.system.interrupts import uninterrupted
 
 if not cython.compiled:  # the .pxd imports these
@@ -16,6 +18,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.ordering.timeline import Event
     from allocator_core.regions.allocation import Allocation
     from allocator_core.regions.coherence import (
+        await_alias_caches,
         begin_device_access,
         end_device_access,
         follow_exposed_alias,
@@ -26,7 +29,7 @@ if not cython.compiled:  # the .pxd imports these
     )
     from allocator_core.regions.host_launches import Use
     from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.mapping import refuse_overlap
+    from allocator_core.regions.mapping import is_kept_from_device, refuse_overlap
     from allocator_core.regions.region import MemoryRegion
 
 
@@ -64,9 +67,6 @@ def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: l
             raise ValueError(f"{region} belongs to another backend")
         stop = region.start + region.size
         refuse_overlap(allocation, region.start, stop, writes[index], "launch on")
-        if allocation.segment.bracketed and allocation.segment.storage.native:
-            # The device takes such memory whole.
-            refuse_overlap(allocation, 0, allocation.size, True, "launch on")
         if region.read_only and writes[index]:
             raise MappingError(
                 f"cannot launch with {region}: it is read-only, and the kernel may write to it. "
@@ -149,6 +149,42 @@ def _view(region: MemoryRegion, allocation: Allocation) -> Any:
     return allocation.segment.storage.view(*key) if view is None else view
 
 
+def _run_beside_maps(
+    manager: MemoryManager,
+    command: Callable[[list[Any]], Event | None],
+    regions: list[MemoryRegion],
+    writes: list[bool],
+) -> int:
+    copies, writes = {}, writes[: len(regions)]
+    for region, is_written in zip(regions, writes, strict=True):
+        if region.size and is_kept_from_device(region.require_live(), is_written):
+            early = lead(region)
+            scratch = region._backend.allocate(early + region.size)
+            if scratch.protected:
+                raise MappingError(
+                    f"cannot launch on {region}: the device takes its buffer whole, and another "
+                    "part is mapped. Unmap that first."
+                )
+            copies[region] = scratch.subregion(early, region.size)
+    run = functools.partial(run_command, manager, command)
+    run_on_copies(manager, run, regions, writes, copies)
+    return 0
+
+
+def _hand_back(manager: MemoryManager, allocations: list[Allocation]) -> int:
+    """End a command's device access."""
+    before = manager.timeline.issued
+    for allocation in allocations:
+        # An owner who holds a buffer on it needs it until the next map.
+        if allocation.segment.bracketed and not allocation.device_exports:
+            end_device_access(manager, allocation)
+    if manager.timeline.issued != before:
+        # Who has seen the result may give an input back to its camera, so that must be released.
+        for allocation in allocations:
+            set_ticket(allocation, manager.timeline.issued)
+    return 0
+
+
 def run_command(
     manager: MemoryManager,
     command: Callable[[list[Any]], Event | None],
@@ -159,6 +195,15 @@ def run_command(
 
     The caller holds the timeline's lock and has checked the regions.
     """
+    for index in range(len(regions)):
+        region = regions[index]
+        allocation = region.require_live()
+        if allocation.segment.bracketed and region.size:
+            if is_kept_from_device(allocation, writes[index]):
+                _run_beside_maps(manager, command, regions, writes)
+                return
+            if allocation.aliases:
+                await_alias_caches(manager, allocation)
     timeline = manager.timeline
     allocations = []
     views: list[Any] = []
@@ -180,7 +225,7 @@ def run_command(
             timeline.prerequisites += timeline.mark_foreign_queues()
         for index in range(len(allocations)):
             region, allocation = regions[index], allocations[index]
-            if allocation.segment.bracketed:
+            if allocation.segment.bracketed and region.size:
                 begin_device_access(allocation, writes[index])
             if not allocation.segment.zero_copy:
                 upload(manager, allocation, region.start, region.start + region.size)
@@ -209,12 +254,10 @@ def run_command(
             # Later than `ticket` if something is being written back.
             timeline.publish(timeline.issued)
     finally:
-        for allocation in allocations:
-            try:
-                # An owner's own commands need it until the next map.
-                if allocation.segment.bracketed and not allocation.exposed:
-                    end_device_access(manager, allocation)
-            finally:
+        try:
+            _hand_back(manager, allocations)
+        finally:
+            for allocation in allocations:
                 manager.drop(allocation)
 
 

@@ -100,3 +100,7 @@ cdef object safety_net(Claim claim)
 cdef void _end_if_unwinding(PyObject *capsule) noexcept
 
 cdef object make_array(Pin pin, object info)
+
+@cython.locals(other=Allocation, claim=Claim, shift=Py_ssize_t, readers_count=bint)
+cdef bint is_kept_from_device(Allocation allocation, bint writes) except -1
+cdef bint _stays_with_host(Allocation allocation) except -1

@@ -259,7 +259,7 @@ class Claim(Interval):
                 allocation.written = allocation.ticket
         if self.is_ready and allocation.segment.bracketed:
             allocation.segment.host.end_access(self.mode)
-        if allocation.exposed:
+        if allocation.exposed and not _stays_with_host(allocation):
             publish(manager, allocation, self.start, self.stop)
         return 0
 
@@ -275,6 +275,27 @@ class Claim(Interval):
         base = array.base
         # Each has one reference here, and the base has the array's.
         return not self.ended_with_one_holder or references(array) > 2 or references(base) > 2
+
+
+def _stays_with_host(allocation: Allocation) -> bool:
+    """What the device takes whole returns to it with the last map, and only for a held buffer."""
+    if not (allocation.segment.bracketed and allocation.segment.storage.native):
+        return False
+    return not allocation.device_exports or is_kept_from_device(allocation, True)
+
+
+def is_kept_from_device(allocation: Allocation, writes: bool) -> bool:
+    """Whether the device takes this memory whole, and an open map of any part stands in the way."""
+    storage = allocation.segment.storage
+    if not (allocation.segment.bracketed and storage.native):
+        return False
+    readers_count = writes or not storage.reads_beside_host
+    for other, shift in [(allocation, 0), *(allocation.aliases or ())]:
+        if other.claims is not None:
+            for claim in other.claims.overlapping(-shift, allocation.size - shift):
+                if readers_count or claim.writes:
+                    return True
+    return False
 
 
 def refuse_overlap(allocation: Allocation, start: int, stop: int, writes: bool, action: str) -> int:

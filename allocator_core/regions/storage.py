@@ -23,6 +23,8 @@ class Storage:
     """Whether the device works on `memory.host` itself."""
     native = False
     """The driver imported the memory itself, and `acquire` and `hand_back` bracket its use."""
+    reads_beside_host = False
+    """Native memory is the host's or the device's as a whole. With this, both may read at once."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -82,6 +84,7 @@ class Window(Storage):
     def __init__(self, memory: Memory, whole: Storage) -> None:
         super().__init__(memory)
         self._whole = whole
+        self.native, self.reads_beside_host = whole.native, whole.reads_beside_host
         self._origin = memory.host.address - whole.memory.host.address
 
     def make_view(self, offset: int, size: int) -> Any:

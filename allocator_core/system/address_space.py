@@ -136,6 +136,17 @@ def place_of(start: int, size: int) -> Any:
     return AddressSpace().survey(start, size)
 
 
+def name_at(address: int) -> str:
+    """The name of the file that is mapped at an address, or else nothing."""
+    area = AddressSpace()._look_up(address)
+    if area is None:
+        return ""
+    try:
+        return os.readlink(f"/proc/self/map_files/{area.start:x}-{area.stop:x}")
+    except OSError:
+        return ""
+
+
 def cut_short(start: int, size: int) -> MemoryImportError:
     return MemoryImportError(
         f"cannot use {format_bytes(size)} at {start:#x}: the file that is mapped there is too "

@@ -83,6 +83,11 @@ class DmaBufSync:
             else:
                 _sync(self._descriptor, (_READ if mode == "r" else _READ | _WRITE) | _END)
 
+    def write_back(self) -> None:
+        """Let devices see what the CPU has written outside any bracket."""
+        _sync(self._descriptor, _WRITE)
+        _sync(self._descriptor, _WRITE | _END)
+
     def begin_commands(self, mode: str) -> None:
         """`begin` for commands that go through the mapping. Those in a row share one bracket."""
         self._commands_turn += 1

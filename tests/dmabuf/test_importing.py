@@ -49,6 +49,17 @@ def test_kernel_between_planes_is_bracketed(open_backend, backend_name, dma_buf,
         assert np.frombuffer(seen[:], np.uint32).tolist() == [3] * 1024 + [0] * 1024
 
 
+@pytest.mark.parametrize("backend_name", ["host", "opencl"])
+def test_a_callers_mapping_is_bracketed(open_backend, backend_name, dma_buf, syncs):
+    backend = open_backend(backend_name, require_zero_copy=True)
+    words = np.frombuffer(mmap.mmap(dma_buf, 8192), np.uint32)
+    region = backend.import_memory(words)
+    kernel(backend, "fill")((2048,), region, 3)
+    region.free()
+    assert set(words) == {3}
+    assert syncs == [WRITE, WRITE | END, READ | WRITE, READ | WRITE | END]
+
+
 def test_read_only_dma_buf_is_staged(open_backend, syncs):
     heap = os.open("/dev/dma_heap/system", os.O_RDONLY)
     request = bytearray(HEAP_REQUEST.pack(4096, 0, os.O_RDONLY, 0))

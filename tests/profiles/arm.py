@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import types
 
 import numpy as np
 import pyopencl as cl
@@ -21,7 +22,13 @@ class ArmImport:
         self.makes_sub_buffers = True  # since revision 6
         kinds = ("", "_host", "_dma_buf", "_protected")
         driver.extensions |= {f"cl_arm_import_memory{kind}" for kind in kinds}
+        driver.monkeypatch.setattr(cl.Device, "version", "OpenCL 3.0 Mali")
+        driver.monkeypatch.setattr(cl.Device, "extensions_with_version", property(self._versions))
         driver.offer("clImportMemoryARM", self._import)
+
+    def _versions(self, device):
+        version = 1 << 22 | self.takes_transfers << 12
+        return [types.SimpleNamespace(name="cl_arm_import_memory", version=version)]
 
     def _import(self, context, flags, properties, memory, size, status):
         driver, require = self._driver, self._driver.require

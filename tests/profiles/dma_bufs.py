@@ -7,7 +7,8 @@ import weakref
 
 import numpy as np
 
-from allocator_core.system import dma_buf_sync, host
+from allocator_core.system import dma_buf_sync, host, mapped_dma_buf
+from allocator_core.system.address_space import name_at
 
 READ, WRITE, END = 1, 2, 4
 LINE = 64
@@ -45,6 +46,7 @@ class DmaBufs:
     def __init__(self, monkeypatch, driver=None, cached=False):
         self.syncs, self._is_cached, self._caches = [], cached, {}
         monkeypatch.setattr(host, "is_dma_buf", host.is_shared_memory)
+        monkeypatch.setattr(mapped_dma_buf, "name_at", _name_as_dma_buf)
         monkeypatch.setattr(dma_buf_sync, "_sync", self.sync)
         if driver is not None:
             driver.dma_bufs = self
@@ -71,6 +73,10 @@ class DmaBufs:
         allocation = os.fstat(descriptor).st_size
         driver.require(size <= allocation + -allocation % mmap.PAGESIZE, "within the allocation")
         return self.device_view(descriptor)[:size]
+
+
+def _name_as_dma_buf(address):
+    return name_at(address).replace("/memfd:", "/dmabuf:")
 
 
 def pages_of(descriptor):

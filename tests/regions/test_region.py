@@ -8,6 +8,8 @@ import pytest
 import allocator_core as ac
 from support import KIB, MIB, Ledger, kernel, read, write
 
+pytestmark = pytest.mark.profiles
+
 
 def test_host_and_kernel_see_each_other(backend):
     a, out = backend.allocate(4000), backend.allocate(4000)

@@ -3,6 +3,8 @@ import pytest
 
 import allocator_core as ac
 
+pytestmark = pytest.mark.profiles
+
 
 @pytest.fixture
 def group(open_backend):

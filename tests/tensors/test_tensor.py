@@ -8,6 +8,7 @@ import pytest
 import allocator_core as ac
 from allocator_core import DataType, TensorInfo
 
+pytestmark = pytest.mark.profiles
 GEOMETRIES = [{}, {"padding": ((1, 2), (3, 4))}, {"strides": (16, 32, 96)}]
 RECORD = np.dtype([("x", "f4"), ("tag", "u1")])
 SOURCE = """

@@ -2,12 +2,13 @@
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import pyopencl as cl
 
 from allocator_core.backends.base import Backend
-from allocator_core.backends.opencl import exports, queue_watch
+from allocator_core.backends.opencl import exports, native_import, queue_watch
 from allocator_core.backends.opencl.caller_buffers import CallerBuffer, inspect_buffer
 from allocator_core.backends.opencl.context import ContextControl, is_profiling
 from allocator_core.backends.opencl.device_copy import DeviceCopy
@@ -134,6 +135,20 @@ class OpenCLBackend(Backend):
         if not self._routes.imports_host_memory:
             return True
         return self.allocator.GetMemorySourceType() in DEVICE_SOURCES
+
+    def _array_source(self) -> Callable[[int], MemoryRegion]:
+        """`allocate`, for pyopencl's arrays. They need the driver's transfer commands."""
+        if self.protected_mode or not native_import.imports_lack_transfers(self.device):
+            return self.allocate
+        self._routes.stages_plugin_memory = True
+        return self._allocate_unimported
+
+    def _allocate_unimported(self, size: int) -> MemoryRegion:
+        # The cache may hold imports from before.
+        while (region := self.allocate(size)).size and region.zero_copy:
+            region.free()
+            self.trim()
+        return region
 
     def pins_memory(self) -> bool:
         return self._routes.pins_memory()

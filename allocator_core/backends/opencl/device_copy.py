@@ -26,8 +26,7 @@ class DeviceCopy:
 
     def __init__(self, device: cl.Device, programs: Programs) -> None:
         self._programs = programs
-        # Arm's driver refuses the command on an import before version 1.1.0 of its extension.
-        self._has_command = "cl_arm_import_memory" not in native_import.extensions(device)
+        self._has_command = not native_import.imports_lack_transfers(device)
 
     def enqueue(
         self,

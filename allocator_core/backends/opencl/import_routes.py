@@ -31,6 +31,7 @@ class ImportRoutes:
         self._probe = probe
         self._driver = native_import.Driver(queues)
         self.imports_host_memory = self._driver.imports_host_memory
+        self.stages_plugin_memory = False
 
     def pins_memory(self) -> bool:
         """To a CPU device that works in place, a buffer is only an address. Others hold pages."""
@@ -39,7 +40,10 @@ class ImportRoutes:
         return self._probe.sharing(Backing.ANONYMOUS) is Sharing.NONE
 
     def wrap(self, memory: Memory) -> Storage:
-        """Take on host memory or a descriptor, from the plugin or from a caller."""
+        """Take on the plugin's host memory or descriptor."""
+        return self._staged(memory) if self.stages_plugin_memory else self._first_route(memory)
+
+    def _first_route(self, memory: Memory) -> Storage:
         if memory.protected and not memory.host.address:
             return self._driver.import_protected(memory)
         backing = self._backing(memory)
@@ -64,7 +68,7 @@ class ImportRoutes:
                 return MirroredStorage(memory, self._queues, own_reference(memory.handle))
             if obstacle is not None:
                 return self._staged(memory)
-            storage = self.wrap(memory)
+            storage = self._first_route(memory)
         except cl.LogicError as error:
             raise MemoryImportError(f"the driver refused this memory ({error}).") from None
         if self._probe.is_cpu and not storage.native:

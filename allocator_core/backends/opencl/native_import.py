@@ -20,6 +20,7 @@ from allocator_core.errors import (
 )
 from allocator_core.regions.storage import Memory
 
+_ARM_VERSION_1_1 = 1 << 22 | 1 << 12
 _IMPORT_TYPE_ARM = 0x40B2
 _IMPORT_TYPE_HOST_ARM = 0x40B3
 _IMPORT_TYPE_DMA_BUF_ARM = 0x40B4
@@ -56,6 +57,17 @@ def extensions(device: cl.Device) -> set[str]:
     return set(device.extensions.split())
 
 
+def imports_lack_transfers(device: cl.Device) -> bool:
+    """Before version 1.1.0 of Arm's extension, no read, write, copy, fill or map takes one."""
+    if "cl_arm_import_memory" not in extensions(device):
+        return False
+    # Only OpenCL 3.0 tells an extension's version.
+    return device.version.startswith(("OpenCL 1.", "OpenCL 2.")) or not any(
+        each.name == "cl_arm_import_memory" and each.version >= _ARM_VERSION_1_1
+        for each in device.extensions_with_version
+    )
+
+
 def entry_point(platform: cl.Platform, name: str) -> int | None:
     """A function's address, from the loader that pyopencl itself is linked to."""
     if not name.endswith(("ARM", "KHR")):
@@ -70,6 +82,12 @@ class NativeStorage(BufferStorage):
     """Memory in the device's page tables. The host uses its own mapping and never the driver's."""
 
     native = True
+
+
+class ArmStorage(NativeStorage):
+    """Arm bans a read and a write at once anywhere in one import, and nothing else."""
+
+    reads_beside_host = True
 
 
 class ExternalStorage(NativeStorage):
@@ -177,7 +195,7 @@ class Driver:
         except cl.LogicError as error:
             # Before 2018 an import had no sub-buffers, which regions need.
             return None, error.code
-        return NativeStorage(memory, self._queues, root), 0
+        return ArmStorage(memory, self._queues, root), 0
 
     def opaque_fd_uuid(self) -> bytes:
         uuid = self._device_info(_DEVICE_UUID_KHR)

@@ -3,6 +3,8 @@
 import os
 
 import numpy as np
+import pyopencl as cl
+import pyopencl.array
 import pytest
 
 import allocator_core as ac
@@ -131,12 +133,40 @@ def test_plane_of_native_memory(native, open_backend, offset):
         )
 
 
-def test_host_and_device_never_share_one_native_import(native, open_backend):
+@pytest.mark.parametrize("output", ["opencl-aligned_malloc", "opencl-memfd", "opencl-cl_mem"])
+@pytest.mark.parametrize("was_exported", [False, True])
+def test_an_input_is_released_once_the_output_is_seen(intel, open_backend, output, was_exported):
+    intel.khronos.release_seconds = 0.05
+    backend = open_backend(output)
+    out = backend.allocate(RAMP.nbytes)
+    with sealed_memfd(RAMP) as descriptor:
+        frame = backend.import_memory(descriptor, DmaBuf)
+    if was_exported:
+        frame.cl_buffer(backend.queue)
+    kernel(backend, "add")(len(RAMP), frame, out, 0)
+    with out.map("r"):
+        assert not intel.khronos.held
+
+
+def test_an_import_is_released_by_free_after_the_callers_own_commands(intel, open_backend):
     backend = open_backend("opencl")
     with sealed_memfd(RAMP) as descriptor:
-        whole = backend.import_memory(descriptor, DmaBuf)
-    with whole.subregion(0, 4096).map("r"), pytest.raises(ac.MappingError, match="mapped"):
-        kernel(backend, "fill")((1,), whole.subregion(4096, 4096), 0)
+        frame = backend.import_memory(descriptor, DmaBuf)
+    cl.enqueue_fill_buffer(backend.queue, frame.cl_buffer(backend.queue), np.uint32(1), 0, 4)
+    frame.free()
+    assert not intel.khronos.held
+
+
+@pytest.mark.parametrize("name", ["early_mali", "mali"])
+def test_pyopencls_arrays_get_memory_that_takes_transfers(profile, open_backend, name):
+    profile(name)
+    backend = open_backend("opencl")
+    earlier = backend.allocate(RAMP.nbytes)
+    allocator = ac.pyopencl_allocator(backend)
+    earlier.free()
+    array = pyopencl.array.to_device(backend.queue, RAMP, allocator=allocator)
+    assert (array.get() == RAMP).all()
+    assert backend.allocate(4096).zero_copy == (name == "mali")
 
 
 def test_read_only_descriptor_is_imported_read_only(native, open_backend):
