@@ -4,6 +4,7 @@
 from typing import Any
 
 import cython
+from cython.cimports.allocator_core.system import atomics
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.cache import Cache
@@ -35,6 +36,10 @@ class Accounts:
     @property
     def reserved_bytes(self) -> int:
         return self.read().reserved_bytes  # type: ignore[no-any-return]
+
+    @property
+    def closed(self) -> bool:
+        return self.cache.closed
 
     @property
     def purges(self) -> bool:
@@ -98,6 +103,12 @@ class Accounts:
         hold(cython.address(self.cache.mutex))
         self.cache.sweep_due = 0
         self.cache.bounds.inspections = _INSPECTIONS_PER_SWEEP
+        let_go(cython.address(self.cache.mutex))
+
+    def stop_hits(self) -> None:
+        """Until the next `reclaim`, other threads take the slow path, and so wait for the lock."""
+        hold(cython.address(self.cache.mutex))
+        atomics.store(cython.address(self.cache.attention), True, atomics.RELAXED)
         let_go(cython.address(self.cache.mutex))
 
     def plan_sweep(self) -> None:

@@ -82,7 +82,7 @@ class GivingBack:
         serve one size each go by age.
         """
         order = operator.attrgetter("size" if self._settings.divisible else "idle_since")
-        unused = self._slabs.unused()
+        unused = self._idle_slabs()
         chosen = [slab for slab in unused if slab.retired]
         size -= sum(slab.reserved_bytes for slab in chosen)
         if size > 0 or count > 0:
@@ -92,11 +92,16 @@ class GivingBack:
                     size -= slab.reserved_bytes
         return self.send_off(chosen)
 
+    def _idle_slabs(self) -> list[Slab]:
+        """Empty once a finaliser has closed the pool, as the interrupted call may use any slab."""
+        unused = self._slabs.unused()
+        return [] if self._accounts.closed else unused
+
     def sweep(self) -> bool:
         """Give back what nobody has used since the last sweep. Tell whether more may follow."""
         before = self._accounts.reserved_bytes
         stale, self._last_sweep = self._last_sweep, self._accounts.figures()["idlings"]
-        unused = self._slabs.unused()
+        unused = self._idle_slabs()
         expired = [slab for slab in unused if slab.idle_since <= stale]
         self.send_off(expired)
         has_more = self._accounts.purges and self._purger.purge_stale()
@@ -120,6 +125,8 @@ class GivingBack:
             detached = self._slabs.detach(slabs)
             self.leaving += detached
             self.release_finished(False)
+            if (self.leaving or self.unwrapped) and not self._accounts.closed:
+                self._accounts.plan_sweep()
         return sum(slab.reserved_bytes for slab in detached)
 
     def release_finished(self, wait: bool) -> None:

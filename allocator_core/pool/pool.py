@@ -188,10 +188,11 @@ class Pool:
         if outcome == UNPINNED:
             return self.unpinned_after_close()
         if outcome == WITHHELD:
-            if block.fate == INSPECT:  # It is large, and may be past the cache's limit.
-                background.add(self.sweeper.take_back_once, 0.05)
+            is_large = block.fate == INSPECT  # and so it may be past the cache's limit
             self.reclaimer.returned.append(hold_block(block, self.reclaimer.returned, was_exposed))
             self.cache.ask_for_attention()
+            if is_large:  # Last, as it may start the collector, and a `close` frees the block.
+                background.add(self.sweeper.take_back_once, 0.05)
         # The program may need a descriptor before any other thread has had a turn, and a plugin
         # that wipes shouldn't be left waiting with a secret.
         is_urgent = not self.upstream.reusable or (
@@ -221,7 +222,11 @@ class Pool:
 
     def unpinned_after_close(self) -> int:
         if _last_module.intact and not self.orphaned:
-            self.shutdown.release_from_finaliser()
+            try:
+                with uninterrupted:
+                    self.shutdown.release_from_finaliser()
+            except KeyboardInterrupt:
+                _thread.interrupt_main()
         return 0
 
     def ask_for_attention(self) -> None:

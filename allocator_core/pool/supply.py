@@ -117,6 +117,8 @@ class Supply:
         least = size + padding
         if least > settings.largest and settings.limit is None:
             raise _Refused("the alignment needs too much padding")
+        if self._accounts.purges and settings.limit is not None:
+            self._accounts.stop_hits()  # They take purged pages, and with those the room for this.
         if self._accounts.purges and not request.is_small and self._add_arena(request):
             return
         wanted = (

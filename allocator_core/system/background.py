@@ -83,7 +83,8 @@ def _change(due: float, holds: int) -> None:
     hold(cython.address(_schedule.mutex))
     is_news = due < _schedule.due or holds != 0
     _schedule.due = min(_schedule.due, due)
-    _schedule.holds += holds
+    # A child may inherit the pending call that ends another thread's fork.
+    _schedule.holds = max(0, _schedule.holds + holds)
     _schedule.changes += 1
     starts = not _schedule.running and not _schedule.holds and _schedule.due < INFINITY
     _schedule.running = _schedule.running or starts
@@ -126,7 +127,7 @@ def _run_chores() -> None:
     for chore in _chores[:]:
         try:
             answer = chore()
-        except Exception as error:
+        except BaseException as error:  # A plugin's `sys.exit` mustn't strand the other chores.
             report_unraisable(error)
             answer = None
         if answer is None:

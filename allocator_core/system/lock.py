@@ -1,6 +1,7 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """A re-entrant lock that costs a few instructions until two threads meet."""
 
+import sys
 from typing import TYPE_CHECKING
 
 import cython
@@ -12,6 +13,9 @@ if not cython.compiled:  # the .pxd has these
 
     _FREE, _HELD, _CONTENDED = range(3)
     pthread_self = int
+
+# Declared, so that it outlasts the wiping of the module.
+_is_finalizing = cython.declare(object, sys.is_finalizing)
 
 
 class Lock:
@@ -51,12 +55,15 @@ class Lock:
 
     def _wait(self) -> bool:
         state = cython.address(self.state)
+        found = cython.declare(cython.longlong)
         with cython.nogil:
             # A signal that came just before the sleep wouldn't end it.
             if atomics.load(state, atomics.RELAXED) == _CONTENDED:
                 sleep_on(state, _CONTENDED, 0.05)
-            if atomics.exchange(state, _CONTENDED, atomics.ACQUIRE) != _FREE:
-                return False
+            found = atomics.exchange(state, _CONTENDED, atomics.ACQUIRE)
+        # Late in the exit, the holder is a daemon thread that will never run again.
+        if found != _FREE and not _is_finalizing():
+            return False
         atomics.store(cython.address(self.owner), pthread_self(), atomics.RELAXED)
         self.depth = 1
         return True

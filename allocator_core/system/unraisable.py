@@ -7,14 +7,14 @@ from typing import Any
 class _Failure:
     """Raises when dropped, which is Python's only public road to `sys.unraisablehook`."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: BaseException) -> None:
         self._errors = [error]
 
     def __del__(self) -> None:
         raise self._errors.pop()
 
 
-def report_unraisable(error: Exception) -> None:
+def report_unraisable(error: BaseException) -> None:
     _Failure(error)
 
 

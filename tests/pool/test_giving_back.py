@@ -1,8 +1,10 @@
 """Promise 9: memory that nothing uses goes back, and a small block holds no large amount."""
 
+import contextlib
 import ctypes
 import random
 import sys
+import threading
 import time
 
 import pytest
@@ -301,3 +303,79 @@ def test_a_purge_that_fails_is_reported_and_loses_nothing(open_backend, monkeypa
     backend.trim()
     write(backend.allocate(MIB), 4)
     assert (heard, set(read(kept))) == ([RuntimeError], {3})
+
+
+def test_a_slab_that_expires_under_a_command_goes_back_after_it(open_backend):
+    ledger = Ledger()
+    backend = open_backend("opencl", ledger, cache_seconds=0.02)
+    region, fill = backend.allocate(MIB), kernel(backend, "fill")
+    with held(backend.queue):
+        fill(16, region, 1)
+        del region
+        eventually(lambda: not backend._pool.figures()["idle_slabs"])
+        time.sleep(0.05)
+        assert ledger.live
+    eventually(lambda: not ledger.live)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_plugin_that_exits_in_a_sweep_stops_no_other_backends(open_backend):
+    class Exiting(Ledger):
+        def free(self, handle):
+            super().free(handle)
+            sys.exit()
+
+    exiting = open_backend("host", Exiting(), cache_seconds=0.01)
+    other = open_backend("host", Ledger(), cache_seconds=0.2)
+    other.allocate(100)
+    exiting.allocate(100)
+    eventually(lambda: not reserved(other))
+
+
+def test_closing_inside_a_purge_leaves_the_new_array_its_memory():
+    run_python(
+        """
+        from allocator_core_aligned_malloc import AlignedMallocAllocator
+        class Closing(AlignedMallocAllocator):
+            is_armed = False
+            def purge(self, handle, offset, size):
+                if self.is_armed:
+                    backend.close()  # as a finaliser might
+                    raise OSError("no purge")
+        backend = ac.open_backend("host", Closing(), cache_seconds=None)
+        with ac.use_for_numpy(backend):
+            first, fence = np.ones(16 * MIB, "u1"), backend.allocate(MIB)
+            del first
+            backend.stats()
+            backend.allocator.is_armed = True
+            second = np.empty(20 * MIB, "u1")
+        assert backend._pool.closed
+        second[::PAGE] = 1
+        """,
+        noise=r"(?s)Exception ignored.*no purge\n",
+    )
+
+
+def test_the_limit_holds_against_a_thread_that_allocates_while_the_pool_grows(open_backend):
+    regions, rivals = [], []
+
+    def take_the_rest():
+        with contextlib.suppress(ac.OutOfMemoryError):
+            regions.append(backend.allocate(MIB))
+
+    class Slow(AlignedMallocAllocator):
+        def allocate(self, size, alignment):
+            if regions and not rivals:
+                rivals.append(threading.Thread(target=take_the_rest))
+                rivals[0].start()
+                rivals[0].join(0.2)
+            return super().allocate(size, alignment)
+
+        def purge(self, handle, offset, size):
+            super().purge(handle, offset, size)
+
+    backend = open_backend("host", Slow(), limit=2 * MIB)
+    regions.append(backend.allocate(MIB))
+    regions.append(backend.allocate(100))
+    rivals[0].join()
+    assert reserved(backend) <= 2 * MIB

@@ -170,3 +170,19 @@ tensor.copy_from([1, 2, 3])
     path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     result = run(sys.executable, "-c", program, PYTHONPATH=path)
     assert (result.returncode, result.stdout, result.stderr) == (0, "[7 7 3]\n", "")
+
+
+def test_ctrl_c_while_the_last_array_of_a_closed_backend_goes_is_not_lost():
+    run_python("""
+        import pytest, time
+        ledger = Ledger()
+        backend = ac.open_backend("opencl", ledger)
+        buffer = backend.allocate(64).cl_buffer(backend.queue)
+        backend.close()
+        with held(backend.queue), pytest.raises(KeyboardInterrupt):
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            del buffer
+            time.sleep(0.1)
+        eventually(lambda: not ledger.live)
+    """)

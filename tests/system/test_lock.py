@@ -98,3 +98,29 @@ def test_a_collection_while_a_thread_begins_to_wait_cannot_strand_it():
         enter()
         gc.callbacks.clear()
     """)
+
+
+def test_a_daemon_thread_that_the_exit_has_frozen_holds_up_no_finaliser():
+    printed = output_of("""
+        import faulthandler, os, threading, time, types, sys
+        from allocator_core.system.lock import Lock
+
+        faulthandler.dump_traceback_later(10, exit=True)
+        lock, held = Lock(), threading.Event()
+
+        def hold():
+            with lock:
+                held.set()
+                time.sleep(60)
+
+        class Late:
+            def __del__(self, lock=lock, write=os.write):
+                with lock:
+                    write(1, b"entered")
+
+        threading.Thread(target=hold, daemon=True).start()
+        held.wait()
+        sys.modules["holder"] = types.ModuleType("holder")
+        sys.modules["holder"].late = Late()
+    """)
+    assert printed.strip() == "entered"
