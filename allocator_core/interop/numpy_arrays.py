@@ -6,12 +6,16 @@ from allocator_core.backends.base import Backend
 from allocator_core.interop.numpy_blocks import NumPyBlock
 
 
-def use_for_numpy(backend: Backend) -> contextlib.AbstractContextManager[None]:
+class UseForNumPy(NumPyBlock, contextlib.ContextDecorator):
+    """A `with` block, or a decorator for a function."""
+
+
+def use_for_numpy(backend: Backend) -> UseForNumPy:
     """Inside the block, arrays that this thread or task creates come from `backend`.
 
     They outlive the block and the backend. Exhaustion is NumPy's usual `MemoryError`.
     """
-    return NumPyBlock(_checked(backend))
+    return UseForNumPy(_checked(backend))
 
 
 def _checked(backend: Backend) -> Backend:

@@ -5,7 +5,6 @@ cdef class Entry:
     cdef readonly object handler, capsule
     cdef public object token
 
-@cython.final
 cdef class NumPyBlock:
     cdef object backend
     cdef list entries

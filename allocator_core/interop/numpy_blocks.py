@@ -42,8 +42,11 @@ class NumPyBlock:
         self.entries.append(entry)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        entry = self.entries.pop()
         original, entries = _open_entries.get()
+        # Several threads or tasks may be in this one block, and each leaves by its own entry.
+        own = [each for each in entries if each in self.entries]
+        entry = (own or self.entries)[-1]
+        self.entries.remove(entry)
         token, entry.token = entry.token, None
         try:
             _open_entries.reset(token)

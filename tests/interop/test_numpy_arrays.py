@@ -585,3 +585,19 @@ def test_ctrl_c_never_leaves_a_block_installed():
             assert get_handler_name() == "default_allocator"
         assert backend.stats().live_bytes == 0
     """)
+
+
+def test_threads_that_share_a_decorated_function_each_leave_their_own_block(open_backend):
+    entered, may_leave, seen = threading.Event(), threading.Event(), []
+
+    @ac.use_for_numpy(open_backend("host"))
+    def within(action):
+        action()
+        seen.append(get_handler_name())
+
+    thread = threading.Thread(target=within, args=[lambda: (entered.set(), may_leave.wait(10))])
+    within(lambda: (thread.start(), entered.wait(10)))
+    seen.append(get_handler_name())
+    may_leave.set()
+    thread.join()
+    assert seen == ["allocator_core", "default_allocator", "allocator_core"]
