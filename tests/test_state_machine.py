@@ -492,6 +492,21 @@ class Program(RuleBasedStateMachine):
             for side in self.main, self.peer:
                 getattr(side.backend, action)()
 
+    @precondition(lambda self: self.main.purges)
+    @rule(value=values, trims=st.booleans())
+    def purge_between_neighbours(self, value, trims):
+        first = len(self.handles)
+        for _ in range(3):
+            self.allocate(20_000, 0, at_peer=False)
+        for number in range(first, len(self.handles)):
+            self.launch(number, number, value, adds=False)
+        if len(self.handles) > first + 1:
+            self.view(first, np.asarray, np.s_[:], value + 1, stay=True)
+            for _ in range(2):
+                self.let_go(first, explicit=True, keep_view=False)
+            self.housekeeping("trim" if trims else "idle")
+            self.use_view(-1, None, stay=False)
+
     def drop_buffers(self):
         self.buffers = [(whole, queue, None) for whole, queue, _ in self.buffers]
 

@@ -382,3 +382,26 @@ def test_copy_from_takes_a_tensor(backend):
     for each in (same, quarters):
         each.copy_from(halves)
         assert each.dequantize().tolist() == [3]
+
+
+@pytest.mark.parametrize("allocator", ["memfd", "cl_mem"])
+def test_ctrl_c_at_random_leaves_no_view_open_and_loses_no_write(allocator):
+    program = f"""
+        import random, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        backend = ac.open_backend("opencl", {allocator!r})
+        tensor, out = backend.tensor(64, np.uint32), backend.tensor(64, np.uint32)
+        add, random = kernel(backend, "add"), random.Random(0)
+        tensor.copy_from([0] * 64)
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+                for view_of in [np.asarray, np.from_dlpack] * 10_000:
+                    view_of(tensor[1:])[0] += 1
+                raise SystemExit("the interrupt was lost")
+            except KeyboardInterrupt:
+                pass
+            add(64, tensor, out, 0)
+            assert np.array_equal(out, tensor)
+    """
+    run_python(program)
