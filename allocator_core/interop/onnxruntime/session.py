@@ -119,6 +119,9 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         options = run_options or onnxruntime.RunOptions()
+        if run_options is None:
+            # This is the default. The runtime would find that out by way of a slow C++ exception.
+            options.add_run_config_entry("gpu_graph_id", "0")
         with Call(self._refusals, options):
             super().run_with_iobinding(iobinding, options)
 

@@ -341,25 +341,30 @@ def test_a_warm_run_needs_no_gil():
     run_python(f"""{PRELUDE}
         import ctypes
         backend = ac.open_backend("host", cache_seconds=None)
-        session, feed = open_session(layers(count=4), backend, threads(2)), rows(256)
+        session, feed = open_session(filled(), backend, threads(2)), {{"x": np.array([MIB])}}
         for _ in range(3):
             session.run(None, feed)
         before, done = backend.stats().live_bytes, threading.Event()
-        figures, hold_gil = backend._pool.figures, ctypes.PyDLL(None).usleep
+        sleep_with_gil, deadline = ctypes.PyDLL(None).usleep, time.monotonic() + 30
         sys.setswitchinterval(1000)
         session.run_async(None, feed, lambda *_: done.set(), None)
-        # Two tensors are live during the run, and only the result once it has ended.
-        deadline, quiet = time.monotonic() + 60, 0
-        while quiet < 20:
+        # Until the zeros have come and gone, and only their sum is left.
+        while not 0 < backend._pool.figures()["live_bytes"] - before < KIB:
             assert time.monotonic() < deadline and not done.is_set()
-            quiet = quiet + 1 if 0 < figures()["live_bytes"] - before < MIB else 0
-            hold_gil(5000)
+            sleep_with_gil(5000)
         assert done.wait(60)
     """)
 
 
-@pytest.mark.parametrize("pool", [True, False])
-def test_exit_with_sessions_results_and_a_run_in_progress(pool):
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=busy.run, args=(None, rows(2048)), daemon=True).start()",
+        "busy.run_async(None, rows(2048), print, None)",
+    ],
+    ids=["daemon", "async"],
+)
+def test_exit_with_sessions_results_and_a_run_in_progress(start):
     run_python(f"""{PRELUDE}
         from onnx import helper
         node = helper.make_node
@@ -371,12 +376,12 @@ def test_exit_with_sessions_results_and_a_run_in_progress(pool):
         )
         loop = helper.make_node("Loop", ["count", "", "x"], ["y"], body=body)
         endless = model([loop], [value("x", None)], [value("y", None)], count=np.array(1 << 60))
-        backend = ac.open_backend("host", pool={pool})
+        backend = ac.open_backend("host", pool=False)  # Each call needs the GIL.
         session = open_session(layers(), backend)
         result = session.run(None, rows(9))
-        busy = open_session(endless, backend, threads(1))
+        busy = open_session(endless, backend, threads(2))
         before = backend.stats().peak_bytes
-        threading.Thread(target=busy.run, args=(None, rows(2048)), daemon=True).start()
+        {start}
         eventually(lambda: backend.stats().peak_bytes > before + 2 * MIB)
     """)
 
