@@ -9,6 +9,7 @@ from allocator_core.pool.purging import Purger
 from allocator_core.pool.settings import Settings, most_cached_descriptors
 from allocator_core.pool.slabs import Slab, Slabs
 from allocator_core.pool.upstream import Upstream
+from allocator_core.system import c_heap
 from allocator_core.system.cpython import never_drop
 from allocator_core.system.host import PAGE
 from allocator_core.system.interrupts import uninterrupted
@@ -19,6 +20,7 @@ from allocator_core.system.waiting import wait_until
 _DESCRIPTORS_PER_LOOK = 16
 # A driver may let go a moment after it has reported a command as finished.
 _DRIVER_PATIENCE_SECONDS = 0.02
+_WORTH_A_HEAP_TRIM = 8 << 20
 
 
 class GivingBack:
@@ -42,6 +44,7 @@ class GivingBack:
         self._attachments = attachments
         self.leaving: list[Slab] = []
         self.unwrapped: list[Slab] = []
+        self._untrimmed_bytes = 0
         self._last_sweep = 0  # on the clock of `Slab.idle_since`
         self._set_overflow()
 
@@ -104,6 +107,7 @@ class GivingBack:
         unused = self._idle_slabs()
         expired = [slab for slab in unused if slab.idle_since <= stale]
         self.send_off(expired)
+        self._trim_heap()
         has_more = self._accounts.purges and self._purger.purge_stale()
         self._accounts.lower_demand(max(0, before - self._accounts.reserved_bytes))
         self._set_overflow()
@@ -113,10 +117,17 @@ class GivingBack:
         """Every idle slab, and every free page."""
         self.evict(UNBOUNDED)
         self.release_finished(wait)
+        self._trim_heap()
         if self._accounts.purges:
             is_over(self._progress, self._purger.last_ticket(), wait)
             self.shed(UNBOUNDED)
             self._set_overflow()
+
+    def _trim_heap(self) -> None:
+        """A plugin or a CPU driver may have had its slabs from `malloc`, which would keep them."""
+        if self._untrimmed_bytes >= _WORTH_A_HEAP_TRIM and not self._accounts.purges:
+            self._untrimmed_bytes = 0
+            c_heap.trim()
 
     def send_off(self, slabs: list[Slab]) -> int:
         if not slabs:
@@ -152,6 +163,7 @@ class GivingBack:
 
     def _free(self, slab: Slab) -> None:
         self._slabs.forget(slab)
+        self._untrimmed_bytes += slab.size
         self._upstream.plugin.count(-slab.size)
         for attachment in self._attachments[:]:
             attachment.slab_released(slab)

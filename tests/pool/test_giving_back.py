@@ -379,3 +379,36 @@ def test_the_limit_holds_against_a_thread_that_allocates_while_the_pool_grows(op
     regions.append(backend.allocate(100))
     rivals[0].join()
     assert reserved(backend) <= 2 * MIB
+
+
+@pytest.mark.parametrize("options", ["cache_seconds=0.05", "cache_seconds=None"])
+def test_slabs_that_came_from_malloc_reach_the_kernel(options):
+    run_python(f"""
+        import mmap, time
+
+        class Heap(ac.ICustomAllocator):
+            def allocate(self, size, alignment):
+                block = np.ones(size + mmap.PAGESIZE, np.uint8)
+                return block[-block.ctypes.data % mmap.PAGESIZE :]
+
+            def free(self, handle):
+                pass
+
+            def GetMemorySourceType(self):
+                return ac.MemorySource.Malloc
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+
+        backend = ac.open_backend("host", Heap(), {options})
+        np.ones(16 << 20, np.uint8)  # From now on glibc serves such sizes from its heap.
+        before = resident()
+        regions = [backend.allocate(5 << 20) for _ in range(16)]
+        del regions[:-1]
+        if {"None" in options}:
+            backend.trim()
+        deadline = time.monotonic() + 5
+        while resident() - before > 32 << 20:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    """)

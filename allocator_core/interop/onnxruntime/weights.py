@@ -5,7 +5,6 @@ libc's memory. From its own ORT format, it copies each into the session's alloca
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import re
@@ -14,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnxruntime
+
+from allocator_core.system import c_heap
 
 # The format holds 2 GiB and doesn't check, and the optimiser may widen float16 weights.
 LARGEST_MODEL = 1 << 30
@@ -93,4 +94,4 @@ def in_ort_format(options: onnxruntime.SessionOptions, load: Callable[[], object
 
 def trim_libc() -> None:
     """Loading leaves two or three times the model's size in glibc's free lists."""
-    ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    c_heap.trim()
