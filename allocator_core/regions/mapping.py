@@ -53,6 +53,8 @@ if not cython.compiled:  # the .pxd imports these
     atomics: Any = None
     capsule_pointer: Any = None
 
+# Its `map` and `unmap` do nothing, and calling them would be a quarter of a map's time.
+_PLAIN = cython.declare(object, Storage)
 _DROP_THE_VIEW = (
     "A view of them is alive: drop what np.asarray, from_dlpack or memoryview returned, and all "
     "that was made from it without a copy. For an array to keep, use numpy()."
@@ -83,7 +85,7 @@ class Claim(Interval):
         is_ready: bool  # the host may touch the bytes
         is_in_bare_use: bool  # the caller has taken its array or address, with no `with`
         ended_with_one_holder: bool  # at most one reference to its array outlasted its `with`
-        array: weakref.ref[NDArray[Any]] | None
+        array: weakref.ref[NDArray[Any]] | None  # if it writes, or its views are counted
 
     def begin(self) -> int:
         """Start whatever must happen before the host looks."""
@@ -130,7 +132,7 @@ class Claim(Interval):
         if not allocation.segment.zero_copy:
             if self.mode != "discard":
                 self.transfers += download(manager, allocation, start, stop)
-        elif start < stop:
+        elif start < stop and type(allocation.segment.storage) is not _PLAIN:
             event = allocation.segment.storage.map(
                 allocation.offset + start, stop - start, self.mode, last_event(manager, allocation)
             )
@@ -140,6 +142,8 @@ class Claim(Interval):
 
     def _unmap(self) -> int:
         storage, offset = self.allocation.segment.storage, self.allocation.offset
+        if type(storage) is _PLAIN:
+            return 0
         if self.pieces is not None:
             for first, last in self.pieces:
                 self.manager.timeline.require(
@@ -264,14 +268,14 @@ class Claim(Interval):
         return 0
 
     def has_writable_views(self) -> bool:
-        """Whether more is left of an ended claim than its array, which has turned read-only.
+        """Whether the one pin that is left may be more than this ended claim's read-only array.
 
         NumPy's views refer to that array's base. Any other kind refers to the array itself, and
         shows as a second reference beside the variable of the `with`.
         """
         array = None if self.array is None else self.array()
         if array is None or not self.writes:
-            return self.writes
+            return array is None
         base = array.base
         # Each has one reference here, and the base has the array's.
         return not self.ended_with_one_holder or references(array) > 2 or references(base) > 2
@@ -537,14 +541,15 @@ class Mapping:
             return array
         if not self.claim.is_ready:
             self.claim.wait()
-        if self.claim.writes and pin.lease is not None and pin.lease.counts_views:
+        is_counted = pin.lease is not None and pin.lease.counts_views
+        if self.claim.writes and is_counted:
             base = make_array(pin, None)
             make_read_only(base)
             start = pin.allocation.segment.address + pin.allocation.offset + pin.start
             array = array_on(base, start, pin.size, self.info)
         else:
             array = make_array(pin, self.info)
-        reference = PyWeakref_NewRef(array, None)
+        reference = PyWeakref_NewRef(array, None) if self.claim.writes or is_counted else None
         if self.taken is not None:
             return self.taken
         self.claim.array = reference

@@ -15,6 +15,7 @@ cdef class Buffer:
     cdef Py_ssize_t filled
     cdef bint is_offered, is_retired, is_lent, is_published, is_diverted, is_stale
     cdef object guard, diversion
+    cdef Buffer next_returned
 
     cdef int end_diversion(self) except -1
 

@@ -43,6 +43,7 @@ class Buffer:
         audience: int  # which set of readers it was last readied for
         filled: int  # only zeros come after these bytes
         guard: Any  # keeps what is left of a published frame from being mapped for writing
+        next_returned: Any
         diversion: Any
         is_diverted: bool
         is_stale: bool  # has been idle since the last sweep
@@ -118,6 +119,8 @@ class Buffers:
         try:
             return self._add(size if size and size == self.usual_size else _with_headroom(size))
         except OutOfMemoryError:
+            if not regions.could_allocate(self.backend, size):
+                raise
             return self._make_room(size) or self._add(max(size, 1))
 
     def _make_room(self, size: int) -> Buffer | None:

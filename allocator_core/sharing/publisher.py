@@ -43,7 +43,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.waiting import deadline_after
     from allocator_core.tensors.info import TensorInfo
 
-_NO_IMPORTS = MemorySource.Undefined
+_NO_IMPORTS = cython.declare(object, MemorySource.Undefined)
+_FRAME = cython.declare(type, Frame)
 
 
 @cython.no_gc
@@ -129,7 +130,7 @@ class Publisher:
         if not (buffer.is_reserved or self.is_swept):
             self.is_swept = True
             self.sweeping.plan()
-        frame = Frame.__new__(Frame)
+        frame: Frame = _FRAME.__new__(_FRAME)
         frame.info, frame._backend, frame._flags = info, self.backend, _NO_IMPORTS
         frame._parts = frame.parent = frame.number = frame.timestamp = frame._meta = None
         frame.missed = 0
@@ -172,8 +173,9 @@ class Publisher:
         return "; ".join(found) or "they have come free since"
 
     def _collect(self) -> int:
-        while self.end.returned:
-            buffer = self.end.returned.pop()
+        while self.end.returned is not None:
+            buffer = self.end.returned
+            self.end.returned, buffer.next_returned = buffer.next_returned, None
             buffer.is_published = False
             if not buffer.is_lent:
                 self.buffers.put(buffer)
@@ -190,7 +192,7 @@ class Publisher:
 
     def publish(self, frame: Frame, meta: object, timestamp: int | None) -> None:
         self.end.require_open()
-        if not isinstance(frame, Frame):
+        if not isinstance(frame, _FRAME):
             raise TypeError(f"publish takes a frame from borrow(), not {frame!r}")
         region: Any = frame._region
         lease = lease_of(region)
@@ -223,11 +225,11 @@ class Publisher:
             raise
         if has_parts(region, loan.buffer.region):
             loan.buffer.guard = forbid_writes(region)
-        revoke(region)
         loan.has_slot, buffer.is_published = False, True
         if timestamp is None:
             moment = nanoseconds()
         number = self.end.publish(buffer, moment, loan.serial, loan.description, encoded)
+        revoke(region)
         frame.number, frame.timestamp = number - 1, moment
         if encoded:
             frame._meta = encoded

@@ -79,8 +79,8 @@ def has_parts(region: MemoryRegion, whole: MemoryRegion) -> bool:
 def has_writable_views(region: MemoryRegion) -> bool:
     """Whether an array may still change an unmapped region from `lend`, on a writer's buffer."""
     others = region.allocation.pins - 1  # The buffer has one array itself.
-    if others == 1 and region.claim is not None and region.claim.array is not None:
-        return region.claim.array() is None or region.claim.has_writable_views()
+    if others == 1 and region.claim is not None:
+        return region.claim.has_writable_views()
     return others > 0  # type: ignore[no-any-return]
 
 

@@ -23,7 +23,8 @@ cdef class Peer:
 cdef class WritingEnd(Waiter):
     cdef Board *board
     cdef readonly list peers, in_flight
-    cdef list returned, departed
+    cdef list departed
+    cdef Buffer returned
     cdef readonly Py_ssize_t slots, min_readers, present, borrowed, occupied
     cdef bint skips
     cdef public bint keeps_backlog

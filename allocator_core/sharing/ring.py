@@ -20,6 +20,7 @@ Within a process the GIL orders everything: only `wait` lets go of it.
 from __future__ import annotations
 
 import socket
+from typing import Any
 
 import cython
 from cython.cimports.allocator_core.sharing.layout import (
@@ -115,7 +116,7 @@ class WritingEnd(Waiter):
         self.peers: list[Peer] = []
         self.departed: list[Peer] = []  # Dropping one runs Python code, which a sweep mustn't.
         self.in_flight: list[Buffer] = []  # oldest first
-        self.returned: list[Buffer] = []  # by every reader
+        self.returned: Any = None  # the first of those that every reader has let go of
         self.published = self.borrowed = 0
         # As of the last sweep: readers, slots that they occupy, and their lowest cursors.
         self.present = self.occupied = self.slowest = self.slowest_latest = 0
@@ -221,7 +222,8 @@ class WritingEnd(Waiter):
                 for peer in self.peers:
                     self._note_retired(peer)
                 index -= 1
-                self.returned.append(self.in_flight.pop(index))
+                buffer.next_returned, self.returned = self.returned, buffer
+                del self.in_flight[index]
         for index in range(len(self.peers) - 1, -1, -1):
             peer = self.peers[index]
             self._note_retired(peer)
@@ -287,7 +289,8 @@ class WritingEnd(Waiter):
         fence(RELEASE)
         if record.info_serial != serial:
             memcpy(notes.description, PyBytes_AS_STRING(description), len(description))
-        memcpy(notes.meta, PyBytes_AS_STRING(meta), len(meta))
+        if len(meta):
+            memcpy(notes.meta, PyBytes_AS_STRING(meta), len(meta))
         record.buffer, record.timestamp, record.frees = buffer.id, timestamp, self.board.frees
         record.info_serial = serial
         record.description_size, record.meta_size = len(description), len(meta)
@@ -361,7 +364,7 @@ class WritingEnd(Waiter):
             store(cython.address(self.board.ending), FINISHED if finished else FAILED, RELEASE)
             self._wake_readers()
             self.own.wake()
-        self.in_flight, self.returned = [], []
+        self.in_flight, self.returned = [], None
 
 
 @cython.no_gc
@@ -391,6 +394,9 @@ class ReadingEnd(Waiter):
             self.link.close()
 
     def ready(self, goal: int, count: int) -> bool:
+        # The writer's look took this line of the cache, which `hold_next` must write at once.
+        if not self.inherited:
+            store(cython.address(self.page.holding), self.holding, RELEASE)
         # The record is looked at first so that it is in the cache when the wait ends.
         record = cython.address(self.board.records[(self.cursor + 1) % self.slots])
         return bool(

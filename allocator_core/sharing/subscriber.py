@@ -31,7 +31,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.waiting import deadline_after
     from allocator_core.tensors.info import TensorInfo
 
-_NO_IMPORTS = MemorySource.Undefined
+_NO_IMPORTS = cython.declare(object, MemorySource.Undefined)
+_FRAME = cython.declare(type, Frame)
 _TIDY_SECONDS = 0.5
 _ANSWER_SECONDS = 0.05  # for the writer's thread, however short the caller's timeout
 
@@ -92,7 +93,7 @@ class Subscriber:
         self.end.require_open()
         deadline = deadline_after(timeout)
         # All that can be done before the wait, as everything is slow after a sleep.
-        frame = Frame.__new__(Frame)
+        frame: Frame = _FRAME.__new__(_FRAME)
         frame._backend, frame._flags = self.backend, _NO_IMPORTS
         frame._parts = frame.parent = frame._meta = None
         frame.missed = 0
@@ -109,6 +110,7 @@ class Subscriber:
             try:
                 if self._fill(frame, hold, deadline):
                     return frame
+                frame._meta = None
             except BaseException:
                 self.end.release(index, hold.number)
                 hold.end = None  # type: ignore[assignment]
@@ -118,7 +120,9 @@ class Subscriber:
         """Make `frame` the one that is held. If this fails, the next call meets it again."""
         # Another thread may overwrite the record as soon as Python code runs.
         id, serial = self.end.record.buffer, self.end.record.info_serial
-        frame.timestamp, frame._meta = self.end.record.timestamp, self.end.meta
+        frame.timestamp = self.end.record.timestamp
+        if self.end.meta is not None:
+            frame._meta = self.end.meta
         has_frees = self.end.record.frees > self.frees
         info: Any = self.last_info
         hold.extent = self.last_size

@@ -85,7 +85,7 @@ def test_a_reader_with_a_full_descriptor_table_loses_no_frame(name, host, open_b
         assert [read(frame).tolist() for frame in reader] == [[5, 6]]
 
 
-def test_a_channel_with_a_shape_allocates_only_at_first(ends, open_backend):
+def test_a_channel_with_a_shape_allocates_only_at_first(ends):
     writer, reader = ends(slots=3)
     baseline = mapped_shared_bytes()
     for value in range(30):
@@ -93,3 +93,13 @@ def test_a_channel_with_a_shape_allocates_only_at_first(ends, open_backend):
         for _ in range(3):
             reader.receive()
     assert mapped_shared_bytes() <= baseline
+
+
+def test_trim_frees_idle_buffers_that_the_cache_would_keep(name, open_backend):
+    source = open_backend("host-memfd", cache_seconds=None)
+    with ac.Channel.create(name, source, 4, "u1") as writer:
+        reserved = source.stats().reserved_bytes
+        writer.publish(writer.borrow(shape=MIB))
+        assert source.stats().reserved_bytes >= reserved + MIB
+        source.trim()
+        assert source.stats().reserved_bytes == reserved

@@ -66,7 +66,14 @@ def slice_of(frame):
 
 @pytest.mark.parametrize("when_full", ["block", "skip"])
 @pytest.mark.parametrize(
-    "keep", [lambda frame: frame, slice_of, lambda frame: frame.subtensor(2, 3)]
+    "keep",
+    [
+        lambda frame: frame,
+        slice_of,
+        lambda frame: frame.subtensor(2, 3),
+        np.asarray,
+        np.from_dlpack,
+    ],
 )
 def test_whatever_is_kept_of_a_frame_holds_its_slot(ends, keep, when_full):
     writer, reader = ends(slots=2, when_full=when_full)
@@ -77,7 +84,7 @@ def test_whatever_is_kept_of_a_frame_holds_its_slot(ends, keep, when_full):
     assert is_full(writer)
     del kept[0]
     put(writer, 3, 4, 5)
-    assert (kept[0] if keep is slice_of else kept[0].numpy())[0] == 2
+    assert np.asarray(kept[0])[0] == 2
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,23 @@ def slice_of_part(frame):
         return words[:], None
 
 
-LEFTOVERS = [slice_in_block, slice_alone, view_of_memory, view_of_open_map, slice_of_part]
+def slice_of_view(frame):
+    return np.asarray(frame)[:2], None
+
+
+def view_by_dlpack(frame):
+    return np.from_dlpack(frame[:2]), None
+
+
+LEFTOVERS = [
+    slice_in_block,
+    slice_alone,
+    view_of_memory,
+    view_of_open_map,
+    slice_of_part,
+    slice_of_view,
+    view_by_dlpack,
+]
 
 
 @pytest.mark.parametrize("setup", ["host-memfd", "host-aligned_malloc", "opencl-memfd"])
@@ -199,6 +215,9 @@ def test_only_a_slice_that_is_left_is_paid_for(ends, monkeypatch):
         with frame.map() as words:
             words[:2] = words[2:].size
             words.reshape(2, -1)[1] = value
+        if value % 2:
+            with frame.map("r") as words:
+                _read_only = words[:2]
         writer.publish(frame)
         assert read(reader.receive())[-1] == value
 

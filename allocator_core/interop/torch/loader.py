@@ -5,6 +5,7 @@ Its queue carries a small pickle of each batch, and a channel for each worker ca
 """
 
 import copy
+import sys
 from typing import Any, TypeVar
 
 import torch.utils.data
@@ -31,6 +32,8 @@ class DataLoader(torch.utils.data.DataLoader[_Sample_co]):
 
 
 class _Iterator(_MultiProcessingDataLoaderIter):
+    _is_exiting = staticmethod(sys.is_finalizing)  # The class outlasts the module's names.
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._receiver = Receiver(loader.pin_memory)
         sender = Sender(
@@ -53,8 +56,7 @@ class _Iterator(_MultiProcessingDataLoaderIter):
 
     def _shutdown_workers(self) -> None:
         try:
-            if hasattr(self, "_workers_status"):  # or else no worker was given a task
-                super()._shutdown_workers()
+            super()._shutdown_workers()
         finally:
-            if hasattr(self, "_receiver"):
+            if not self._is_exiting():
                 self._receiver.close()

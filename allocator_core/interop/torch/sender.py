@@ -19,6 +19,7 @@ from allocator_core.sharing.frames import Frame
 
 _OWN_FRAME_BYTES = 256 << 10  # A smaller tensor is copied into a frame with others.
 _ALIGNMENT = 256
+_CACHE_SECONDS = 30  # A pause for validation or a checkpoint shouldn't mean pinning again.
 # Only a very deep prefetch runs out of slots. Waiting for good would hold up a shutdown.
 _PATIENCE_SECONDS = 0.25
 
@@ -82,7 +83,8 @@ class Sender:
     def _borrow(self, size: int) -> Any:
         """The bytes of a new frame, or None."""
         if self._writer is None:
-            self._writer = handover.start_giving(open_backend("host", "aligned_malloc"))
+            backend = open_backend("host", "aligned_malloc", cache_seconds=_CACHE_SECONDS)
+            self._writer = handover.start_giving(backend)
         try:
             frame = self._writer.borrow(_PATIENCE_SECONDS, shape=size)
         except TimeoutError:

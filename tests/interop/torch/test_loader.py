@@ -11,7 +11,7 @@ import torch
 
 import torch_datasets as datasets
 from allocator_core.interop.torch import DataLoader
-from support import eventually, open_descriptors
+from support import eventually, open_descriptors, run_python
 from torch_datasets import Numbered
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:This DataLoader will")
@@ -154,3 +154,15 @@ def test_nothing_is_left_after_an_early_break(persistent):
     break_early()
     eventually(lambda: all(map(int.__le__, leftovers(), baseline)))
     assert not [name for name in set(os.listdir("/dev/shm")) - in_shm if "torch" in name]
+
+
+def test_exit_is_quiet_in_the_middle_of_an_epoch():
+    run_python("""
+        from allocator_core.interop.torch import DataLoader
+        from torch_datasets import Numbered
+
+        loader = DataLoader(
+            Numbered(400), 4, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+        )
+        batch = next(iter(loader))
+    """)
