@@ -52,3 +52,20 @@ def test_a_channel_of_dma_bufs_needs_trusted_readers(source):
             writer.publish(frame)
             assert (read(reader.receive(60)) == value).all()
         assert source.stats().copied_bytes == sink.stats().copied_bytes == 0
+
+
+def test_a_leftover_slice_of_a_dma_buf_frame_costs_a_counted_copy(source):
+    name = f"test-dmabuf-{os.getpid()}"
+    with (
+        ac.open_backend("host") as sink,
+        ac.Channel.create(name, source, dtype=np.uint32, trust_readers=True) as writer,
+        ac.Channel.open(name, sink, timeout=60) as reader,
+    ):
+        frame = writer.borrow(60, shape=5)
+        with frame.map() as words:
+            words[:] = 1
+            leftover = words[:2]
+        writer.publish(frame)
+        leftover[:] = 9
+        assert read(reader.receive(60)).tolist() == [1] * 5
+        assert source.stats().copied_bytes == 20
