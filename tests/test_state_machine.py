@@ -48,12 +48,11 @@ def open_memfds():
 class Program(RuleBasedStateMachine):
     """`main` is the backend under test, and `peer` is the host at the other end of a socket."""
 
-    def __init__(self, open_backend, has_driver_maps=False, on_dma_bufs=False):
+    def __init__(self, open_backend, on_dma_bufs=False):
         super().__init__()
         self.open_backend, self.on_dma_bufs = open_backend, on_dma_bufs
         self.handles, self.stale_views, self.buffers, self.exports = [], [], [], []
         self.owners, self.in_flight, self.views = [], [], []
-        self.has_driver_maps = has_driver_maps
         self.backend = None
 
     @initialize(seed=picks, limit=st.sampled_from([None, 300_000]), pool=st.booleans())
@@ -88,9 +87,13 @@ class Program(RuleBasedStateMachine):
         return self.conflicts(handle, writes) or any(map(handle.overlaps, views))
 
     def may_race(self, handle):
-        """A driver's map lasts until the last map or view that overlaps it has ended."""
+        """A GPU driver's map lasts until the last map or view that overlaps it has ended."""
+        import pyopencl as cl
+
+        if self.backend.name != "opencl" or self.backend.device.type & cl.device_type.CPU:
+            return False
         others = [other for other in self.handles if other.mode] + self.views
-        return self.has_driver_maps and any(other.whole is handle.whole for other in others)
+        return any(other.whole is handle.whole for other in others)
 
     def is_mapped(self, whole):
         mapped = [handle for handle in self.handles if handle.mode] + self.views
@@ -560,10 +563,9 @@ class Program(RuleBasedStateMachine):
 def test_random_programs_keep_every_promise(open_backend, setup):
     examples = int(os.environ.get("CAMPAIGN_EXAMPLES", "0"))
     on_profile = any(name in setup for name in PROFILES)
-    has_driver_maps = any(name in setup for name in ("mapped", "amd", "intel"))
     on_dma_bufs = setup.endswith("dmabuf")
     run_state_machine_as_test(
-        lambda: Program(functools.partial(open_backend, setup), has_driver_maps, on_dma_bufs),
+        lambda: Program(functools.partial(open_backend, setup), on_dma_bufs),
         settings=settings(
             max_examples=examples or (8 if on_profile else 15),
             stateful_step_count=60,

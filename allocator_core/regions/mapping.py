@@ -155,19 +155,48 @@ class Claim(Interval):
         return 0
 
     def _unmap_unless_relied_on(self) -> int:
-        """A driver's map for writing stays, and keeps launches off, until the last claim on it."""
-        claims = self.allocation.claims
-        has_maps = type(self.allocation.segment.storage).unmap is not Storage.unmap
-        if has_maps and self.writes and self.pieces != [] and self._overlaps_an_open_claim():
+        """Other claims may rely on this one's map. They get their own where the driver allows.
+
+        Otherwise it stays, and keeps launches off, until the last of them ends.
+        """
+        claims, storage = self.allocation.claims, self.allocation.segment.storage
+        has_maps = type(storage).unmap is not Storage.unmap
+        if not (has_maps and self.writes and self.pieces != [] and self._overlaps_an_open_claim()):
+            self._unmap()
+        elif storage.can_remap:
+            self._unmap()
+            self._remap_for_others()
+        else:
             self.is_view = True
             claims.add(self)
-        else:
-            self._unmap()
         for other in claims.overlapping(self.start, self.stop):
             if other.writes and not (other.is_open or other._overlaps_an_open_claim()):
                 claims.remove(other)
                 other._unmap()
         return 0
+
+    def _remap_for_others(self) -> None:
+        unmapped = RangeSet()
+        for first, last in [(self.start, self.stop)] if self.pieces is None else self.pieces:
+            unmapped.assign(first, last, True)
+        for each in self.allocation.claims.overlapping(self.start, self.stop):
+            other = cython.cast(Claim, each)
+            if other.is_open and other.writes:
+                for first, last in unmapped.within(other.start, other.stop):
+                    other._take(first, last)
+                    other.pieces.append((first, last))
+                    unmapped.assign(first, last, False)
+        for each in self.allocation.claims.overlapping(self.start, self.stop):
+            other = cython.cast(Claim, each)
+            if other.is_open and not other.writes and other.pieces is not None:
+                missing = RangeSet()
+                for first, last in unmapped.within(other.start, other.stop):
+                    missing.assign(first, last, True)
+                for first, last in other.pieces:
+                    missing.assign(first, last, False)
+                for first, last in missing.within(other.start, other.stop):
+                    other._take(first, last)
+                    other.pieces.append((first, last))
 
     def _overlaps_an_open_claim(self) -> bool:
         for other in self.allocation.claims.overlapping(self.start, self.stop):

@@ -21,6 +21,8 @@ class Storage:
 
     zero_copy = True
     """Whether the device works on `memory.host` itself."""
+    can_remap = False
+    """Whether the host may go on using bytes between their `unmap` and the end of a new `map`."""
     native = False
     """The driver imported the memory itself, and `acquire` and `hand_back` bracket its use."""
     reads_beside_host = False

@@ -8,6 +8,7 @@ import signal
 import threading
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import allocator_core as ac
@@ -97,6 +98,20 @@ def test_what_is_made_from_a_view_keeps_it_open(backend):
         fill(128, tensor, 1)
 
 
+@pytest.mark.parametrize("setup", ["host", "opencl-memfd", "opencl-cl_mem"])
+def test_a_view_of_a_part_holds_only_that_part(backend):
+    if backend.name == "opencl" and not backend.device.type & cl.device_type.CPU:
+        pytest.skip("a GPU's map may last as long as any view in it")
+    tensor, fill = words(backend, [0] * 128), kernel(backend, "fill")
+    whole, low = np.asarray(tensor), np.asarray(tensor[:64])
+    del whole
+    fill(64, tensor[64:], 1)
+    low[:] = 2
+    del low
+    kernel(backend, "add")(128, tensor, tensor, 1)
+    assert tensor.numpy().tolist() == [3] * 64 + [2] * 64
+
+
 def test_a_capsule_that_nobody_takes_ends_its_view(backend):
     tensor = words(backend, [0] * 4)
     tensor.__dlpack__(), tensor.__dlpack__(max_version=(1, 0))
@@ -175,8 +190,6 @@ def test_writing_what_new_memory_happens_to_hold_is_uploaded(backend):
 
 
 def test_the_owners_commands_see_a_dropped_views_writes(opencl):
-    import pyopencl as cl
-
     tensor, seen = words(opencl, [1] * 16), np.zeros(16, np.uint32)
     buffer = tensor.region.cl_buffer(opencl.queue)
     first = np.asarray(tensor)
@@ -201,8 +214,10 @@ class StrictMaps(Storage):
         self.maps.remove((offset, size, mode))
 
 
-def test_overlapping_views_share_the_drivers_maps(monkeypatch):
+@pytest.mark.parametrize("can_remap", [False, True])
+def test_overlapping_views_share_the_drivers_maps(monkeypatch, can_remap):
     maps = []
+    monkeypatch.setattr(StrictMaps, "can_remap", can_remap)
     monkeypatch.setattr(StrictMaps, "maps", maps)
     monkeypatch.setattr(HostBackend, "wrap", lambda _, memory: StrictMaps(memory))
     random = np.random.default_rng(1)
@@ -218,6 +233,8 @@ def test_overlapping_views_share_the_drivers_maps(monkeypatch):
             mapped = {byte for start, size, _ in maps for byte in range(start, start + size)}
             assert all(mapped >= set(range(start, stop)) for start, stop, _ in views)
             assert views or not maps
+            if can_remap:
+                assert all(any(a <= byte < b for a, b, _ in views) for byte in mapped)
 
 
 def test_two_read_maps_of_one_region(backend):
