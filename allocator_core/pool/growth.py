@@ -28,6 +28,7 @@ class Growth:
 
     def __init__(self, settings: Settings, accounts: Accounts, ceiling: Ceiling) -> None:
         self._settings, self._accounts, self._ceiling = settings, accounts, ceiling
+        self._much_of_the_limit = max(settings.most_bytes // 8, _LARGEST_SMALL_SLAB)
         self._freed_bytes = 0  # in all, when the last slab was added
 
     def note_slab(self) -> None:
@@ -66,7 +67,7 @@ class Growth:
             most = _LARGEST_SMALL_SLAB
         else:
             most = max(_HOSTAGE_RATIO * needed, math.isqrt(needed * _HOSTAGE_SCALE) * 9 // 10)
-        most = min(most, max(room, _SMALLEST_SLAB))
+        most = min(most, max(room, _SMALLEST_SLAB), self._much_of_the_limit)
         figures = self._accounts.figures()
         in_use = figures["reserved_bytes"] - figures["idle_bytes"]
         # A program that is only allocating will soon fill a large slab. One that also frees won't.
@@ -84,4 +85,6 @@ class Growth:
             return 0
         if self.is_scarce(slab_size):
             return slab_size - slab_size // 32
+        if slab_size > self._much_of_the_limit:
+            return slab_size // 2
         return min(slab_size**2 // _HOSTAGE_SCALE, slab_size // _HOSTAGE_RATIO)

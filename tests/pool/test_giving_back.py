@@ -175,6 +175,14 @@ def test_one_live_byte_does_not_make_half_the_limit_fail(open_backend, plugin):
     assert backend.allocate(99 * MIB).size == 99 * MIB
 
 
+@pytest.mark.parametrize("kept", [200_000, 5 * MIB])
+def test_without_purge_a_lesser_block_does_not_hold_most_of_the_limit(open_backend, kept):
+    backend = open_backend("host", Ledger(), limit=40 * MIB)
+    backend.allocate(30 * MIB)
+    _kept = backend.allocate(kept)
+    assert backend.allocate(31 * MIB).size == 31 * MIB
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_with_purge_a_request_fits_within_nine_tenths_of_the_limit(open_backend, seed):
     rng, live, limit = random.Random(seed), {}, 32 * MIB
@@ -197,8 +205,9 @@ def test_with_purge_a_request_fits_within_nine_tenths_of_the_limit(open_backend,
 
 def test_the_error_names_fragmentation_only_when_that_is_the_cause(open_backend):
     backend = open_backend("host", Ledger(), limit=8 * MIB)
-    backend.allocate(8 * MIB)
     regions = [backend.allocate(MIB) for _ in range(8)]
+    regions.clear()
+    regions = [backend.allocate(MIB // 2) for _ in range(16)]
     with pytest.raises(ac.OutOfMemoryError) as full:
         backend.allocate(2 * MIB)
     del regions[::2]
