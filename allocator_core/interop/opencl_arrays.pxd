@@ -12,5 +12,5 @@ cdef class ArrayAllocator:
     cdef bint staggers
     cdef dict turns
 
-    @cython.locals(region=MemoryRegion, allocation=Allocation, capacity=Py_ssize_t)
+    @cython.locals(region=MemoryRegion, allocation=Allocation, capacity=Py_ssize_t, unit=Py_ssize_t, places=Py_ssize_t, turn=Py_ssize_t)
     cdef MemoryRegion _staggered(self, Py_ssize_t size)

@@ -2,8 +2,7 @@ cimport cython
 
 from allocator_core.pool.blocks cimport CACHED, FREE, HELD, LIVE, PURGED, Block
 from allocator_core.pool.cache cimport Cache, Figures
-from allocator_core.pool.heap cimport FreeList
-from allocator_core.pool.size_classes cimport CLASS_COUNT, floor_class
+from allocator_core.pool.size_classes cimport CLASS_COUNT, FreeList, floor_class
 from allocator_core.pool.slabs cimport Slab, Slabs
 from allocator_core.system.mutex cimport hold, let_go
 

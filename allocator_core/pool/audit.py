@@ -7,8 +7,7 @@ import cython
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.cache import Cache
-    from allocator_core.pool.heap import FreeList
-    from allocator_core.pool.size_classes import floor_class
+    from allocator_core.pool.size_classes import FreeList, floor_class
     from allocator_core.pool.slabs import Slab, Slabs
     from allocator_core.system.mutex import hold, let_go
 

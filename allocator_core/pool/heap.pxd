@@ -1,29 +1,16 @@
 cimport cython
 
 from allocator_core.pool.blocks cimport FREE, HELD, PURGED, Block, SlabRecord
-from allocator_core.pool.size_classes cimport CLASS_COUNT, ClassSet, floor_class
+from allocator_core.pool.size_classes cimport FreeList
 
 cdef enum:
-    _FEW = 4
     _NEIGHBOURS_TRIED = 16
-
-@cython.final
-cdef class FreeList:
-    cdef int shift
-    cdef ClassSet filled
-    cdef Block *heads[CLASS_COUNT]
-
-    cdef void add(self, Block *block) noexcept nogil
-    cdef void remove(self, Block *block) noexcept nogil
-    @cython.locals(tried=int, padding=Py_ssize_t)
-    cdef Block *find(self, Py_ssize_t size, Py_ssize_t alignment, bint thorough, bint anywhere) noexcept nogil
-    cdef Block *largest(self) noexcept nogil
-    cdef Block *next_smaller(self, Block *block) noexcept nogil
 
 @cython.final
 cdef class Heap:
     cdef Py_ssize_t unit, page
     cdef FreeList free, purged
+    cdef Block *spare
 
     cdef Block *add_slab(self, SlabRecord *slab, Py_ssize_t lead) noexcept nogil
     @cython.locals(padding=Py_ssize_t)
@@ -39,7 +26,7 @@ cdef class Heap:
     cdef Block *cut_pages(self, Block *block, size_t start, size_t stop) noexcept nogil
     @cython.locals(absorbed=Py_ssize_t)
     cdef Block *widen_over_purged(self, Block *block) noexcept nogil
+    cdef inline Block *_split(self, Block *block, Py_ssize_t size) noexcept nogil
+    cdef inline void _absorb_next(self, Block *block) noexcept nogil
 
-cdef Block *_split(Block *block, Py_ssize_t size) noexcept nogil
-cdef void _absorb_next(Block *block) noexcept nogil
 cdef Py_ssize_t _purged_size(Block *block) noexcept nogil

@@ -10,75 +10,21 @@ import cython
 from cython.cimports.libc.stdlib import calloc, free, malloc
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.pool.size_classes import ClassSet, floor_class
+    from allocator_core.pool.size_classes import FreeList
 
     Pointer = Any
     Block: Any = None
-    FREE = HELD = PURGED = CLASS_COUNT = _FEW = _NEIGHBOURS_TRIED = 0
-
-
-class FreeList:
-    """Blocks by the largest class that fits in them, newest first."""
-
-    if TYPE_CHECKING:
-        heads: Pointer
-
-    def __init__(self, unit: int) -> None:
-        self.shift = unit.bit_length() - 1
-        self.filled = ClassSet()
-
-    def add(self, block: Pointer) -> None:
-        block.size_class = floor_class(block.capacity >> self.shift)
-        block.previous, block.following = cython.NULL, self.heads[block.size_class]
-        self.heads[block.size_class] = block
-        if block.following:
-            block.following.previous = block
-        else:
-            self.filled.add(block.size_class)
-
-    def remove(self, block: Pointer) -> None:
-        if block.following:
-            block.following.previous = block.previous
-        if block.previous:
-            block.previous.following = block.following
-        else:
-            self.heads[block.size_class] = block.following
-            if not block.following:
-                self.filled.discard(block.size_class)
-
-    def find(self, size: int, alignment: int, thorough: bool, anywhere: bool) -> Pointer:
-        """The best fit among a few blocks of each class, or among all.
-
-        Only `anywhere` lets a request into a slab that it would hold hostage.
-        """
-        size_class = self.filled.first_from(floor_class(size >> self.shift))
-        while size_class >= 0:
-            block, tried = self.heads[size_class], 0
-            while block and (thorough or tried < _FEW):
-                padding = -block.address & (alignment - 1)
-                if (
-                    padding + size <= block.capacity
-                    and (anywhere or size >= block.slab.least_block)
-                    and (block.slab.divisible or not padding)
-                ):
-                    return block
-                block, tried = block.following, tried + 1
-            size_class = self.filled.first_from(size_class + 1)
-        return cython.NULL
-
-    def largest(self) -> Pointer:
-        size_class = self.filled.last_up_to(CLASS_COUNT - 1)
-        return self.heads[size_class] if size_class >= 0 else cython.NULL
-
-    def next_smaller(self, block: Pointer) -> Pointer:
-        if block.following:
-            return block.following
-        size_class = self.filled.last_up_to(block.size_class - 1)
-        return self.heads[size_class] if size_class >= 0 else cython.NULL
+    FREE = HELD = PURGED = _NEIGHBOURS_TRIED = 0
 
 
 class Heap:
     """The unused parts of some slabs. Those that have pages are always taken first."""
+
+    if TYPE_CHECKING:
+        spare: Pointer  # a record left by a merge, which the next split usually takes
+
+    def __dealloc__(self) -> None:
+        free(self.spare)
 
     def __init__(self, unit: int, page: int) -> None:
         self.unit, self.page = unit, page
@@ -104,11 +50,11 @@ class Heap:
     def cut(self, block: Pointer, start: int, size: int) -> Pointer:
         """Keep `size` bytes at `start` of an unlisted block, and free the rest."""
         if start:
-            front, block = block, _split(block, start)
+            front, block = block, self._split(block, start)
             self.add(front, FREE)
             if not block:
                 return cython.NULL
-        rest = _split(block, (size + self.unit - 1) & -self.unit)
+        rest = self._split(block, (size + self.unit - 1) & -self.unit)
         if rest:
             self.add(rest, FREE)
         return block
@@ -117,11 +63,11 @@ class Heap:
         """List a block as FREE or PURGED, merged with its neighbours of that state."""
         if block.after and block.after.state == state:
             self.remove(block.after)
-            _absorb_next(block)
+            self._absorb_next(block)
         if block.before and block.before.state == state:
             block = block.before
             self.remove(block)
-            _absorb_next(block)
+            self._absorb_next(block)
         block.state = state
         if state == FREE:
             self.free.add(block)
@@ -162,11 +108,11 @@ class Heap:
     def _commit(self, block: Pointer, start: int, wanted: int) -> int:
         self.remove(block)
         if start:
-            front, block = block, _split(block, start)
+            front, block = block, self._split(block, start)
             self.add(front, PURGED)
             if not block:
                 return 0
-        rest = _split(block, wanted)
+        rest = self._split(block, wanted)
         if rest:
             self.add(rest, PURGED)
         size: int = block.capacity
@@ -195,44 +141,46 @@ class Heap:
         absorbed = _purged_size(block.after) + _purged_size(block.before)
         if _purged_size(block.after):
             self.remove(block.after)
-            _absorb_next(block)
+            self._absorb_next(block)
         if _purged_size(block.before):
             block = block.before
             self.remove(block)
-            _absorb_next(block)
+            self._absorb_next(block)
         block.size = absorbed
         return block
 
+    def _split(self, block: Pointer, size: int) -> Pointer:
+        """Make a block of what lies past `size` bytes. NULL if nothing does, or with no memory."""
+        if block.capacity <= size:
+            return cython.NULL
+        rest, self.spare = self.spare, cython.NULL
+        if not rest:
+            rest = cython.cast(cython.pointer[Block], malloc(cython.sizeof(Block)))
+        if rest:
+            rest[0] = block[0]
+            rest.address, rest.capacity = block.address + size, block.capacity - size
+            rest.before = block
+            if rest.after:
+                rest.after.before = rest
+            block.after, block.capacity = rest, size
+            block.used_stop = min(block.used_stop, rest.address)
+            rest.used_start = max(rest.used_start, rest.address)
+        return rest
 
-def _split(block: Pointer, size: int) -> Pointer:
-    """Make a block of what lies past `size` bytes. NULL if nothing does, or with no memory."""
-    if block.capacity <= size:
-        return cython.NULL
-    rest = cython.cast(cython.pointer[Block], malloc(cython.sizeof(Block)))
-    if rest:
-        rest[0] = block[0]
-        rest.address, rest.capacity = block.address + size, block.capacity - size
-        rest.before = block
-        if rest.after:
-            rest.after.before = rest
-        block.after, block.capacity = rest, size
-        block.used_stop = min(block.used_stop, rest.address)
-        rest.used_start = max(rest.used_start, rest.address)
-    return rest
-
-
-def _absorb_next(block: Pointer) -> None:
-    absorbed = block.after
-    block.capacity += absorbed.capacity
-    block.ticket = max(block.ticket, absorbed.ticket)
-    if absorbed.used_start < absorbed.used_stop:
-        if block.used_start >= block.used_stop:
-            block.used_start = absorbed.used_start
-        block.used_stop = absorbed.used_stop
-    block.after = absorbed.after
-    if block.after:
-        block.after.before = block
-    free(absorbed)
+    def _absorb_next(self, block: Pointer) -> None:
+        absorbed = block.after
+        block.capacity += absorbed.capacity
+        block.ticket = max(block.ticket, absorbed.ticket)
+        if absorbed.used_start < absorbed.used_stop:
+            if block.used_start >= block.used_stop:
+                block.used_start = absorbed.used_start
+            block.used_stop = absorbed.used_stop
+        block.after = absorbed.after
+        if block.after:
+            block.after.before = block
+        if self.spare:
+            free(self.spare)
+        self.spare = absorbed
 
 
 def _purged_size(block: Pointer) -> int:

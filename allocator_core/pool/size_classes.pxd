@@ -1,6 +1,9 @@
 cimport cython
 
+from allocator_core.pool.blocks cimport Block
+
 cdef enum:
+    _FEW = 4
     CLASS_COUNT = 2048
 
 @cython.locals(dropped_bits=int)
@@ -23,3 +26,16 @@ cdef class ClassSet:
     cdef int first_from(self, int size_class) noexcept nogil
     @cython.locals(index=int, word=cython.ulonglong)
     cdef int last_up_to(self, int size_class) noexcept nogil
+
+@cython.final
+cdef class FreeList:
+    cdef int shift
+    cdef ClassSet filled
+    cdef Block *heads[CLASS_COUNT]
+
+    cdef void add(self, Block *block) noexcept nogil
+    cdef void remove(self, Block *block) noexcept nogil
+    @cython.locals(tried=int, padding=Py_ssize_t)
+    cdef Block *find(self, Py_ssize_t size, Py_ssize_t alignment, bint thorough, bint anywhere) noexcept nogil
+    cdef Block *largest(self) noexcept nogil
+    cdef Block *next_smaller(self, Block *block) noexcept nogil

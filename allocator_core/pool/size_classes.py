@@ -1,7 +1,17 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""Size classes: one per unit up to 64, then 32 per doubling, so rounding wastes under 3.2%."""
+"""Size classes, and lists of blocks by class.
 
+There is one class per unit up to 64, then 32 per doubling, so rounding wastes under 3.2%.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import cython
 from cython.cimports.allocator_core.system.bits import leading_zeros, trailing_zeros
+
+if not cython.compiled:  # the .pxd has these
+    Pointer = Any
+    CLASS_COUNT = _FEW = 0
 
 
 def floor_class(units: int) -> int:
@@ -70,3 +80,63 @@ class ClassSet:
             word = self.words[index]
         size_class -= leading_zeros(word)
         return size_class
+
+
+class FreeList:
+    """Blocks by the largest class that fits in them, newest first."""
+
+    if TYPE_CHECKING:
+        heads: Pointer
+
+    def __init__(self, unit: int) -> None:
+        self.shift = unit.bit_length() - 1
+        self.filled = ClassSet()
+
+    def add(self, block: Pointer) -> None:
+        block.size_class = floor_class(block.capacity >> self.shift)
+        block.previous, block.following = cython.NULL, self.heads[block.size_class]
+        self.heads[block.size_class] = block
+        if block.following:
+            block.following.previous = block
+        else:
+            self.filled.add(block.size_class)
+
+    def remove(self, block: Pointer) -> None:
+        if block.following:
+            block.following.previous = block.previous
+        if block.previous:
+            block.previous.following = block.following
+        else:
+            self.heads[block.size_class] = block.following
+            if not block.following:
+                self.filled.discard(block.size_class)
+
+    def find(self, size: int, alignment: int, thorough: bool, anywhere: bool) -> Pointer:
+        """The best fit among a few blocks of each class, or among all.
+
+        Only `anywhere` lets a request into a slab that it would hold hostage.
+        """
+        size_class = self.filled.first_from(floor_class(size >> self.shift))
+        while size_class >= 0:
+            block, tried = self.heads[size_class], 0
+            while block and (thorough or tried < _FEW):
+                padding = -block.address & (alignment - 1)
+                if (
+                    padding + size <= block.capacity
+                    and (anywhere or size >= block.slab.least_block)
+                    and (block.slab.divisible or not padding)
+                ):
+                    return block
+                block, tried = block.following, tried + 1
+            size_class = self.filled.first_from(size_class + 1)
+        return cython.NULL
+
+    def largest(self) -> Pointer:
+        size_class = self.filled.last_up_to(CLASS_COUNT - 1)
+        return self.heads[size_class] if size_class >= 0 else cython.NULL
+
+    def next_smaller(self, block: Pointer) -> Pointer:
+        if block.following:
+            return block.following
+        size_class = self.filled.last_up_to(block.size_class - 1)
+        return self.heads[size_class] if size_class >= 0 else cython.NULL
