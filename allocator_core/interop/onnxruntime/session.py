@@ -138,15 +138,17 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         run_options: Any = None,
     ) -> None:
         options = run_options or onnxruntime.RunOptions()
+        feed = dict(input_feed)  # Older runtimes read its arrays without keeping them.
         call = Call(self._refusals, options, is_async=True)
 
         def report(results: list[Any], user_data: Any, error: str) -> None:
             reason = call.end()
+            feed.clear()
             if not isinstance(reason, SystemExit):
                 callback([] if reason else results, user_data, str(reason or error))
 
         try:
-            super().run_async(output_names, input_feed, report, user_data, options)
+            super().run_async(output_names, feed.copy(), report, user_data, options)
         except Exception:
             call.end()
             raise
