@@ -174,7 +174,7 @@ class Buffers:
                 self._evict(buffer)
             buffer.is_stale = True
         has_spares = False
-        for buffer in self.by_id.values():
+        for buffer in list(self.by_id.values()):
             has_spares = has_spares or not buffer.is_reserved
         return has_spares
 

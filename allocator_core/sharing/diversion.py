@@ -9,6 +9,7 @@ import mmap
 import os
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from allocator_core.system import host
@@ -30,11 +31,14 @@ class Diversion:
         self._stored, self._descriptor = stored, descriptor
         self._address: int = stored.__array_interface__["data"][0]
         self._size = stored.size + -stored.size % host.PAGE
-        self._parking = host.map_anonymous(self._size)
+        # Huge pages move whole only to an aligned place. Dropping the `mmap` unmaps what is there.
+        self._room = mmap.mmap(-1, self._size + host.HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        start = np.frombuffer(self._room, np.uint8).__array_interface__["data"][0]
+        self._parking: int = start + -start % host.HUGE_PAGE
 
     def begin(self) -> bool:
         """Tell whether the kernel could. Before Linux 5.13 it can't."""
-        if not self._move(self._address, self._parking.address):
+        if not self._move(self._address, self._parking):
             return False
         flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
         protection = mmap.PROT_READ | mmap.PROT_WRITE
@@ -44,13 +48,9 @@ class Diversion:
         return True
 
     def end(self) -> None:
-        if not self._move(self._parking.address, self._address):
+        if not self._move(self._parking, self._address):
             code = ctypes.get_errno()
             raise OSError(code, os.strerror(code))
 
     def _move(self, source: int, target: int) -> bool:
         return bool(_libc.mremap(source, self._size, self._size, _MOVE_PAGES, target) != -1)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_parking"):
-            self._parking.close()

@@ -32,7 +32,7 @@ cdef class Publisher:
 
     @cython.locals(loan=Loan, buffer=Buffer, deadline=double, slots=Py_ssize_t)
     cpdef borrow(self, object timeout, object info)
-    @cython.locals(buffer=Buffer)
+    @cython.locals(buffer=Buffer, following=Buffer)
     cdef int _collect(self) except -1
     @cython.locals(region=MemoryRegion, loan=Loan, buffer=Buffer, encoded=bytes,
                    moment=cython.longlong, number=cython.longlong)

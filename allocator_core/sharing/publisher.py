@@ -173,12 +173,14 @@ class Publisher:
         return "; ".join(found) or "they have come free since"
 
     def _collect(self) -> int:
-        while self.end.returned is not None:
-            buffer = self.end.returned
-            self.end.returned, buffer.next_returned = buffer.next_returned, None
+        # All at once, as freeing a buffer lets other threads in.
+        buffer, self.end.returned = self.end.returned, None
+        while buffer is not None:
+            following, buffer.next_returned = buffer.next_returned, None
             buffer.is_published = False
             if not buffer.is_lent:
                 self.buffers.put(buffer)
+            buffer = following
         return 0
 
     def take_back(self, buffer: Buffer, has_slot: bool) -> int:
@@ -303,8 +305,8 @@ class Publisher:
         if not self.end.closed:
             self.end.sweep()
             self._collect()
-        self.is_swept = self.buffers.expire(everything)
-        return self.is_swept
+        self.is_swept = False  # A `borrow` that comes in meanwhile plans the next sweep itself.
+        return self.buffers.expire(everything)
 
     def watch(self, selector: select.epoll) -> None:
         self.end.watch(selector)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import allocator_core as ac
+from allocator_core.sharing.diversion import Diversion
 from sharing.peers import full_descriptor_table
 from sharing.streams import put
 from support import MIB, eventually, open_descriptors, read, soon
@@ -103,3 +104,25 @@ def test_trim_frees_idle_buffers_that_the_cache_would_keep(name, open_backend):
         assert source.stats().reserved_bytes >= reserved + MIB
         source.trim()
         assert source.stats().reserved_bytes == reserved
+
+
+def test_a_sweep_may_come_in_while_a_buffer_is_freed(name, open_backend, monkeypatch):
+    """Unmapping lets other threads run. A finaliser stands in for the background one."""
+    source, chance = open_backend("host-memfd"), random.Random(3)
+    with (
+        ac.Channel.create(name, source, 4, "u4", slots=8) as writer,
+        ac.Channel.open(name, open_backend("host")) as reader,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(Diversion, "__del__", lambda _: source.trim(), raising=False)
+        for _ in range(10):
+            for value in range(8):
+                frame = writer.borrow(0)
+                with frame.map() as words:
+                    leftover = words[:]
+                    leftover[:] = value
+                if chance.random() < 0.2:
+                    frame.region.fileno()
+                writer.publish(frame)
+                del leftover, words
+            assert [read(reader.receive(0))[0] for _ in range(8)] == list(range(8))
