@@ -13,6 +13,9 @@ if not cython.compiled:  # the .pxd has these
     Pointer = Any
     CLASS_COUNT = _FEW = 0
 
+_HARMLESS_SLAB = cython.declare(cython.Py_ssize_t, 16 << 20)
+_IDLE_SLAB_RATIO = cython.declare(cython.Py_ssize_t, 20)
+
 
 def floor_class(units: int) -> int:
     """The largest class that fits in `units`. The least that holds n is floor_class(n - 1) + 1."""
@@ -116,15 +119,23 @@ class FreeList:
 
         Only `anywhere` lets a request into a slab that it would hold hostage.
         """
+        is_welcome = cython.declare(cython.bint)
         size_class = self.filled.first_from(floor_class(size >> self.shift))
         while size_class >= 0:
             block, tried = self.heads[size_class], 0
             while block and (thorough or tried < _FEW):
                 padding = -block.address & (alignment - 1)
+                slab = block.slab
+                # Alone in a slab that only goes back whole, a block must fill more of it.
+                is_welcome = size >= slab.least_block and (
+                    slab.live > 0
+                    or slab.purgeable
+                    or slab.size <= max(_HARMLESS_SLAB, _IDLE_SLAB_RATIO * size)
+                )
                 if (
                     padding + size <= block.capacity
-                    and (anywhere or size >= block.slab.least_block)
-                    and (block.slab.divisible or not padding)
+                    and (anywhere or is_welcome)
+                    and (slab.divisible or not padding)
                 ):
                     return block
                 block, tried = block.following, tried + 1

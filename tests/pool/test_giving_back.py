@@ -167,6 +167,15 @@ def test_a_small_block_never_holds_a_large_idle_slab(open_backend, setup, small)
     assert backend.stats().reserved_bytes <= 2 * small + MIB
 
 
+@pytest.mark.parametrize(("small", "large"), [(140 * KIB, 17), (MIB, 21), (9 * MIB, 200)])
+def test_without_purge_an_idle_slab_takes_no_block_far_below_its_size(open_backend, small, large):
+    backend = open_backend("host", Ledger())
+    backend.allocate(large * MIB)
+    _kept = backend.allocate(small)
+    backend.trim()
+    assert backend.stats().reserved_bytes < large * MIB // 4
+
+
 @pytest.mark.parametrize("plugin", [lambda: None, Ledger])
 def test_one_live_byte_does_not_make_half_the_limit_fail(open_backend, plugin):
     backend = open_backend("host", plugin(), limit=100 * MIB)
