@@ -38,7 +38,7 @@ def run_command(
 
 
 def _copy_of(backend: Any, region: MemoryRegion) -> MemoryRegion:
-    copy = backend.allocate(region.size)
+    copy: MemoryRegion = backend.allocate(region.size)
     _copy(backend, copy, region, None)
     return copy
 

@@ -52,9 +52,11 @@ class Budget:
         if slack is None or self._shed_bytes * (32 if slack is _WITH_PURGE else 2) <= demand:
             return
         served = figures["served_bytes"] - self._served_before
-        if slack is _WITHOUT_PURGE and 2 * self._shed_bytes > served:
-            self._percent = min(self._percent + 100, _MOST_PERCENT_FOR_A_CYCLE)
-        else:
-            self._percent = max(self._percent, min(self._percent * 3 // 2 + 1, slack.most_percent))
+        if self._percent < slack.most_percent:
+            self._percent = min(self._percent * 3 // 2 + 1, slack.most_percent)
+        elif slack is not _WITHOUT_PURGE or self._shed_bytes < 2 * demand:
+            return
+        elif 3 * self._shed_bytes > served:
+            self._percent = min(self._percent + 200, _MOST_PERCENT_FOR_A_CYCLE)
         self._accounts.set_slack(self._percent, slack.size)
         self._shed_bytes, self._served_before = 0, figures["served_bytes"]
