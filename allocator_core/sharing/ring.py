@@ -126,15 +126,20 @@ class WritingEnd(Waiter):
         self.patience = 0.002
 
     def admit(self, reader: Peer, is_latest: bool) -> None:
-        """It gets the frames from now on, and those that a failed reader left unread."""
+        """It gets the frames from now on, and those that any failed reader left unread.
+
+        Nothing tells whose successor it is, so the one furthest behind is the last written off.
+        """
         peer, heir = cython.declare(Peer), cython.cast(Peer, reader)
         self._survey()
         start = self.published
         if not is_latest:
             failed = cython.declare(Peer, None)
             for peer in self.peers:
-                if not (peer.is_written_off or peer.is_present()) and peer.cursor() <= start:
-                    failed, start = peer, peer.cursor()
+                if not (peer.is_written_off or peer.is_present()):
+                    start = min(start, peer.cursor())
+                    if failed is None or peer.cursor() > failed.cursor():
+                        failed = peer
             if failed is not None:
                 failed.is_written_off = True
             if self.keeps_backlog:

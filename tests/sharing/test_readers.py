@@ -116,6 +116,18 @@ def test_min_readers_keeps_a_dead_stages_frames_for_its_successor(ends, name, ho
     assert read(frames[0])[0] == 1
 
 
+def test_stages_that_failed_together_miss_nothing_in_any_order_of_return(ends, name, host):
+    (writer,) = ends(0, min_readers=2)
+    recorder, model = ac.Channel.open(name, host), ac.Channel.open(name, host)
+    put(writer, 0, 1, 2)
+    recorder.receive(0)
+    model.receive(0), model.receive(0), model.receive(0)
+    del recorder, model
+    with ac.Channel.open(name, host) as first, ac.Channel.open(name, host) as second:
+        writer.close()
+        assert [frame.number for frame in first] == [frame.number for frame in second] == [1, 2]
+
+
 def test_frames_are_kept_for_nobody_once_enough_readers_are_back(ends, name, host):
     writer, reader = ends(slots=2, min_readers=1)
     put(writer, 0, 1)
