@@ -13,7 +13,7 @@ cdef class Buffer:
     cdef readonly bint is_reserved
     cdef long long number, audience
     cdef Py_ssize_t filled
-    cdef bint is_offered, is_retired, is_lent, is_published, is_diverted, is_stale
+    cdef bint is_offered, is_retired, is_lent, is_published, is_diverted, is_stale, is_inherited
     cdef object guard, diversion
     cdef Buffer next_returned
 

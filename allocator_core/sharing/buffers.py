@@ -36,6 +36,7 @@ class Buffer:
         id: int  # never used again on this channel
         is_reserved: bool  # lasts as long as the channel, unlike a spare
         is_retired: bool  # someone may read it at any time, so it is never reused
+        is_inherited: bool  # a forked child has its frame, and may write to it
         is_lent: bool  # the writer has its frame, or something that is left of that
         is_published: bool  # readers may have its frame
         number: int  # of that frame
@@ -192,7 +193,8 @@ class Buffers:
     def retire_held(self) -> None:
         buffer = cython.declare(Buffer)
         for buffer in self.by_id.values():
-            buffer.is_retired = buffer.is_retired or buffer.is_lent
+            if buffer.is_lent:
+                buffer.is_retired = buffer.is_inherited = True
 
     def close(self) -> None:
         self.backend = None

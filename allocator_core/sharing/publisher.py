@@ -212,7 +212,7 @@ class Publisher:
         if buffer.audience != self.audience:
             self._prepare_for_readers(buffer, loan.extent)
         try:
-            if has_writable_views(region):
+            if buffer.is_inherited or has_writable_views(region):
                 buffer = self._cut_loose(region, buffer)
             while buffer.audience != self.audience:
                 self._prepare_for_readers(buffer, loan.extent)
@@ -238,13 +238,14 @@ class Publisher:
 
     def _cut_loose(self, region: MemoryRegion, buffer: Buffer) -> Buffer:
         """Return a buffer with the frame's bytes, which no array of the writer's can change."""
-        if self._can_divert(buffer):
+        if not buffer.is_inherited and self._can_divert(buffer):
             with uninterrupted:
                 buffer.diversion = buffer.diversion or Diversion(buffer.stored, buffer.descriptor)
                 buffer.is_diverted = buffer.diversion.begin()
             if buffer.is_diverted:
                 return buffer
-        regions.count_copy(region, region.size, "to publish a frame whose slices are still alive")
+        why = "that a forked child has" if buffer.is_inherited else "whose slices are still alive"
+        regions.count_copy(region, region.size, f"to publish a frame {why}")
         copy = self.buffers.take(region.size)
         try:
             with (

@@ -304,3 +304,23 @@ def test_a_forked_child_reads_its_own_frame(ends, side):
     here.send(None)
     child.join()
     assert child.exitcode == 1
+
+
+def write_when_told(frame, connection):
+    connection.recv()
+    write(frame, 9)
+
+
+def test_a_forked_child_cannot_change_a_frame_once_it_is_published(ends):
+    writer, reader = ends()
+    context = multiprocessing.get_context("fork")
+    here, there = context.Pipe()
+    frame = writer.borrow()
+    write(frame, 1)
+    child = context.Process(target=write_when_told, args=(frame, there))
+    child.start()
+    writer.publish(frame)
+    received = reader.receive(0)
+    here.send(None)
+    child.join()
+    assert (child.exitcode, read(received)[0]) == (0, 1)
