@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import resource
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -159,10 +160,11 @@ def keep_out_of_cache(region: MemoryRegion) -> None:
         cython.cast(ImportLease, region.lease).entry.reusable = False
 
 
-def descriptor_number(region: MemoryRegion) -> int:
-    """Of an import, or -1 after `close_descriptor`."""
+def are_descriptors_scarce(region: MemoryRegion) -> bool:
+    """By a new import's. The kernel gives out the lowest number that is free."""
     allocation = cython.cast(MemoryRegion, region, typecheck=True).require_live()
-    return allocation.segment.storage.memory.handle  # type: ignore[no-any-return]
+    in_use = allocation.segment.storage.memory.handle
+    return bool(2 * in_use >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 0)
 
 
 def close_descriptor(region: MemoryRegion) -> None:

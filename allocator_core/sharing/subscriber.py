@@ -173,7 +173,10 @@ class Subscriber:
         with self.inbox.taking(id) as (descriptor, size):
             if id not in self.imported:
                 whole = import_arrival(self.backend, descriptor, size)
-                if not self.keeps_descriptors:
+                is_hoarding = self.end.count_held() > self.end.slots
+                if not self.keeps_descriptors or (
+                    is_hoarding and regions.are_descriptors_scarce(whole)
+                ):
                     regions.close_descriptor(whole)
                 self.imported[id] = whole
 

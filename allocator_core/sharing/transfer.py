@@ -1,6 +1,5 @@
 """`send` and `receive`: one tensor or region over a Unix socket."""
 
-import resource
 import socket
 import weakref
 from typing import Any
@@ -11,7 +10,7 @@ from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
 from allocator_core.sharing.description import describe, understand
 from allocator_core.sharing.payload import Item, Payload, as_item, import_arrival
-from allocator_core.sharing.regions import close_descriptor, descriptor_number, require_usable
+from allocator_core.sharing.regions import are_descriptors_scarce, close_descriptor, require_usable
 from allocator_core.sharing.wire import Connection, Kind, Message, Wire
 from allocator_core.system.waiting import deadline_after
 
@@ -74,8 +73,7 @@ def receive(connection: Connection, backend: Backend, *, timeout: float | None =
         if not message.size:
             return as_item(backend.allocate(0), info)
         region = import_arrival(backend, message.descriptors[0], message.size, message.is_repeat)
-    # The kernel gives out the lowest number that is free, so that tells how many are in use.
-    if 2 * descriptor_number(region) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 0:
+    if are_descriptors_scarce(region):
         close_descriptor(region)
     return as_item(region, info)
 

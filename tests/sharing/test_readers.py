@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import signal
 import socket
 import struct
@@ -14,7 +15,7 @@ import allocator_core as ac
 from allocator_core.sharing.names import address_of
 from sharing.peers import peer
 from sharing.streams import is_full, is_readable, put
-from support import eventually, read, soon
+from support import eventually, open_descriptors, read, soon
 
 
 def test_latest_readers_never_stall_the_writer_or_the_recorder(ends, name, host):
@@ -40,6 +41,21 @@ def test_a_latest_reader_may_keep_every_frame(ends, name, host):
             put(writer, value, timeout=0)
             kept.append(viewer.receive(0))
         assert [read(frame)[0] for frame in kept] == list(range(150))
+
+
+def test_a_latest_reader_keeps_more_frames_than_it_may_open_files(ends, name, host):
+    (writer,) = ends(0)
+    limits, kept = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    most = 2 * open_descriptors() + 200
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
+    try:
+        with ac.Channel.open(name, host, latest=True) as reader:
+            for value in range(most):
+                put(writer, value)
+                kept.append(reader.receive(5))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [read(frame)[0] for frame in kept] == list(range(most))
 
 
 def test_the_newest_frame_stays_while_every_slot_is_borrowed(ends, name, host):
