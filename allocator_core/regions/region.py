@@ -158,9 +158,11 @@ class MemoryRegion:
         return self._map(mode, blocking, None)
 
     def _map(self, mode: Any, blocking: bool, info: Any) -> Mapping:
-        if mode not in _MODES:
+        # A literal is the very same object, which is much the quickest to recognise.
+        if mode is not _MODES[1] and mode is not _MODES[2] and mode not in _MODES:
             raise ValueError(f"mode must be 'r', 'rw' or 'discard', not {mode!r}")
         self.require_live()
+        size = cython.declare(cython.Py_ssize_t, self.size)
         lock = self.manager.timeline.lock
         lock.enter()
         try:
@@ -173,7 +175,8 @@ class MemoryRegion:
             mapped = self._open_claim()
             if mapped is not None and (mapped.writes or mode != "r"):
                 raise MappingError(f"this region is already mapped {mapped.mode!r}. Unmap it.")
-            size = self.size if info is None else info.nbytes
+            if info is not None:
+                size = info.nbytes
             if size > self.size:
                 raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
             if info is not None and mode == "discard" and info.has_gaps:

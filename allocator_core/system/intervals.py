@@ -45,7 +45,7 @@ class Intervals:
         index = _count_before(members, member.start)
         while members[index] is not member:
             index += 1
-        members.pop(index)
+        del members[index]
         if not members:
             self.filled &= ~(1 << tier)
         self.count -= 1

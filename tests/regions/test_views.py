@@ -337,6 +337,10 @@ def test_ctrl_c_while_a_view_waits_leaves_nothing_mapped(opencl):
 
 
 def test_ctrl_c_while_a_view_ends_is_not_lost(monkeypatch):
+    class WithHooks(Storage):
+        """Those of a plain `Storage` aren't called."""
+
+    monkeypatch.setattr(ac.Backend, "wrap", lambda _, memory: WithHooks(memory))
     tensor = words(ac.open_backend("host"), [1])
 
     def drop_a_view():
@@ -345,7 +349,7 @@ def test_ctrl_c_while_a_view_ends_is_not_lost(monkeypatch):
             gc.isenabled()
 
     with monkeypatch.context() as patch:
-        patch.setattr(Storage, "unmap", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(WithHooks, "unmap", lambda *_: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             drop_a_view()
     kernel(tensor._backend, "fill")(1, tensor, 2)
