@@ -18,6 +18,7 @@ from allocator_core.sharing.channel import Writer
 from allocator_core.sharing.frames import Frame
 
 _OWN_FRAME_BYTES = 256 << 10  # A smaller tensor is copied into a frame with others.
+_SIZE_RATIO = 8  # Tensors that differ by this much get separate frames.
 _ALIGNMENT = 256
 _CACHE_SECONDS = 30  # A pause for validation or a checkpoint shouldn't mean pinning again.
 # Only a very deep prefetch runs out of slots. Waiting for good would hold up a shutdown.
@@ -98,9 +99,10 @@ class Sender:
         batch = self._collate_fn(samples)
         pickled, buffers = BatchPickler(self._indices.__contains__).dumps(batch)
         places: list[Any] = [self._find(buffer) for buffer in buffers]
-        loose = [index for index, place in enumerate(places) if place is None]
-        for index, place in zip(loose, self._pack([buffers[i] for i in loose]), strict=True):
-            places[index] = place
+        loose = {i: buffers[i].raw().nbytes for i, place in enumerate(places) if place is None}
+        for group in _alike(loose, self._most_own_frames + 1 - len(self._frames)):
+            for index, place in zip(group, self._pack([buffers[i] for i in group]), strict=True):
+                places[index] = place
         return pickled, places
 
     def _find(self, buffer: pickle.PickleBuffer) -> Place | None:
@@ -112,7 +114,7 @@ class Sender:
         pieces = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
         sizes = (piece.size + -piece.size % _ALIGNMENT for piece in pieces)
         *offsets, total = itertools.accumulate(sizes, initial=0)
-        stored = self._borrow(total) if pieces else None
+        stored = self._borrow(total)
         if stored is None:
             return [bytearray(piece.data) for piece in pieces]
         places: list[Place] = []
@@ -120,6 +122,18 @@ class Sender:
             stored[offset : offset + piece.size] = piece
             places.append((len(self._frames) - 1, offset, piece.size))
         return places
+
+
+def _alike(sizes: dict[int, int], most_groups: int) -> list[list[int]]:
+    """The keys, grouped by size, so that labels which the user keeps don't hold the images."""
+    groups: list[list[int]] = []
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        largest = sizes[groups[-1][0]] if groups else 0
+        is_apart = largest >= max(_OWN_FRAME_BYTES, sizes[key] * _SIZE_RATIO)
+        if not groups or (is_apart and len(groups) < most_groups):
+            groups.append([])
+        groups[-1].append(key)
+    return groups
 
 
 def _address(stored: Any) -> int:

@@ -112,6 +112,16 @@ def test_views_that_are_kept_stay_right_and_writable_past_the_descriptor_limit()
     assert [np.unique(view).tolist() for view in kept] == [[i + 0.5] for i in range(0, 1000, 4)]
 
 
+def test_labels_that_are_kept_do_not_hold_the_images():
+    def collate(samples):
+        return torch.ones(8 << 20, dtype=torch.uint8), torch.arange(10_000)
+
+    kept = [labels for _, labels in loader_of(Numbered(16), collate_fn=collate)]
+    for labels in kept:
+        assert torch.equal(labels, torch.arange(10_000))
+        assert len(next(span for span in mappings() if labels.data_ptr() in span)) < 1 << 20
+
+
 def test_a_slice_of_a_large_tensor_travels_alone():
     data = torch.arange(4_000_000.0).view(1000, -1)
     for index, row in enumerate(loader_of(torch.utils.data.Subset(data, range(3)), None)):
