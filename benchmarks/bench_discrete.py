@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyopencl as cl
@@ -18,7 +18,14 @@ kernel void invert(global const uint *source, global uint *result) {
 }
 """
 FRAME = 1080 * 1920 * 3
-SIZES = {"64 KiB": 64 << 10, "1080p RGB": FRAME, "25 MiB": 25 << 20, "256 MiB": 256 << 20}
+SIZES = {
+    "96 KiB": 96 << 10,
+    "720p RGB": 720 * 1280 * 3,
+    "1080p RGB": FRAME,
+    "4K RGB": 4 * FRAME,
+    "200 MiB": 200 << 20,
+}
+RESULTS = {"600 KB": 3 * 224 * 224 * 4, "25 MB": 4 * FRAME}
 IN_FLIGHT = 3
 STREAM_FRAMES = 60
 IDIOM = "`to_device` and `get`"
@@ -79,7 +86,8 @@ class Slot:
         self.words = np.random.default_rng(seed).integers(1 << 32, size=size // 4, dtype=np.uint32)
         self.source, self.result = (backend.tensor(size // 4, np.uint32) for _ in range(2))
         self.invert = backend.kernel(SOURCE, "invert")
-        self.source.copy_from(self.words)
+        with self.source.map("discard") as words:
+            words[:] = self.words
 
     def round_trip(self) -> None:
         with self.source.map("discard"):
@@ -164,7 +172,63 @@ def stream_row(backend: ac.Backend, idiom: Idiom) -> Row:
     return row
 
 
-def run() -> Iterator[Row | str]:
+def torch_rows(backend: ac.Backend, idiom: Idiom, name: str) -> Iterator[Row]:
+    import torch
+
+    slot = Slot(backend, RESULTS[name])
+    pinned, shape = Pinned(idiom, slot.words), slot.words.shape
+    pinned.round_trip()
+    result = backend.tensor(shape, np.int32)
+    host = torch.from_numpy(pinned.result.view(np.int32))
+    torchs_own = torch.empty(shape, dtype=torch.int32, pin_memory=True)
+    kept = torch.empty(shape, dtype=torch.int32, device="cuda")
+    # Each driver copies at full speed only where it has pinned the pages itself.
+    own_array, flags = torchs_own.numpy(), cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+    also_opencls = cl.Buffer(idiom.queue.context, flags, hostbuf=own_array)
+
+    def ours() -> torch.Tensor:
+        slot.invert(shape, slot.source, result.region)
+        return torch.from_dlpack(result)
+
+    def download(array: np.ndarray) -> None:
+        cl.enqueue_nd_range_kernel(pinned.queue, pinned.invert, shape, None)
+        cl.enqueue_copy(pinned.queue, array, pinned.buffers[1])
+
+    def through_an_array() -> torch.Tensor:
+        array = np.empty(shape, np.int32)
+        download(array)
+        return torch.from_numpy(array).cuda()
+
+    def through_torchs() -> torch.Tensor:
+        download(own_array)
+        return kept.copy_(torchs_own)
+
+    def through_opencls() -> torch.Tensor:
+        download(pinned.result)
+        return kept.copy_(host)
+
+    def summed(side: Callable[[], torch.Tensor]) -> Callable[[], object]:
+        return lambda: side().sum().item()
+
+    tuned = {"PyTorch's pinned memory": through_torchs, "OpenCL's pinned memory": through_opencls}
+    for side in (ours, through_an_array, *tuned.values()):
+        assert np.array_equal(side().cpu().numpy().view(np.uint32), ~slot.words)
+    work, usual = f"a kernel's result of {name}, usable in PyTorch", "through an array"
+    yield compare(work, ours, usual, through_an_array, tuned=tuned)
+    view = torch.from_dlpack(lent := backend.tensor(shape, np.int32))
+
+    def into_kept_view() -> None:
+        slot.invert(shape, slot.source, lent.region)
+
+    yield compare(f"{work}, in a kept view", into_kept_view, usual, through_an_array, tuned=tuned)
+    assert torch.equal(view, kept)
+    tuned = {peer: summed(side) for peer, side in tuned.items()}
+    work = f"a kernel's result of {name}, summed in PyTorch"
+    yield compare(work, summed(ours), usual, summed(through_an_array), tuned=tuned)
+    del also_opencls
+
+
+def transfers() -> Iterator[Row | str]:
     with ac.open_backend("opencl") as backend:
         yield device_conditions(backend.device)
         if backend.allocate(1).zero_copy:
@@ -182,3 +246,25 @@ def run() -> Iterator[Row | str]:
     for allocator in ("memfd", "cl_mem"):
         with ac.open_backend("opencl", allocator) as backend:
             yield from trip_rows(backend, idiom, "1080p RGB")
+
+
+def cuda() -> Iterator[Row | str]:
+    try:
+        backend = ac.open_backend("opencl", "cuda")
+    except ac.BackendUnavailableError as error:
+        yield f"Nothing was timed on `cuda`: {error}"
+        return
+    with backend:
+        yield device_conditions(backend.device)
+        idiom = Idiom(backend.device)
+        yield from trip_rows(backend, idiom, "1080p RGB")
+        for name in RESULTS:
+            yield from torch_rows(backend, idiom, name)
+
+
+PARTS = {"transfers": transfers, "cuda": cuda}
+
+
+def run() -> Iterator[Row | str]:
+    for part in PARTS.values():
+        yield from part()

@@ -24,7 +24,7 @@ def make_discrete(monkeypatch, delay=0.002):
     monkeypatch.setattr(SharingProbe, "sharing", lambda *_: Sharing.NONE)
     monkeypatch.setattr(mirror, "has_own_memory", lambda _: True)
     monkeypatch.setattr(import_routes, "reserved_buffer", _buffer_of_rubbish)
-    monkeypatch.setattr(queues, "_MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr(queues, "_is_inline", lambda *_: False)
     for name in ("_enqueue_read_buffer", "_enqueue_write_buffer"):
         monkeypatch.setattr(queues, name, _late(getattr(cl._cl, name), delay))
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import gpus
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -19,6 +21,8 @@ def samples(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_in_order(page, tmp_path):
+    if page.name == "cuda.md" and not gpus.has_cuda():
+        pytest.skip("its samples need an NVIDIA GPU")
     script = tmp_path / "samples.py"
     # ONNX Runtime has no wheels for the newest Python, and PyTorch is too large to require.
     absent = [f"import {name}" for name in ("onnxruntime", "torch") if not find_spec(name)]

@@ -1,8 +1,9 @@
 """What every backend shares: its allocator, its pool, and the safety of its commands."""
 
+import functools
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 from numpy.typing import DTypeLike
 
@@ -32,6 +33,7 @@ from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
+    from allocator_core.backends.cuda.arrays import CudaArrays
     from allocator_core.planning.planner import Plan, Strategy
     from allocator_core.tensors.group import MemoryGroup
 
@@ -78,6 +80,7 @@ class Backend(Importer):
     """The device's bound on one allocation, if it has one."""
     divides_slabs = True
     """If false, every region gets an allocation of the plugin to itself. Those are still reused."""
+    _array_transfers: Any = None  # for `regions.direct`, where the backend has such a way
 
     def __init__(
         self,
@@ -308,7 +311,7 @@ class Backend(Importer):
 
     def dlpack_device(self, region: MemoryRegion) -> tuple[int, int]:
         """For subclasses: DLPack's device for a region. If not the CPU, `export_dlpack` follows."""
-        return dlpack.CPU
+        return dlpack.CPU if self._cuda is None else self._cuda.device
 
     def export_dlpack(
         self,
@@ -320,15 +323,42 @@ class Backend(Importer):
         copy: bool | None,
     ) -> Any:
         """For subclasses: the capsule of a region on a device, or of the tensor `info` on it."""
-        raise BufferError(f"the {self.name} backend exports no device memory by DLPack.")
+        if self._cuda is None:
+            raise BufferError(f"the {self.name} backend exports no device memory by DLPack.")
+        return self._cuda.export(region, info, max_version, device, copy)
 
     def import_dlpack(self, producer: Any, size: int | None, offset: int) -> MemoryRegion:
         """For subclasses: `import_memory` of a DLPack producer that isn't on the CPU."""
+        device = tuple(map(int, producer.__dlpack_device__()))
+        if self._cuda is not None and device == self._cuda.device:
+            return self._cuda.take(self, producer, size, offset)
+        other_way = ", or use the 'cuda' allocator on its GPU" if device[0] == dlpack.CUDA else ""
         raise MemoryImportError(
-            f"cannot import this {type(producer).__name__}: it is on DLPack device "
-            f"{tuple(map(int, producer.__dlpack_device__()))}, which the {self.name} backend "
-            "can't reach. Move it to the CPU first."
+            f"cannot import this {type(producer).__name__}: it is on DLPack device {device}, which "
+            f"the {self.name} backend can't reach. Move it to the CPU first{other_way}."
         )
+
+    @functools.cached_property
+    def _cuda(self) -> "CudaArrays | None":
+        """None unless the memory is that of a GPU which CUDA knows."""
+        try:
+            return self._require_cuda("CUDA")
+        except BackendUnavailableError:
+            return None
+
+    def _require_cuda(self, user: str) -> "CudaArrays":
+        if self._pool.source != MemorySource.OpaqueFd:
+            raise BackendUnavailableError(
+                f"{user} needs a backend on the 'cuda' allocator, and {self.allocator_name!r} "
+                f"gives {self._pool.source.name} memory."
+            )
+        from allocator_core.backends.cuda.arrays import CudaArrays
+
+        with self._pool.lock:
+            self._pool.prepare()
+            if vars(self).get("_cuda") is None:
+                self._cuda = CudaArrays(self._manager, self.opaque_fd_uuid())
+        return cast(CudaArrays, self._cuda)
 
     def export_gl_buffer(self, region: MemoryRegion) -> Any:
         raise AllocatorError(f"a region of the {self.name} backend has no OpenGL buffer.")

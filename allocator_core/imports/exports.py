@@ -119,6 +119,13 @@ def array_of(producer: Any) -> NDArray[Any]:
         raise _no_export(producer, error) from error
 
 
+def device_array_of(producer: Any) -> dlpack.DeviceArray:
+    try:
+        return dlpack.device_array_from(producer)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise _no_export(producer, error) from error
+
+
 def _no_export(producer: Any, error: Exception) -> MemoryImportError:
     return MemoryImportError(
         f"cannot import this {type(producer).__name__}: it gives no access to its memory ({error})."

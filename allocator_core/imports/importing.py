@@ -40,6 +40,7 @@ if not cython.compiled:  # the .pxd imports these
 
 _MALLOC, _DMA_BUF = MemorySource.Malloc, MemorySource.DmaBuf
 _PROTECTED, _GRALLOC = MemorySource.DmaBufProtected, MemorySource.Gralloc
+_OPAQUE_FD = MemorySource.OpaqueFd
 _SOURCES = {source: source for source in (_MALLOC, _DMA_BUF, _PROTECTED, _GRALLOC)}
 _ARRAY, _INTEGERS = np.ndarray, (int, np.integer)
 _F_GET_SEALS = cython.declare(cython.int, memfd.F_GET_SEALS)
@@ -93,6 +94,8 @@ def _import(
     request.offset = _count(offset, "offset")
     request.size = -1 if size is None else _count(size, "size")
     request.is_trial = is_trial
+    if source is _OPAQUE_FD and is_on_a_device(memory):
+        source = None
     if source is not None and source is not _MALLOC and source is not _DMA_BUF:
         source = _checked_source(source)
     if type(memory) is not _ARRAY and type(memory) is not int:
@@ -106,6 +109,8 @@ def _import(
         ):
             return request.own_region(memory)
         if is_on_a_device(memory):
+            if source is not None:
+                raise MemoryImportError(f"an array on a device is OpaqueFd, not {source.name}.")
             return backend.import_dlpack(memory, size, request.offset)  # type: ignore[no-any-return]
         if type(memory) is MemoryRegion:
             memory = memory.__array__()
@@ -138,7 +143,8 @@ def _checked_source(source: Any) -> MemorySource:
     if known is None:
         raise MemoryImportError(
             f"cannot import from source {source!r}: it must be exactly one of "
-            "MemorySource.Malloc, DmaBuf, DmaBufProtected and Gralloc."
+            "MemorySource.Malloc, DmaBuf, DmaBufProtected and Gralloc. OpaqueFd memory comes only "
+            "as a CUDA array."
         )
     return known  # type: ignore[no-any-return]
 

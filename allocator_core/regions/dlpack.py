@@ -1,15 +1,17 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""DLPack on the CPU, both ways. NumPy makes and takes the capsules.
+"""DLPack, both ways. NumPy makes and takes the capsules.
 
-It knows none of `ml_dtypes`' types, so those pass through it as unsigned integers.
+It knows none of `ml_dtypes`' types, so those pass through it as unsigned integers. Nor does it
+know a device's memory, which passes as the CPU's in an array whose elements are never touched.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cython
 import numpy as np
+from cython.cimports.allocator_core.system.arrays import array_on, make_read_only
 from cython.cimports.cpython.pycapsule import PyCapsule_GetPointer, PyCapsule_IsValid
 
 from allocator_core.regions.private import private_array
@@ -21,6 +23,7 @@ if not cython.compiled:  # the .pxd has these
     DLTensor: Any = None
 
 CPU = (1, 0)
+CUDA = 2
 HOST_DEVICE_TYPES = (1, 3, 11)
 """The CPU, and the host memory that CUDA and ROCm pin."""
 
@@ -51,6 +54,29 @@ def export(
     if not (copy or array.flags.writeable):
         # PyTorch would write to read-only memory and crash, and JAX refuses it.
         array = private_array(array, info, copy is None)
+    return _capsule_on(array, max_version, copy)
+
+
+def export_device_memory(
+    owner: object,
+    address: int,
+    size: int,
+    info: Any,
+    read_only: bool,
+    device: tuple[int, int],
+    max_version: Any,
+) -> Any:
+    """A capsule that keeps `owner` alive, on bytes or on the tensor that `info` lays over them."""
+    array = array_on(owner, address, size, info)
+    if read_only:
+        make_read_only(array)
+    capsule = _capsule_on(array, max_version, None)
+    tensor = _tensor_in(capsule)
+    tensor.device_type, tensor.device_id = device
+    return capsule
+
+
+def _capsule_on(array: Any, max_version: Any, copy: bool | None) -> Any:
     code = _CODES.get(array.dtype.type.__name__)
     if code is not None:
         array = array.view(f"u{array.itemsize}")
@@ -63,9 +89,9 @@ def export(
     return capsule
 
 
-def array_from(producer: Any) -> NDArray[Any]:
+def array_from(producer: Any, on_device: bool = False) -> NDArray[Any]:
     """`np.from_dlpack`, for more types."""
-    relabelled = _Relabelled(producer)
+    relabelled = _Relabelled(producer, on_device)
     array = np.from_dlpack(relabelled)
     if relabelled.type_name is None:
         return array
@@ -75,9 +101,32 @@ def array_from(producer: Any) -> NDArray[Any]:
     return array.view(dtype)
 
 
+class DeviceArray(NamedTuple):
+    """What a producer has on a device. It stays there while `owner` lives."""
+
+    address: int
+    nbytes: int
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_contiguous: bool
+    read_only: bool
+    owner: object
+
+
+def device_array_from(producer: Any) -> DeviceArray:
+    array = array_from(producer, on_device=True)
+    layout = array.nbytes, array.dtype, array.shape, array.strides, array.flags.c_contiguous
+    address, read_only = array.__array_interface__["data"]
+    owner = array.base
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return DeviceArray(address, *layout, read_only, owner)
+
+
 class _Relabelled:
-    def __init__(self, producer: Any) -> None:
-        self._producer = producer
+    def __init__(self, producer: Any, on_device: bool) -> None:
+        self._producer, self._on_device = producer, on_device
         self.type_name: str | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -85,6 +134,8 @@ class _Relabelled:
             options["copy"] = False
         capsule = self._producer.__dlpack__(**options)
         tensor = _tensor_in(capsule)
+        if self._on_device:
+            tensor.device_type, tensor.device_id = CPU
         self.type_name = _NAMES.get(tensor.code)
         if self.type_name is not None:
             tensor.code = _UNSIGNED

@@ -100,6 +100,8 @@ def expose(pin: Pin) -> Any:
         raise MappingError(
             "the device takes this buffer whole, and a part of it is mapped. Unmap that first."
         )
+    if not allocation.segment.zero_copy and allocation.segment.storage.loans is not None:
+        allocation.segment.storage.loans.before_export(allocation, pin.start, pin.start + pin.size)
     publish(manager, allocation, pin.start, pin.start + pin.size)
     allocation.exposed = allocation.segment.was_exposed = pin.is_device_export = True
     atomics.add(cython.address(allocation.device_exports), 1, atomics.RELAXED)

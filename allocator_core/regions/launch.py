@@ -208,6 +208,7 @@ def run_command(
     allocations = []
     views: list[Any] = []
     leases: Any = None  # a chain of pairs, as most commands have none
+    lender: Any = None
     exposed = False
     try:
         for region in regions:
@@ -228,6 +229,10 @@ def run_command(
             if allocation.segment.bracketed and region.size:
                 begin_device_access(allocation, writes[index])
             if not allocation.segment.zero_copy:
+                loans = allocation.segment.storage.loans
+                if loans is not None:
+                    lender = loans
+                    loans.before_use(allocation, region.start, region.start + region.size, True)
                 upload(manager, allocation, region.start, region.start + region.size)
                 # Covers the upload even if a later one raises.
                 set_ticket(allocation, timeline.issued + 1)
@@ -253,6 +258,11 @@ def run_command(
         if exposed:
             # Later than `ticket` if something is being written back.
             timeline.publish(timeline.issued)
+        if lender is not None:
+            for index in range(len(allocations)):
+                region, allocation = regions[index], allocations[index]
+                stop = region.start + region.size
+                lender.after_use(allocation, region.start, stop, writes[index])
     finally:
         try:
             _hand_back(manager, allocations)

@@ -100,6 +100,9 @@ class Claim(Interval):
                 f"require_zero_copy=True forbids mapping memory of {manager.pool.upstream.name!r} "
                 "here: the host and this device don't share it, so it would be copied."
             )
+        if not allocation.segment.zero_copy and allocation.segment.storage.loans is not None:
+            reads = self.mode != "discard"
+            allocation.segment.storage.loans.before_use(allocation, self.start, self.stop, reads)
         if allocation.claims.count:
             self.pieces = self._not_yet_the_hosts()
             for first, last in self.pieces:
@@ -237,7 +240,7 @@ class Claim(Interval):
         return 0
 
     def end(self) -> None:
-        """Never waits for the device."""
+        """It waits for the device only to upload what another API is borrowing."""
         if self.is_open and (self.allocation.segment.bracketed or self.allocation.exposed):
             with uninterrupted:
                 self._end()
@@ -294,6 +297,10 @@ class Claim(Interval):
             allocation.segment.host.end_access(self.mode)
         if allocation.exposed and not _stays_with_host(allocation):
             publish(manager, allocation, self.start, self.stop)
+        if self.is_ready and self.writes and not allocation.segment.zero_copy:
+            loans = allocation.segment.storage.loans
+            if loans is not None:
+                loans.after_use(allocation, self.start, self.stop, True)
         return 0
 
     def has_writable_views(self) -> bool:

@@ -1,6 +1,6 @@
 """What passes between the pool and a backend for each piece of memory that a plugin returns."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from allocator_core.ordering.timeline import Event
 from allocator_core.pool.memory import Memory
@@ -27,6 +27,9 @@ class Storage:
     """The driver imported the memory itself, and `acquire` and `hand_back` bracket its use."""
     reads_beside_host = False
     """Native memory is the host's or the device's as a whole. With this, both may read at once."""
+
+    loans: Any = None
+    """The backend's `Loans`, once any of this memory has been lent to another API."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -97,3 +100,25 @@ class Window(Storage):
 
     def unmap(self, offset: int, size: int, mode: str) -> Event | None:
         return self._whole.unmap(self._origin + offset, size, mode)
+
+
+class Borrower(Protocol):
+    """Another API on the backend's device, to which `OpaqueFd` memory is lent."""
+
+    def map(self, memory: Memory) -> int:
+        """Its address for the memory."""
+
+    def unmap(self, address: int, size: int) -> None: ...
+
+    def mark(self) -> Event:
+        """An event that follows all its work so far. Safe in a finaliser."""
+
+    def has_passed(self, event: Event, wait: bool) -> bool: ...
+
+    def recycle(self, event: Event) -> None: ...
+
+    def finish(self) -> None:
+        """Wait for all its work so far."""
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Copy on the device, and wait for that."""

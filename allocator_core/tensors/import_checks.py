@@ -1,7 +1,7 @@
 """What a tensor asks of memory before it imports it."""
 
 import contextlib
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,18 +9,22 @@ from numpy.typing import NDArray
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
 from allocator_core.imports import exports
+from allocator_core.regions import dlpack
 from allocator_core.regions.buffers import BufferExporter
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.tensors.info import TensorInfo
 
 _MALLOC, _GRALLOC = MemorySource.Malloc, MemorySource.Gralloc
 _BYTE = np.dtype(np.uint8)
+_Layout: TypeAlias = NDArray[Any] | TensorInfo | dlpack.DeviceArray
 
 
 def check_source(memory: Any, source: Any, flags: MemorySource, is_allocated: bool) -> None:
     """Arguments of the wrong type pass, for the backend to name."""
     if source is None and not isinstance(memory, int):
         source = _GRALLOC if hasattr(memory, "int_ptr") else _MALLOC
+        if not isinstance(memory, np.ndarray) and exports.is_on_a_device(memory):
+            source = MemorySource.OpaqueFd
     if not isinstance(source, int):
         return
     # Plain integers, as an operator of a flag runs Python code.
@@ -44,7 +48,11 @@ def importable(memory: Any, info: TensorInfo, offset: int) -> Any:
         array = memory
     elif isinstance(memory, BufferExporter):
         return _importable_tensor(memory, info, offset)
-    elif isinstance(memory, MemoryRegion) or exports.is_on_a_device(memory):
+    elif isinstance(memory, MemoryRegion):
+        return memory
+    elif exports.is_on_a_device(memory):
+        if memory.__dlpack_device__()[0] == dlpack.CUDA:
+            _check_array(exports.device_array_of(memory), info, offset)
         return memory
     elif (found := _array_of_buffer(memory)) is not None:
         array = found
@@ -78,11 +86,11 @@ def _importable_tensor(tensor: Any, info: TensorInfo, offset: int) -> Any:
     return tensor
 
 
-def _is_laid_out_as(array: NDArray[Any] | TensorInfo, info: TensorInfo) -> bool:
+def _is_laid_out_as(array: _Layout, info: TensorInfo) -> bool:
     return array.dtype == info.dtype and array.shape == info.shape and _steps(array) == _steps(info)
 
 
-def _check_array(array: NDArray[Any] | TensorInfo, info: TensorInfo, offset: int) -> None:
+def _check_array(array: _Layout, info: TensorInfo, offset: int) -> None:
     """An array of bytes is raw memory, and a flat one has no shape to get wrong."""
     if array.dtype != info.dtype:
         if array.dtype != _BYTE:
@@ -106,7 +114,7 @@ def _check_array(array: NDArray[Any] | TensorInfo, info: TensorInfo, offset: int
             )
 
 
-def _steps(layout: NDArray[Any] | TensorInfo) -> list[int]:
+def _steps(layout: _Layout) -> list[int]:
     return [step for step, extent in zip(layout.strides, layout.shape, strict=True) if extent > 1]
 
 

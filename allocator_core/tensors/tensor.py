@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, MemoryImportError
+from allocator_core.regions import direct
 from allocator_core.regions.buffers import BufferExporter
 from allocator_core.regions.mapping import Mapping
 from allocator_core.regions.region import MemoryRegion
@@ -225,6 +226,8 @@ class Tensor(BufferExporter):
         if isinstance(array, Tensor):
             array = array._values_for(self.info)
         values = storable(array, self.info)
+        if values.nbytes >= direct.LEAST_BYTES and direct.write(self.region, self.info, values):
+            return
         with self._map_aside("discard") as elements:
             elements[...] = values
 
@@ -244,6 +247,10 @@ class Tensor(BufferExporter):
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the elements as they are stored, in C order."""
+        if self.info.nbytes >= direct.LEAST_BYTES:
+            array = direct.read(self.region, self.info)
+            if array is not None:
+                return array
         with self._map_aside("r") as elements:
             return elements.copy()
 

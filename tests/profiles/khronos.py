@@ -115,11 +115,15 @@ class OpaqueMemory(ExternalMemory):
         size[0] = len(self.uuid)
         return 0
 
+    def _acquire(self, queue, *arguments):
+        cl.CommandQueue.from_int_ptr(queue).finish()  # as NVIDIA's does
+        return super()._acquire(queue, *arguments)
+
     def _create_buffer(self, context, properties, flags, size, pointer, status):
         descriptor = properties[1]
         is_taken = (properties[0], properties[2]) == (_OPAQUE_FD, 0)
         if not is_taken or self._driver.refuses_imports or self._cuda.size_of(descriptor) != size:
-            status[0] = cl.status_code.INVALID_PROPERTY
+            status[0] = cl.status_code.INVALID_VALUE
             return None
         pages = pages_of(descriptor)[self._cuda.HEADER :][:size]
         record = Import(self, pages, os.fstat(descriptor).st_ino)

@@ -9,6 +9,7 @@ from typing import Any
 from allocator_core import registry
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl, opaque
+from allocator_core.backends.gles.array_transfers import ArrayTransfers
 from allocator_core.backends.gles.commands import WORD, Command, Copy
 from allocator_core.backends.gles.context import Context, Loan
 from allocator_core.backends.gles.kernel import Kernel, Shader
@@ -80,6 +81,7 @@ class GLESBackend(Backend):
         self.view_alignment = max(context.offset_alignment, WORD)
         self.alignment = max(self.view_alignment, Backend.alignment)
         self._buffers = GLBuffers(timeline)
+        self._array_transfers = ArrayTransfers(timeline)
         self._shader = functools.lru_cache(_MOST_CACHED_SHADERS)(
             functools.partial(Shader, timeline)
         )

@@ -117,12 +117,19 @@ class MirroredStorage(BufferStorage):
         return _create_buffer(context, memory.size, False)[0]
 
     def upload(self, offset: int, size: int, after: Command | None) -> Command:
-        address = self.memory.host.address + offset
+        return self.upload_from(self.memory.host.address + offset, offset, size)
+
+    def upload_from(self, address: int, offset: int, size: int) -> Command:
         return self._timeline.upload(self._upload(self._name, offset, size, address))
 
     def download(self, offset: int, size: int, after: Command | None) -> Command:
-        address = self.memory.host.address + offset
+        return self.download_to(self.memory.host.address + offset, offset, size, after, None)
+
+    def download_to(
+        self, address: int, offset: int, size: int, after: Command | None, owner: object
+    ) -> Command:
         download = Download(self._name, offset, size, address, self._mappable_size(), after)
+        download.keep = owner
         return self._timeline.download(download)
 
     def _mappable_size(self) -> int:

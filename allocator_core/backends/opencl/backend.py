@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opencl import exports, native_import, queue_watch
+from allocator_core.backends.opencl.array_transfers import ArrayTransfers
 from allocator_core.backends.opencl.caller_buffers import CallerBuffer, inspect_buffer
 from allocator_core.backends.opencl.context import ContextControl, is_profiling
 from allocator_core.backends.opencl.device_copy import DeviceCopy
@@ -120,8 +121,22 @@ class OpenCLBackend(Backend):
         self._queues.finish_transfers()
         return self._queues.profiler.take()
 
+    @functools.cached_property
+    def _array_transfers(self) -> ArrayTransfers:
+        return ArrayTransfers(self._queues, self._pool.settings.cache_seconds)
+
+    def _trim_array_transfers(self) -> None:
+        if "_array_transfers" in vars(self) and not self._pool.orphaned:
+            with self._queues.lock:
+                self._array_transfers.trim()
+
+    def trim(self) -> None:
+        super().trim()
+        self._trim_array_transfers()
+
     def close(self) -> None:
         super().close()
+        self._trim_array_transfers()
         self._control.clear_cache()
 
     def export_cl_buffer(self, region: MemoryRegion, queue: cl.CommandQueue) -> cl.Buffer:

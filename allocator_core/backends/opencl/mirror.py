@@ -94,22 +94,20 @@ class MirroredStorage(BufferStorage):
         self._bytes = memory.host.array(0, memory.size).data
 
     def download(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
-        after = self._ready_for_transfer(after)
         return self._queues.download(*self._place(offset, size), after)
 
     def upload(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
-        after = self._ready_for_transfer(after)
         return self._queues.upload(*self._place(offset, size), after)
 
-    def _ready_for_transfer(self, after: cl.Event | None) -> cl.Event | None:
-        """What a transfer must follow, in place of `after`."""
-        return after
+    def transfer_view(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
+        """The view through which a range is moved, and its offset there."""
+        return self._view_around(offset, size)
 
     def _place(self, offset: int, size: int) -> tuple[cl.Buffer, int, memoryview]:
         """Get a range ready to be moved. Return its view, its offset there and the host's copy."""
         if self.may_pin:
             self._pin_when_due(size)
-        view, lead = self._view_around(offset, size)
+        view, lead = self.transfer_view(offset, size)
         return view, lead, self._bytes[offset : offset + size]
 
     def _pin_when_due(self, size: int) -> None:

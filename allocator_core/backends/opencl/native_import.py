@@ -244,10 +244,12 @@ class Driver:
         handle = self.function("clCreateBufferWithProperties")(
             context, properties, _access(memory), size, None, ctypes.byref(status)
         )
-        if not handle:
+        root = _adopt(handle) if handle else None
+        # NVIDIA's driver may refuse with a status of CUDA's, and still return an object.
+        if root is None or status.value:
             os.close(duplicate)
             return None, status.value
-        return _adopt(handle), 0
+        return root, 0
 
 
 def _access(memory: Memory) -> int:

@@ -9,7 +9,10 @@ from allocator_core.regions.storage import Memory
 
 
 class OpaqueStorage(ExternalStorage, MirroredStorage):
-    """A slab has many regions, so it stays acquired until one of them is lent to another API."""
+    """A slab has many regions, so it stays acquired until one of them is lent to another API.
+
+    `hand_back` comes only once the commands on it are over, and takes effect at once.
+    """
 
     native = False
 
@@ -17,24 +20,16 @@ class OpaqueStorage(ExternalStorage, MirroredStorage):
         super().__init__(memory, queues, root, driver)
         self._pinned = PinnedRanges(queues, self._bytes) if self.may_pin else None
         self.may_pin = False  # All at once would take as much host memory as the device's.
-        self._acquiring: cl.Event | None = None
-        self._released: cl.Event | None = None
-        # Not behind the main queue's kernels, for which a transfer would then have to wait.
-        self._hand_over("clEnqueueAcquireExternalMemObjectsKHR", queues.ready)
-        queues.ready.finish()
-        self._acquired = self._is_acquire_over = True
-
-    def hand_back(self) -> bool:
-        self._is_acquire_over, self._acquiring = False, None
-        return super().hand_back()
-
-    def _ready_for_transfer(self, after: cl.Event | None) -> cl.Event | None:
         self.acquire()
-        if self._acquiring is not None and self._queues.has_ended(self._acquiring):
-            self._is_acquire_over, self._acquiring = True, None
-        if not self._is_acquire_over:
-            after = self._acquiring = self._queues.enqueue_marker([])
-        return after
+
+    def _hand_over(self, name: str, queue: cl.CommandQueue) -> None:
+        # NVIDIA's driver blocks in this call until the queue is idle, and the main one may not be.
+        super()._hand_over(name, self._queues.ready)
+        self._queues.ready.finish()
+
+    def transfer_view(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
+        self.acquire()
+        return super().transfer_view(offset, size)
 
     def _place(self, offset: int, size: int) -> tuple[cl.Buffer, int, memoryview]:
         if self._pinned is not None:
@@ -42,10 +37,6 @@ class OpaqueStorage(ExternalStorage, MirroredStorage):
         return super()._place(offset, size)
 
     def release(self) -> None:
-        if self.hand_back():
-            self._released = self._queues.enqueue_marker([])
+        self.hand_back()
         self._pinned = None
         super().release()
-
-    def is_released(self) -> bool:
-        return self._released is None or self._queues.has_ended(self._released)

@@ -17,8 +17,9 @@ cdef class Queues(Timeline):
 
     cpdef bint has_other_queues(self) except -1
     cpdef tuple side_queue(self, object after)
-    cpdef download(self, object buffer, object offset, object host, object after)
+    cpdef download(self, object buffer, object offset, object host, object after, bint is_awaited=*)
     cpdef upload(self, object buffer, object offset, object host, object after)
+    cdef object _upload(self, object queue, object buffer, object offset, object host)
     cdef int _note_transfer(self, object event, str kind, object host) except -1
     cpdef drop_finished_transfers(self)
     cpdef bint is_done(self, object event) except -1

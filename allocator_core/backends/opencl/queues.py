@@ -76,10 +76,16 @@ class Queues(Timeline):
         return (self.ready, []) if after is None else (self.waiting, [after])
 
     def download(
-        self, buffer: cl.Buffer, offset: int, host: memoryview, after: cl.Event | None
+        self,
+        buffer: cl.Buffer,
+        offset: int,
+        host: memoryview,
+        after: cl.Event | None,
+        is_awaited: bool = False,
     ) -> cl.Event:
+        """If it `is_awaited` at once, the caller has no later command that it could hold up."""
         nothing_later = not self.events if after is None else after is self.events.get(self.issued)
-        if nothing_later and self.main_is_private and len(host) <= _MOST_INLINE_BYTES:
+        if nothing_later and self.main_is_private and _is_inline(host, is_awaited):
             queue, wait_for = self.main, None
         else:
             queue, wait_for = self.side_queue(after)
@@ -95,7 +101,16 @@ class Queues(Timeline):
         self, buffer: cl.Buffer, offset: int, host: memoryview, after: cl.Event | None
     ) -> cl.Event:
         # `after` is on the main queue. So is the command that needs the bytes, which flushes it.
-        queue = self.main if after is not None or len(host) <= _MOST_INLINE_BYTES else self.uploads
+        is_inline = after is not None or _is_inline(host, False)
+        return self._upload(self.main if is_inline else self.uploads, buffer, offset, host)
+
+    def upload_aside(self, buffer: cl.Buffer, offset: int, host: memoryview) -> cl.Event:
+        """For a caller who waits for it, and so mustn't wait for any kernel."""
+        return self._upload(self.uploads, buffer, offset, host)
+
+    def _upload(
+        self, queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, host: memoryview
+    ) -> cl.Event:
         try:
             event = _enqueue_write_buffer(queue, buffer, host, offset, None, False)
         except cl.Error as error:
@@ -234,6 +249,10 @@ class Queues(Timeline):
     def hold_foreign_queues(self, event: cl.Event) -> None:
         for other in list(self.others.values()):
             other.hold(event)
+
+
+def _is_inline(host: memoryview, overlaps_nothing: bool) -> bool:
+    return overlaps_nothing or len(host) <= _MOST_INLINE_BYTES
 
 
 def refusal(transfer: str, error: cl.Error) -> KernelError:
