@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-oclgrind test-rusticl lint docs bench clean
+.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-threads test-oclgrind test-rusticl lint docs bench clean
 
 COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
 
@@ -68,6 +68,14 @@ test-asan: driver
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m "not slow" \
 		-k "not (stay_flat or greedy_misses or crash_is_one_line)" $(ARGS)
+
+# Forces the GIL off, which the package doesn't yet declare safe, and nor does pyopencl.
+FREE_THREADED ?= python3.14t
+test-threads:
+	$(MAKE) --no-print-directory PYTHON=$(FREE_THREADED) VENV=build/threads build/threads/compiled
+	build/threads/bin/python -m pip install --quiet hypothesis pytest pytest-timeout
+	PYTHON_GIL=0 build/threads/bin/pytest -k "test_races or (stay_flat and host) or eight_threads" \
+		tests/test_races.py tests/test_soak.py tests/test_state_machine.py $(ARGS)
 
 # tests/oclgrind.py turns reports into failures, and says which tests can't run there.
 test-oclgrind: install

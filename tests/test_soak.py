@@ -44,7 +44,9 @@ def work(backend, fill, seed):
 
 
 @pytest.mark.timeout(300 + OPERATIONS // 5000)
-@pytest.mark.parametrize("setup", ["opencl-aligned_malloc", "opencl-memfd"])
+@pytest.mark.parametrize(
+    "setup", ["host-aligned_malloc", "host-memfd", "opencl-aligned_malloc", "opencl-memfd"]
+)
 def test_memory_and_descriptors_stay_flat(backend):
     fill, resident, descriptors = kernel(backend, "fill"), [], []
     with ThreadPoolExecutor(THREADS) as threads:

@@ -11,10 +11,12 @@ import mmap
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis import seed as seeded
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -557,6 +559,9 @@ class Program(RuleBasedStateMachine):
         self.main.check_all_is_freed()
         self.peer.check_all_is_freed()
         gc.collect()
+        self.check_descriptors()
+
+    def check_descriptors(self):
         assert open_memfds() <= self.memfds
 
 
@@ -575,3 +580,28 @@ def test_random_programs_keep_every_promise(open_backend, setup):
             suppress_health_check=list(HealthCheck),
         ),
     )
+
+
+@pytest.mark.parametrize("setup", ["host-aligned_malloc", "host-memfd"])
+def test_random_programs_keep_every_promise_on_eight_threads(open_backend, setup):
+    """Each has backends of its own. For threads on the same regions, see test_races.py."""
+
+    class OneOfMany(Program):
+        def check_descriptors(self):
+            """They can be counted only once every thread is done."""
+
+    def run(number):
+        program = seeded(number)(lambda: OneOfMany(functools.partial(open_backend, setup)))
+        run_state_machine_as_test(program, settings=limits)
+
+    limits = settings(
+        max_examples=int(os.environ.get("CAMPAIGN_EXAMPLES", "2")),
+        stateful_step_count=60,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    before = open_memfds()
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(run, range(8)))
+    assert open_memfds() <= before

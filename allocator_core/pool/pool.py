@@ -47,7 +47,8 @@ _open_pools: set[Pool] = set()
 class Pool:
     """One backend's memory. It refers to no region and not to the backend, so those free promptly.
 
-    A hit and a release take only the cache's mutex. All else happens under `lock`.
+    A hit and a release take only the cache's mutex. All else happens under `lock`. With no GIL, its
+    critical section guards `observers`, and keeps `close` off a block that is changing hands.
     """
 
     def __init__(self, upstream: Upstream, progress: Progress, settings: Settings) -> None:
@@ -94,7 +95,7 @@ class Pool:
         block = self.cache.take(size, alignment) if size <= self.largest else cython.NULL
         if not block:
             block = self._miss(size, alignment, owner)
-        if self.observers:
+        if self.cache.observed:
             self._announce(block)
         return block
 
@@ -129,8 +130,10 @@ class Pool:
         return request.block
 
     def _announce(self, block: Pointer) -> int:
+        with cython.critical_section(self):
+            observers = self.observers
         try:
-            for observer in self.observers:
+            for observer in observers:
                 observer.allocated(block)
         except BaseException:
             self.release(block, False, 0, False)
@@ -181,15 +184,19 @@ class Pool:
             self._follow_up(outcome, block, was_exposed)
 
     def _tell_freed(self, block: Pointer) -> None:
-        for observer in self.observers:
-            observer.freed(block)
+        with cython.critical_section(self):
+            for observer in self.observers:
+                observer.freed(block)
 
     def _follow_up(self, outcome: int, block: Pointer, was_exposed: bool) -> int:
         if outcome == UNPINNED:
             return self.unpinned_after_close()
         if outcome == WITHHELD:
-            is_large = block.fate == INSPECT  # and so it may be past the cache's limit
-            self.reclaimer.returned.append(hold_block(block, self.reclaimer.returned, was_exposed))
+            returned, is_large = self.reclaimer.returned, False
+            with cython.critical_section(self):
+                if not self.closed:
+                    is_large = block.fate == INSPECT  # and so it may be past the cache's limit
+                    returned.append(hold_block(block, returned, was_exposed))
             self.cache.ask_for_attention()
             if is_large:  # Last, as it may start the collector, and a `close` frees the block.
                 background.add(self.sweeper.take_back_once, 0.05)
@@ -324,13 +331,15 @@ class Pool:
             self._sort_attachments()
 
     def _sort_attachments(self) -> None:
-        """New lists, so that one can leave in the middle of a call."""
-        self.observers = [each for each in self.attachments if each.observes]
-        self.checkers = [each for each in self.attachments if each.checks]
-        observed = cython.declare(cython.bint, len(self.observers) > 0)
-        hold(cython.address(self.cache.mutex))
-        self.cache.observed = observed
-        let_go(cython.address(self.cache.mutex))
+        """The observers get a new list, so that one can leave in the middle of a call."""
+        observed = cython.declare(cython.bint)
+        with cython.critical_section(self):
+            self.observers = _those_with("observes", self.attachments)
+            self.checkers[:] = _those_with("checks", self.attachments)
+            observed = len(self.observers) > 0
+            hold(cython.address(self.cache.mutex))
+            self.cache.observed = observed
+            let_go(cython.address(self.cache.mutex))
 
     def check_everything(self) -> None:
         if not self.closed and not self.orphaned:
@@ -342,7 +351,9 @@ class Pool:
             checker.check_access(wrapper, is_export)
 
     def note_copy(self, size: int, cause: str) -> None:
-        for observer in self.observers:
+        with cython.critical_section(self):
+            observers = self.observers
+        for observer in observers:
             observer.copied(size, cause)
 
     def close(self) -> None:
@@ -350,15 +361,15 @@ class Pool:
         with self.lock, uninterrupted:
             if self.closed or self.orphaned:
                 return
-            if self.observers:
+            if self.cache.observed:
                 call_unraisably(self.drain)
             for attachment in self.attachments[:]:
                 call_unraisably(attachment.closing)
             if not self.closed:  # A finaliser may have come first.
-                self.closed, self.reclaimer.is_active = True, False
-                self.checkers = []
-                self.slabs.close()
-                del self.reclaimer.returned[:]
+                with cython.critical_section(self):
+                    self.closed, self.reclaimer.is_active = True, False
+                    self.slabs.close()
+                del self.checkers[:], self.reclaimer.returned[:]
                 background.remove(self.sweeper)
 
     def release_unpinned(self, from_finaliser: bool = False) -> None:
@@ -389,6 +400,11 @@ class Pool:
         if not self.closed:
             self.reclaimer.has_retired = self.cache.attention = True
             background.add(self.sweeper, float("inf"))
+
+
+@cython.cfunc  # type: ignore[untyped-decorator]
+def _those_with(flag: str, attachments: list[Attachment]) -> list[Attachment]:
+    return [each for each in attachments if getattr(each, flag)]
 
 
 def _close_all() -> None:

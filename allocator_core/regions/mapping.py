@@ -260,7 +260,8 @@ class Claim(Interval):
             listing = manager.claims.pop(self)
             if listing is not None:
                 manager.claims_by_address.remove(listing)
-            array = None if self.array is None else self.array()
+            with cython.critical_section(self):
+                array = None if self.array is None else self.array()
             if array is not None:
                 make_read_only(array)
             if manager.pool.orphaned:
@@ -570,7 +571,8 @@ class Mapping:
 
     def _array(self) -> NDArray[Any]:
         # Another thread or a finaliser may end the mapping, or take the array, at any call.
-        pin, array = self.pin, self.taken
+        with cython.critical_section(self.claim):
+            pin, array = self.pin, self.taken
         if pin is None or not self.claim.is_open:
             raise MappingError("this mapping has ended. Map the region again.")
         if array is not None:
@@ -586,14 +588,15 @@ class Mapping:
         else:
             array = make_array(pin, self.info)
         reference = PyWeakref_NewRef(array, None) if self.claim.writes or is_counted else None
-        if self.taken is not None:
-            return self.taken
-        self.claim.array = reference
-        self.taken = array
-        if not self.claim.writes or not self.claim.is_open:
-            pin.writable = False
-            make_read_only(array)
-        return array
+        with cython.critical_section(self.claim):
+            if self.taken is None:
+                self.claim.array = reference
+                self.taken = array
+                if not self.claim.writes or not self.claim.is_open:
+                    pin.writable = False
+                    make_read_only(array)
+            array = self.taken
+        return array  # noqa: RET504, as a jump out of the section would leak
 
     def __enter__(self) -> NDArray[Any]:
         try:
@@ -605,10 +608,11 @@ class Mapping:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.claim is not None:
             self.claim.end()
+        with cython.critical_section(self.claim):
             array, self.taken = self.taken, None
             if array is not None:
                 self.claim.ended_with_one_holder = references(array) <= 2
-        self.taken = self.pin = None
+            self.pin = None
 
 
 def safety_net(claim: Claim) -> object:

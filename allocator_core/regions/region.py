@@ -81,17 +81,23 @@ class MemoryRegion:
             self.manager.drop(self.allocation)
 
     def require_live(self) -> Allocation:
-        if self.block and not self.manager.pool.closed:
-            self.allocation = self.manager.allocation_of(self.block)
-            self.block = cython.NULL
-        if self.allocation is None or self.manager.pool.closed:
+        # With no GIL, a region's critical section guards the fields that `map` and `free` replace.
+        if self.block:
+            with cython.critical_section(self, self.manager.pool):
+                if self.block and not self.manager.pool.closed:
+                    self.allocation = self.manager.allocation_of(self.block)
+                    self.block = cython.NULL
+        with cython.critical_section(self):
+            allocation: Allocation | None = self.allocation
+        if allocation is None or self.manager.pool.closed:
             when = "has been freed" if self.is_freed() else "was freed when its backend closed"
             raise RegionFreedError(f"this region of {format_bytes(self.size)} {when}.")
-        allocation: Allocation = self.allocation
         return allocation
 
     def is_freed(self) -> bool:
-        return not self.block and self.allocation is None
+        with cython.critical_section(self):
+            is_freed = not self.block and self.allocation is None
+        return is_freed  # noqa: RET504, as a jump out of the section would leak
 
     def _await_host_launches(self, writes: bool) -> int:
         if self.manager.host_launches.uses:
@@ -112,10 +118,12 @@ class MemoryRegion:
         return pin
 
     def _open_claim(self) -> Claim | None:
-        claim = self.claim
-        if claim is None or claim.is_open:
+        with cython.critical_section(self):
+            claim = self.claim
+            has_ended = claim is not None and not claim.is_open
+            earlier = open_claims(claim) if has_ended and claim.earlier else None  # type: ignore[union-attr]
+        if not has_ended:
             return claim
-        earlier = claim.earlier and open_claims(claim)
         return earlier[-1] if earlier else None
 
     @property
@@ -186,9 +194,10 @@ class MemoryRegion:
             if type(mode) is not str:
                 mode = _MODES[_MODES.index(mode)]  # `str` of an enum's member is its name
             claim = open_claim(self.manager, allocation, self.start, self.start + size, mode, False)
-            if mapped is not None and self.claim is not None:
-                claim.earlier, self.claim.earlier = open_claims(self.claim), None
-            self.claim = mapping.claim = mapping.pin.claim = claim
+            with cython.critical_section(self):
+                if mapped is not None and self.claim is not None:
+                    claim.earlier, self.claim.earlier = open_claims(self.claim), None
+                self.claim = mapping.claim = mapping.pin.claim = claim
             mapping.pin.keep = self
             mapping.info = info
             mapping.safety_net = safety_net(self.claim)
@@ -210,9 +219,11 @@ class MemoryRegion:
     def unmap(self) -> None:
         """End each of the region's maps, if it has any. Views go on."""
         # A compiled call holds no reference of its own, and `free` may drop the region's.
-        claim = self.claim
+        with cython.critical_section(self):
+            claim = self.claim
+            others = None if claim is None else claim.earlier
         if claim is not None:
-            for earlier in claim.earlier or ():
+            for earlier in others or ():
                 earlier.end()
             claim.end()
 
@@ -291,9 +302,13 @@ class MemoryRegion:
 
     def _part(self, first: int, count: int) -> MemoryRegion:
         allocation = self.require_live()
-        allocation.retain()
-        part = make_region(self.manager, self._backend, allocation, self.start + first, count)
-        part.imported, part.read_only, part.lease = self.imported, self.read_only, self.lease
+        with cython.critical_section(self):
+            backend, lease = self._backend, self.lease
+            if self.allocation is None:  # Another thread has freed it, so this raises.
+                self.require_live()
+            allocation.retain()
+        part = make_region(self.manager, backend, allocation, self.start + first, count)
+        part.imported, part.read_only, part.lease = self.imported, self.read_only, lease
         return part
 
     def free(self) -> None:
@@ -303,21 +318,26 @@ class MemoryRegion:
         """
         if self.is_freed():
             return
-        lease = self.lease
+        with cython.critical_section(self):
+            lease = self.lease
         if lease is not None:
             self.unmap()
             lease.wait()
         with self.manager.timeline.lock:
             self.unmap()
-            block, self.block = self.block, cython.NULL
-            allocation, self.allocation = self.allocation, None
+            with cython.critical_section(self):
+                block, self.block = self.block, cython.NULL
+                allocation, self.allocation = self.allocation, None
             if block:
                 self.manager.pool.release(block, False, 0, False)
             if allocation is not None:
                 self.manager.drop(allocation)
-            self.claim = self.lease = lease = None
+            with cython.critical_section(self):
+                self.claim = self.lease = None
+            lease = None
             self.manager.pool.drain()
-        self._backend = None
+        with cython.critical_section(self):
+            self._backend = None
 
     def cl_buffer(self, queue: Any) -> Any:
         """A `pyopencl.Buffer` for commands of your own on `queue`. While held, it keeps the memory.

@@ -36,10 +36,11 @@ class Untracker(Attachment):
         self._untrack(cython.cast(cython.size_t, block))
 
     def closing(self) -> None:
-        for key in list(self.keys):
-            block = cython.cast(cython.pointer[Block], cython.cast(cython.size_t, key))
-            if key in self.keys and not place_of(block).pins:
-                self._untrack(key)
+        with cython.critical_section(self.pool):  # as `freed` is
+            for key in list(self.keys):
+                block = cython.cast(cython.pointer[Block], cython.cast(cython.size_t, key))
+                if key in self.keys and not place_of(block).pins:
+                    self._untrack(key)
 
     def _untrack(self, key: int) -> int:
         if key in self.keys:
@@ -51,10 +52,12 @@ class Untracker(Attachment):
 
 
 def untrack_when_freed(manager: MemoryManager, block: Any) -> int:
-    if manager.untracker is None:
-        manager.untracker = Untracker(manager.pool)
-    untracker = manager.untracker
-    untracker.keys.add(cython.cast(cython.size_t, block))
-    if len(untracker.keys) == 1:
-        manager.pool.attach(untracker)
+    attach = manager.pool.attach
+    with cython.critical_section(manager.pool):
+        if manager.untracker is None:
+            manager.untracker = Untracker(manager.pool)
+        untracker = manager.untracker
+        untracker.keys.add(cython.cast(cython.size_t, block))
+        if len(untracker.keys) == 1:
+            attach(untracker)
     return 0

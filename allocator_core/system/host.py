@@ -98,9 +98,8 @@ def export_buffer(owner: Any) -> HostMemory:
     except BaseException:
         view.release()
         raise
-    # The array exports the view in turn, so dropping both is what lets go of the owner.
-    holders = [array, view]
-    return HostMemory(array.__array_interface__["data"][0], view.nbytes, holders.clear)
+    # Dropping it wouldn't do: on a free-threaded Python, it would wait for the thread that made it.
+    return HostMemory(array.__array_interface__["data"][0], view.nbytes, view.release)
 
 
 def map_anonymous(size: int, alignment: int = PAGE, is_sparse: bool = False) -> HostMemory:
