@@ -12,10 +12,14 @@ from typing import Any, TypeAlias
 
 import cython
 from cython.cimports.allocator_core.system import threads
-from cython.cimports.allocator_core.system.python_api import Py_AddPendingCall
+from cython.cimports.allocator_core.system.python_api import (
+    Py_AddPendingCall,
+    PyTraceMalloc_Untrack,
+)
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.libc.math import INFINITY
-from cython.cimports.posix.signal import SIG_BLOCK, sigfillset, sigset_t
+from cython.cimports.libc.signal import SIGBUS, SIGSEGV
+from cython.cimports.posix.signal import SIG_BLOCK, sigdelset, sigfillset, sigset_t
 from cython.cimports.posix.unistd import getpid
 
 from allocator_core.system import lifecycle
@@ -33,6 +37,10 @@ Chore: TypeAlias = Callable[[], float | None]
 it is done for good. It may be called sooner, and mustn't wait for a lock or a device."""
 
 _PATIENCE_SECONDS = 2.0
+# These crash if `tracemalloc` stops while a thread that Python didn't start waits for the GIL.
+_avoids_tracemalloc = cython.declare(
+    cython.bint, sys.version_info < (3, 12, 9) or (3, 13) <= sys.version_info < (3, 13, 2)
+)
 
 _chores: list[Chore] = []
 _inherited: list[Chore] = []
@@ -103,6 +111,9 @@ def _change(due: float, holds: int) -> None:
 def _serve(unused: Any) -> Any:
     signals = cython.declare(sigset_t)
     sigfillset(cython.address(signals))
+    # Blocked, a fault would end the process without a word from `faulthandler`.
+    sigdelset(cython.address(signals), SIGSEGV)
+    sigdelset(cython.address(signals), SIGBUS)
     threads.pthread_sigmask(SIG_BLOCK, cython.address(signals), cython.NULL)
     thread_id = threads.syscall(threads.SYS_gettid)
     while True:
@@ -117,6 +128,8 @@ def _serve(unused: Any) -> Any:
             return cython.NULL
         if left > 0:
             sleep_on(cython.address(_schedule.changes), changes, left)
+        elif _avoids_tracemalloc and PyTraceMalloc_Untrack(0, 0) != -2:  # -2 while it is off
+            wake_within(0.1)
         else:
             with cython.gil:
                 _run_chores()

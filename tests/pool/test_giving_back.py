@@ -12,6 +12,7 @@ import pytest
 import allocator_core as ac
 from allocator_core.system.host import PAGE
 from allocator_core_aligned_malloc import AlignedMallocAllocator
+from installing import run as run_program
 from support import KIB, MIB, Ledger, eventually, held, kernel, read, run_python, write
 
 RESIDENT = """
@@ -430,3 +431,32 @@ def test_slabs_that_came_from_malloc_reach_the_kernel(options):
             assert time.monotonic() < deadline
             time.sleep(0.01)
     """)
+
+
+def test_tracemalloc_can_stop_while_a_sweep_is_due():
+    run_python("""
+        import tracemalloc
+        backend = ac.open_backend("host", cache_seconds=0.05)
+        tracemalloc.start()
+        backend.allocate(100)
+        sys.setswitchinterval(10)  # so that the background thread is left waiting for the GIL
+        deadline = time.monotonic() + 0.3
+        while time.monotonic() < deadline:
+            pass
+        tracemalloc.stop()
+        eventually(lambda: not backend._pool.reserved_bytes)
+    """)
+
+
+def test_a_crash_in_a_sweep_is_reported():
+    done = run_program(
+        sys.executable,
+        "-Xfaulthandler",
+        "-c",
+        "import ctypes, time, allocator_core as ac\n"
+        "backend = ac.open_backend('host', cache_seconds=0.01)\n"
+        "backend.allocator.free = backend.allocator.purge = lambda *_: ctypes.string_at(8, 1)\n"
+        "backend.allocate(100)\n"
+        "time.sleep(10)",
+    )
+    assert "Segmentation fault" in done.stderr
