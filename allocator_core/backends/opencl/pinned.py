@@ -59,4 +59,5 @@ class PinnedArrays:
             return None
 
     def trim(self) -> None:
-        self._pool.trim()
+        if not self._pool._pool.closed:  # as it is at exit
+            self._pool.trim()

@@ -1,5 +1,6 @@
 """PyTorch's CUDA memory from a backend."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from allocator_core.interop.cuda_malloc import CudaMalloc
 from allocator_core.system.cpython import never_drop
 
 _UNLOCKED = "release_lock_on_cudamalloc"
+_allocators: weakref.WeakKeyDictionary[Backend, Any] = weakref.WeakKeyDictionary()
 
 
 def mem_pool(backend: Backend) -> Any:
@@ -16,10 +18,13 @@ def mem_pool(backend: Backend) -> Any:
 
     Use it in `with torch.cuda.use_mem_pool(pool):`. Its cache goes back when it is dropped.
     """
-    functions = CudaMalloc(backend, "PyTorch's pool").functions
-    allocator = torch._C._cuda_customAllocator(*functions)
-    never_drop(allocator)  # Some releases of PyTorch keep only a bare pointer to it.
-    with torch.cuda.device(backend._require_cuda("PyTorch's pool").gpu.index):
+    gpu = backend._require_cuda("PyTorch's pool").gpu
+    allocator = _allocators.get(backend)
+    if allocator is None:
+        functions = CudaMalloc(backend, "PyTorch's pool").functions
+        allocator = _allocators[backend] = torch._C._cuda_customAllocator(*functions)
+        never_drop(allocator)  # Some releases of PyTorch keep only a bare pointer to it.
+    with torch.cuda.device(gpu.index):
         _allocate_without_lock()
         pool = torch.cuda.MemPool(allocator)
     pool.backend = backend

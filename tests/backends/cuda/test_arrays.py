@@ -1,7 +1,11 @@
 """Regions as CUDA arrays and back. `fill_late` and `copy_late` run on a stalled side stream."""
 
+import ctypes
 import os
+import runpy
+import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -296,3 +300,36 @@ def test_the_owners_own_commands_keep_their_order_too(gpu, library):
         cl.enqueue_fill_buffer(gpu.queue, buffer, np.int32(3), 0, 8)
         soon(let_go)
         assert library.read(library.view(tensor))[:3].tolist() == [3, 3, 5]
+
+
+@pytest.mark.parametrize("api", ["opencl"])
+def test_opencl_releases_the_memory_while_it_is_cudas_turn(gpu, library, profile):
+    if gpus.has_cuda():
+        pytest.skip("only the stand-in tells who holds an import")
+    imports, tensor = profile("nvidia").khronos, filled(gpu, 1)
+    assert imports.held
+    view = library.view(tensor)
+    eventually(lambda: not imports.held)
+    kernel(gpu, "fill")(WORDS, tensor.region, 2)
+    eventually(lambda: not imports.held)
+    del view
+    kernel(gpu, "fill")(WORDS, tensor.region, 3)
+    assert imports.held
+
+
+def test_cupys_pool_hears_of_exhaustion_in_its_own_terms(open_gpu, library, monkeypatch):
+    if gpus.has_cuda():
+        pytest.skip("the real CuPy is tested above")
+    cupy = mock.Mock(**{"cuda.runtime.getDevice.return_value": 0})
+    cupy.cuda.runtime.CUDARuntimeError = RuntimeError
+    cupy.cuda.UnownedMemory = lambda address, size, owner, device: (address, owner)
+    cupy.cuda.MemoryPool = cupy.cuda.MemoryPointer = lambda first, *_: first
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    gpu = open_gpu(limit=2 * MIB)
+    allocate = runpy.run_module("allocator_core.interop.cupy")["memory_pool"](gpu)
+    address, owner = allocate(2 * MIB)
+    ctypes.memset(address, 1, 2 * MIB)
+    with pytest.raises(RuntimeError, match=r"^2$"):
+        allocate(512)
+    del owner
+    assert (read(gpu.allocate(512)) == 0x01010101).all()
