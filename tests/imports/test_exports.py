@@ -103,15 +103,15 @@ def test_padded_rows_of_bytes_need_the_same_strides_and_stay_read_only(open_back
 
 
 def test_importing_a_backends_own_tensor_maps_nothing(backend):
-    source = backend.tensor((2, 64), np.uint32)
-    target = backend.tensor(128, np.uint32, import_flags=MALLOC)
+    source = backend.tensor((2, 128), np.uint32)
+    target = backend.tensor(256, np.uint32, import_flags=MALLOC)
     target.import_memory(source.reshape(-1))
-    second_row = backend.import_memory(source, offset=256)
-    kernel(backend, "fill")(128, source, 1)
-    kernel(backend, "fill")(64, second_row, 2)
+    second_row = backend.import_memory(source, offset=512)
+    kernel(backend, "fill")(256, source, 1)
+    kernel(backend, "fill")(128, second_row, 2)
     assert backend.stats().copied_bytes == 0
     source.free()
-    assert target.numpy().tolist() == [1] * 64 + [2] * 64
+    assert target.numpy().tolist() == [1] * 128 + [2] * 128
 
 
 def test_another_backends_import_is_a_view(open_backend, backend):

@@ -44,6 +44,8 @@ def _get_sub_region(self: Any, origin: int, size: int, flags: int = 0) -> cl.Buf
         # The driver words the error, as it would for any buffer.
         stand_in = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, self.size)
         _plain_sub_region(stand_in, origin, size, flags)
+        # NVIDIA's lets it pass, and here it would reach into other regions.
+        raise ValueError(f"bytes {origin} to {origin + size} exceed a buffer of {self.size}")
     return export(storage().part(offset + origin, size, flags), pin, start + origin)
 
 

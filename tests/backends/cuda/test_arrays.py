@@ -1,6 +1,5 @@
 """Regions as CUDA arrays and back. `fill_late` and `copy_late` run on a stalled side stream."""
 
-import ctypes
 import os
 import runpy
 import sys
@@ -326,10 +325,9 @@ def test_cupys_pool_hears_of_exhaustion_in_its_own_terms(open_gpu, library, monk
     cupy.cuda.MemoryPool = cupy.cuda.MemoryPointer = lambda first, *_: first
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     gpu = open_gpu(limit=2 * MIB)
-    allocate = runpy.run_module("allocator_core.interop.cupy")["memory_pool"](gpu)
+    allocate = runpy.run_path(f"{ac.__path__[0]}/interop/cupy.py")["memory_pool"](gpu)
     address, owner = allocate(2 * MIB)
-    ctypes.memset(address, 1, 2 * MIB)
     with pytest.raises(RuntimeError, match=r"^2$"):
         allocate(512)
     del owner
-    assert (read(gpu.allocate(512)) == 0x01010101).all()
+    assert allocate(2 * MIB)[0] == address

@@ -42,6 +42,7 @@ def test_another_thread_waits_too(opencl):
     assert set(seen) == {5}
 
 
+@pytest.mark.unified_memory
 def test_a_root_is_destroyed_only_after_the_commands_on_its_parts(open_backend):
     backend, memory = open_backend("opencl"), mmap.mmap(-1, 8192)
     root = cl.Buffer(backend.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)

@@ -71,10 +71,21 @@ def test_a_slice_is_imported_at_its_own_offset(opencl, counted):
 )
 def test_a_bad_slice_fails_as_on_a_plain_buffer(open_backend, cut):
     backend = open_backend("opencl")
-    with pytest.raises((cl.Error, TypeError)) as plain:
+    expected = ValueError  # where the driver checks no bounds, as NVIDIA's
+    try:
         cut(cl.Buffer(backend.context, cl.mem_flags.READ_WRITE, SIZE))
-    with pytest.raises(plain.type):
+    except (cl.Error, TypeError) as error:
+        expected = type(error)
+    with pytest.raises(expected):
         cut(backend.allocate(4 * SIZE).subregion(SIZE, SIZE).cl_buffer(backend.queue))
+
+
+def test_a_slice_past_the_end_is_refused_where_the_driver_allows_it(open_backend, monkeypatch):
+    backend = open_backend("opencl")
+    buffer = backend.allocate(4 * SIZE).subregion(0, SIZE).cl_buffer(backend.queue)
+    monkeypatch.setattr("allocator_core.backends.opencl.exports._plain_sub_region", lambda *_: None)
+    with pytest.raises(ValueError, match="exceed"):
+        buffer.get_sub_region(4096, SIZE)
 
 
 @pytest.mark.parametrize("start", [0, 4096])
