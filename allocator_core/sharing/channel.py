@@ -19,6 +19,7 @@ from allocator_core.sharing.publisher import Publisher
 from allocator_core.sharing.regions import release_dropped
 from allocator_core.sharing.ring import MOST_SLOTS, WritingEnd
 from allocator_core.sharing.transfer import require_backend
+from allocator_core.system import lifecycle
 from allocator_core.system.arguments import byte_count, whole_number
 from allocator_core.system.waiting import deadline_after
 from allocator_core.tensors.data_types import storage_dtype
@@ -161,8 +162,9 @@ class Channel:
     def __exit__(self, kind: type | None, *_: object) -> None:
         self._close(finished=kind is None, wait=True)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_selector"):
+    def __del__(self, last_module: Any = lifecycle.last_module) -> None:
+        # Once an exiting interpreter has wiped the modules, the kernel does the closing.
+        if last_module.intact and hasattr(self, "_selector"):
             self._close(finished=False, wait=False)
 
     def __reduce__(self) -> Any:

@@ -570,3 +570,12 @@ def test_sharing_trips_no_guard_of_debug_mode(name, pair, open_backend, setup):
     assert read(ac.receive(pair[1], sink)).tolist() == [3] * 5
     source.finish()
     sink.finish()
+
+
+def test_ends_that_outlast_the_modules_are_quiet_at_exit():
+    run_python("""
+        backend, name = ac.open_backend("host", "memfd"), f"outlasting-{os.getpid()}"
+        writer = ac.Channel.create(name, backend, 8, "u1")
+        os.kept = np.kept = writer, ac.Channel.open(name, backend)
+        os.modules = dict(sys.modules)
+    """)

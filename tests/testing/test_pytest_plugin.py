@@ -23,7 +23,7 @@ def test_an_unrelated_run_loads_next_to_nothing(run_tests):
         import sys
         def test_modules():
             ours = {name.partition(".")[2] for name in sys.modules if "allocator_core" in name}
-            always = {"", "contract", "errors", "system", "system.providers"}
+            always = {"", "contract", "errors", "system", "system.providers", "system.unwinder"}
             assert ours == always | {"testing", "testing.pytest_plugin"}
             assert not {"numpy", "pyopencl"} & set(sys.modules)
     """)
