@@ -54,7 +54,11 @@ if TYPE_CHECKING:
 unwinder.keep_to_one()
 
 # Python looks for pickling's hooks on the class, and `debug=True` is an option of every backend.
-providers.provide(pickling=f"{__name__}.sharing.pickling", guards=f"{__name__}.diagnostics.guards")
+providers.provide(
+    dlpack=f"{__name__}.regions.dlpack",
+    pickling=f"{__name__}.sharing.pickling",
+    guards=f"{__name__}.diagnostics.guards",
+)
 
 # These names load on first use: a plugin's module, for one, needs none of them but `hookimpl`.
 _ON_DEMAND: dict[str, str] = {

@@ -46,15 +46,24 @@ def export(
     region: Any, info: Any, stream: Any, max_version: Any, device: Any, copy: bool | None
 ) -> Any:
     """A capsule on a view of the region, or of the tensor that `info` lays over it."""
+    _require_cpu(stream, device)
+    return export_array(region._view(info, not copy), None, max_version, None, copy)
+
+
+def export_array(array: Any, stream: Any, max_version: Any, device: Any, copy: bool | None) -> Any:
+    """A capsule on the array of a map or a view, or on what NumPy has made of that."""
+    _require_cpu(stream, device)
+    if not (copy or array.flags.writeable):
+        # PyTorch would write to read-only memory and crash, and JAX refuses it.
+        array = private_array(array, copy is None)
+    return _capsule_on(array, max_version, copy)
+
+
+def _require_cpu(stream: Any, device: Any) -> None:
     if stream is not None and stream != -1:
         raise BufferError(f"memory on the CPU has no stream, and {stream!r} was given")
     if device is not None and tuple(device) != CPU:
         raise BufferError(f"this memory is on the CPU, and can't be exported to device {device}")
-    array = region._view(info, not copy)
-    if not (copy or array.flags.writeable):
-        # PyTorch would write to read-only memory and crash, and JAX refuses it.
-        array = private_array(array, info, copy is None)
-    return _capsule_on(array, max_version, copy)
 
 
 def export_device_memory(

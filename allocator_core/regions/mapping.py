@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
+from cython.cimports.allocator_core.system.variables import is_in_a_variable
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
 from cython.cimports.cpython.exc import (
     PyErr_Fetch,
@@ -20,7 +21,9 @@ from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.cpython.weakref import PyWeakref_NewRef
 
 from allocator_core.errors import MappingError
+from allocator_core.regions.read_only import ReadOnlyArray
 from allocator_core.regions.storage import Storage
+from allocator_core.system.arrays import subclass_on
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
 from allocator_core.system.unraisable import report_unraisable
@@ -55,6 +58,8 @@ if not cython.compiled:  # the .pxd imports these
 
 # Its `map` and `unmap` do nothing, and calling them would be a quarter of a map's time.
 _PLAIN = cython.declare(object, Storage)
+_READ_ONLY_ARRAY = cython.declare(object, ReadOnlyArray)
+_subclass_on = cython.declare(object, subclass_on)
 _DROP_THE_VIEW = (
     "A view of them is alive: drop what np.asarray, from_dlpack or memoryview returned, and all "
     "that was made from it without a copy. For an array to keep, use numpy()."
@@ -84,7 +89,7 @@ class Claim(Interval):
         is_open: bool
         is_ready: bool  # the host may touch the bytes
         is_in_bare_use: bool  # the caller has taken its array or address, with no `with`
-        ended_with_one_holder: bool  # at most one reference to its array outlasted its `with`
+        ended_with_one_holder: bool  # only a variable held its array when its `with` ended
         array: weakref.ref[NDArray[Any]] | None  # if it writes, or its views are counted
 
     def begin(self) -> int:
@@ -308,7 +313,7 @@ class Claim(Interval):
         """Whether the one pin that is left may be more than this ended claim's read-only array.
 
         NumPy's views refer to that array's base. Any other kind refers to the array itself, and
-        shows as a second reference beside the variable of the `with`.
+        shows as a reference that isn't the variable of the `with`.
         """
         array = None if self.array is None else self.array()
         if array is None or not self.writes:
@@ -580,11 +585,13 @@ class Mapping:
         if not self.claim.is_ready:
             self.claim.wait()
         is_counted = pin.lease is not None and pin.lease.counts_views
+        start = pin.allocation.segment.address + pin.allocation.offset + pin.start
         if self.claim.writes and is_counted:
             base = make_array(pin, None)
             make_read_only(base)
-            start = pin.allocation.segment.address + pin.allocation.offset + pin.start
             array = array_on(base, start, pin.size, self.info)
+        elif is_counted or not pin.writable:
+            array = _subclass_on(_READ_ONLY_ARRAY, pin, start, pin.size, self.info)
         else:
             array = make_array(pin, self.info)
         reference = PyWeakref_NewRef(array, None) if self.claim.writes or is_counted else None
@@ -610,9 +617,12 @@ class Mapping:
             self.claim.end()
         with cython.critical_section(self.claim):
             array, self.taken = self.taken, None
-            if array is not None:
-                self.claim.ended_with_one_holder = references(array) <= 2
-            self.pin = None
+            pin, self.pin = self.pin, None
+        if array is not None and self.claim.writes and references(array) == 2:
+            lease = cython.cast(Pin, pin).lease
+            if lease is not None and lease.counts_views:
+                # After `pixels = torch.from_numpy(pixels)` there is one holder too, and it writes.
+                self.claim.ended_with_one_holder = is_in_a_variable(array)
 
 
 def safety_net(claim: Claim) -> object:

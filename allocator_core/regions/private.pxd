@@ -9,4 +9,4 @@ cdef class PrivatePages:
     cdef object memory, view
 
 @cython.locals(pin=Pin, pages=PrivatePages, start=Py_ssize_t)
-cpdef private_array(object view, object info, bint may_copy)
+cpdef private_array(object view, bint may_copy)

@@ -6,6 +6,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import cython
+import numpy as np
 
 from allocator_core.contract import MemorySource
 from allocator_core.system import host
@@ -14,6 +15,7 @@ if not cython.compiled:  # the .pxd imports these
     from numpy.typing import NDArray
 
     from allocator_core.regions.coherence import count_copy
+    from allocator_core.regions.mapping import Pin
     from allocator_core.system.arrays import array_on
 
 
@@ -31,11 +33,16 @@ class PrivatePages:
             self.memory._release()  # type: ignore[misc]
 
 
-def private_array(view: Any, info: Any, may_copy: bool) -> NDArray[Any]:
+def private_array(view: Any, may_copy: bool) -> NDArray[Any]:
     """The elements of a read-only view, in an array whose writes nobody else sees."""
     if not view.size:
         return view.copy()  # type: ignore[no-any-return]
-    pin = view.base
+    owner = view.base
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, Pin):  # a copy, which its user made read-only
+        return view  # type: ignore[no-any-return]
+    pin = owner
     with pin.manager.timeline.lock:
         memory = pin.allocation.segment.storage.memory
         # An exporter of dma-bufs may refuse a private mapping, or crash whoever writes to one.
@@ -44,7 +51,10 @@ def private_array(view: Any, info: Any, may_copy: bool) -> NDArray[Any]:
             pages = PrivatePages.__new__(PrivatePages)
             pages.view = view
             pages.memory = host.map_copy_on_write(memory.handle, start + pin.size)
-            return array_on(pages, pages.memory.address + start, pin.size, info)
+            stored = array_on(pages, pages.memory.address + start, pin.size, None)
+            first = pin.allocation.segment.address + pin.allocation.offset + pin.start
+            offset = view.__array_interface__["data"][0] - first
+            return np.ndarray(view.shape, view.dtype, stored, offset, view.strides)
         if not may_copy:
             raise BufferError(
                 "this memory is read-only, which not every DLPack consumer respects, and it has "

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import cython
 import numpy as np
 from cython.cimports.allocator_core.system import numpy_api
+from cython.cimports.cpython.object import PyTypeObject
 from cython.cimports.cpython.ref import Py_INCREF
 
 if TYPE_CHECKING:
@@ -18,6 +19,20 @@ _BYTE = np.dtype(np.uint8)
 
 def array_on(base: object, address: int, size: int, info: Any) -> NDArray[Any]:
     """A writable array that keeps `base` alive: bytes, or as a `TensorInfo` that fits says."""
+    return _lay_out(cython.address(numpy_api.PyArray_Type), base, address, size, info)  # type: ignore[no-any-return]
+
+
+@cython.locals(address=cython.Py_ssize_t, size=cython.Py_ssize_t)  # type: ignore[untyped-decorator]
+def subclass_on(kind: Any, base: object, address: int, size: int, info: Any, /) -> NDArray[Any]:
+    """`array_on`, for a subclass of ndarray."""
+    return _lay_out(cython.cast(cython.p_void, kind), base, address, size, info)  # type: ignore[no-any-return]
+
+
+@cython.cfunc  # type: ignore[untyped-decorator]
+@cython.locals(kind=cython.p_void, address=cython.Py_ssize_t, size=cython.Py_ssize_t)  # type: ignore[untyped-decorator]
+@cython.locals(rank=cython.int, axis=cython.int, offset=cython.Py_ssize_t)  # type: ignore[untyped-decorator]
+@cython.locals(extents=tuple, steps=tuple)  # type: ignore[untyped-decorator]
+def _lay_out(kind: Any, base: object, address: int, size: int, info: Any) -> NDArray[Any]:
     shape = cython.declare(cython.Py_ssize_t[64])
     strides = cython.declare(cython.Py_ssize_t[64])
     if info is None:
@@ -30,7 +45,7 @@ def array_on(base: object, address: int, size: int, info: Any) -> NDArray[Any]:
             shape[axis], strides[axis] = extents[axis], steps[axis]
     Py_INCREF(dtype)
     array: NDArray[Any] = numpy_api.PyArray_NewFromDescr(
-        cython.address(numpy_api.PyArray_Type),
+        cython.cast(cython.pointer[PyTypeObject], kind),
         cython.cast(cython.p_void, dtype),
         rank,
         shape,

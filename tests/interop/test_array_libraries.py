@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pickle
 import warnings
 
 import ml_dtypes
@@ -101,6 +102,62 @@ def test_pytorch_writes_to_a_sealed_descriptor_privately(backend):
     assert private.tolist() == [[-2002, -2003], [-2004, -2005]]
 
 
+@pytest.fixture
+def ends(open_backend):
+    name, source = f"libraries-{os.getpid()}", open_backend("host-memfd")
+    with (
+        ac.Channel.create(name, source, (4, 2048), np.float32) as writer,
+        ac.Channel.open(name, open_backend("host")) as reader,
+    ):
+        yield writer, reader
+
+
+@pytest.mark.parametrize(
+    "part",
+    [lambda a: a, lambda a: a[1:, 5::3], lambda a: a.T[7], lambda a: a.reshape(-1)[:0], np.ravel],
+)
+def test_pytorch_writes_to_a_read_map_privately(ends, part):
+    torch, (writer, reader) = library("torch"), ends
+    values = np.arange(8192, dtype=np.float32).reshape(4, -1)
+    frame = writer.borrow()
+    frame.copy_from(values)
+    writer.publish(frame)
+    with reader.receive().map("r") as array:
+        changed = torch.from_dlpack(part(array)).sub_(0.5)
+        assert np.array_equal(array, values)
+    assert np.array_equal(changed, part(values) - 0.5)
+    assert np.array_equal(torch.from_dlpack(part(array)).neg_(), -part(values))
+
+
+def test_a_read_map_with_no_descriptor_is_copied_for_pytorch(host):
+    torch, constant = library("torch"), bytes(range(8))
+    with host.import_memory(constant).map("r") as array:
+        assert torch.from_dlpack(array[2:]).add_(1).tolist() == [3, 4, 5, 6, 7, 8]
+    assert (list(constant), host.stats().copied_bytes) == (list(range(8)), 6)
+
+
+def test_a_read_only_map_is_otherwise_a_plain_array(host):
+    with host.import_memory(bytes(range(4))).map("r") as array:
+        for result in array + 1, np.sqrt(array[1:]), pickle.loads(pickle.dumps(array)):
+            assert type(result) is np.ndarray
+        assert type(array.max()) is np.uint8
+        assert repr(array) == "array([0, 1, 2, 3], dtype=uint8)"
+        copy = array.copy()
+        assert np.from_dlpack(copy).ctypes.data == copy.ctypes.data
+
+
+def test_a_pytorch_tensor_in_place_of_the_maps_variable_is_cut_loose(ends):
+    torch, (writer, reader) = library("torch"), ends
+    frame = writer.borrow()
+    with frame.map() as pixels:
+        pixels = torch.from_numpy(pixels)
+        pixels.fill_(1)
+    writer.publish(frame)
+    held = reader.receive()
+    pixels.fill_(2)
+    assert (held.numpy() == 1).all()
+
+
 def test_read_only_memory_with_no_descriptor_is_a_counted_copy(host, open_backend):
     torch = library("torch")
     constant = bytes(range(8))
@@ -181,6 +238,9 @@ def test_jax_takes_tensors_and_frames_and_gives_arrays():
             frame = reader.receive(30)
             if number < 2:
                 kept.append((jnp.from_dlpack, jnp.asarray)[number](frame).block_until_ready())
+            with frame.map("r") as array:
+                assert jnp.from_dlpack(array[16:]).max() == number
+            del array
             frame.free()
         print([float(each.max()) for each in kept])
     """

@@ -1,5 +1,6 @@
 """Frames of any shape, what travels with them, and what may outlast them."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -142,6 +143,23 @@ def view_of_memory(frame):
         return memoryview(words), None
 
 
+def view_in_place_of_the_variable(frame):
+    with frame.map() as words:
+        words = memoryview(words)
+    return words, None
+
+
+def dlpack_in_place_of_the_variable(frame):
+    with frame.map() as words:
+        words = np.from_dlpack(words)
+    return words, None
+
+
+def dlpack_of_read_map(frame):
+    with frame.map("r") as words:
+        return np.from_dlpack(words[:2]), None
+
+
 def view_of_open_map(frame):
     return memoryview(frame.map().array), None
 
@@ -163,6 +181,9 @@ LEFTOVERS = [
     slice_in_block,
     slice_alone,
     view_of_memory,
+    view_in_place_of_the_variable,
+    dlpack_in_place_of_the_variable,
+    dlpack_of_read_map,
     view_of_open_map,
     slice_of_part,
     slice_of_view,
@@ -220,6 +241,28 @@ def test_only_a_slice_that_is_left_is_paid_for(ends, monkeypatch):
                 _read_only = words[:2]
         writer.publish(frame)
         assert read(reader.receive())[-1] == value
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "with frame.map() as words: words[:] = 7\nwriter.publish(frame)",
+        """def run():
+            with frame.map() as words: (lambda: words.fill(7))()
+            writer.publish(frame)
+        \nrun()""",
+        """def run():
+            with ExitStack() as stack: words = stack.enter_context(frame.map()); words[:] = 7
+            writer.publish(frame)
+        \nrun()""",
+    ],
+    ids=["global", "in a closure", "of a caller"],
+)
+def test_any_kind_of_variable_costs_nothing(ends, monkeypatch, program):
+    writer, reader = ends()
+    monkeypatch.delattr(diversion.Diversion, "begin")
+    exec(program, {"writer": writer, "frame": writer.borrow(), "ExitStack": contextlib.ExitStack})
+    assert (read(reader.receive()) == 7).all()
 
 
 def test_a_leftover_outlives_its_channel_and_backend(name, open_backend):
