@@ -7,6 +7,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.regions.prepared import PreparedLease
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
 from cython.cimports.allocator_core.system.variables import is_in_a_variable
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
@@ -591,7 +592,10 @@ class Mapping:
             make_read_only(base)
             array = array_on(base, start, pin.size, self.info)
         elif is_counted or not pin.writable:
-            array = _subclass_on(_READ_ONLY_ARRAY, pin, start, pin.size, self.info)
+            if isinstance(pin.lease, PreparedLease):
+                array = cython.cast(PreparedLease, pin.lease).take_array(pin, start, self.info)
+            if array is None:
+                array = _subclass_on(_READ_ONLY_ARRAY, pin, start, pin.size, self.info)
         else:
             array = make_array(pin, self.info)
         reference = PyWeakref_NewRef(array, None) if self.claim.writes or is_counted else None

@@ -134,7 +134,7 @@ class Publisher:
         frame.info, frame._backend, frame._flags = info, self.backend, _NO_IMPORTS
         frame._parts = frame.parent = frame.number = frame.timestamp = frame._meta = None
         frame.missed = 0
-        frame._region = lend(buffer.region, loan, False)
+        frame._region = lend(MemoryRegion.__new__(MemoryRegion), buffer.region, loan, False)
         return frame
 
     def _describe(self, info: TensorInfo) -> None:

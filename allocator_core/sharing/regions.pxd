@@ -5,15 +5,16 @@ from allocator_core.pool.pool cimport Pool
 from allocator_core.regions.allocation cimport Allocation, Lease
 from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
 from allocator_core.regions.mapping cimport Claim
-from allocator_core.regions.region cimport MemoryRegion, make_region
+from allocator_core.regions.prepared cimport PreparedLease
+from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.system.intervals cimport Intervals
 from allocator_core.system.lock cimport Lock
 
-cdef class FrameLease(Lease):
+cdef class FrameLease(PreparedLease):
     cdef MemoryRegion whole
 
-@cython.locals(region=MemoryRegion, allocation=Allocation)
-cdef MemoryRegion lend(MemoryRegion whole, FrameLease lease, bint read_only)
+@cython.locals(allocation=Allocation)
+cdef MemoryRegion lend(MemoryRegion region, MemoryRegion whole, FrameLease lease, bint read_only)
 cdef object lease_of(MemoryRegion region)
 cdef int unmap(MemoryRegion region) except -1
 @cython.locals(allocation=Allocation)

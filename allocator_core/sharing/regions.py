@@ -11,13 +11,14 @@ import cython
 from allocator_core.contract import MemorySource
 from allocator_core.regions import coherence
 from allocator_core.regions.allocation import Lease
+from allocator_core.regions.prepared import PreparedLease
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.imports.book import ImportLease
     from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
     from allocator_core.regions.mapping import Claim
-    from allocator_core.regions.region import MemoryRegion, make_region
+    from allocator_core.regions.region import MemoryRegion
     from allocator_core.system.intervals import Intervals
 
 _ADVICE_ON_A_SNAPSHOT = (
@@ -29,7 +30,7 @@ _ADVICE_ON_A_SNAPSHOT = (
 
 @cython.no_gc
 @cython.cclass
-class FrameLease(Lease):
+class FrameLease(PreparedLease):
     """A frame's region, subregions, arrays and exported buffers all refer to it.
 
     `free` needn't wait for kernels, as the memory stays held until they end.
@@ -39,11 +40,14 @@ class FrameLease(Lease):
         whole: MemoryRegion  # the channel's own region on that memory
 
 
-def lend(whole: MemoryRegion, lease: FrameLease, read_only: bool) -> MemoryRegion:
-    """A region on the first `lease.extent` bytes of `whole`."""
+def lend(
+    region: MemoryRegion, whole: MemoryRegion, lease: FrameLease, read_only: bool
+) -> MemoryRegion:
+    """Put a blank region on the first `lease.extent` bytes of `whole`."""
     allocation = whole.require_live()
     allocation.retain()
-    region = make_region(whole.manager, whole._backend, allocation, whole.start, lease.extent)
+    region.manager, region._backend, region.allocation = whole.manager, whole._backend, allocation
+    region.start, region.size = whole.start, lease.extent
     region.read_only, region.lease, lease.whole = read_only, lease, whole
     return region
 

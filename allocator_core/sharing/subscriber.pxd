@@ -22,8 +22,8 @@ cdef class Subscriber:
     cdef Py_ssize_t last_size
     cdef long long serial, frees
 
-    @cython.locals(hold=Hold, deadline=double, index=int)
+    @cython.locals(hold=Hold, region=MemoryRegion, expected=cython.longlong, deadline=double, index=int)
     cpdef receive(self, object timeout)
     @cython.locals(serial=cython.longlong, whole=MemoryRegion)
-    cdef bint _fill(self, object frame, Hold hold, double deadline) except -1
+    cdef bint _fill(self, object frame, MemoryRegion region, Hold hold, double deadline) except -1
     cdef int _forget_freed(self) except -1

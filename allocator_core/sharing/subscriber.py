@@ -99,7 +99,13 @@ class Subscriber:
         frame.missed = 0
         while True:
             hold = Hold.__new__(Hold)
+            frame._region = region = MemoryRegion.__new__(MemoryRegion)
+            frame.number = expected = self.last_number
             while (index := self.end.hold_next(self.serial)) < 0:
+                likely = self.last_info
+                if hold.info is None and likely is not None and not self.is_writable:
+                    frame.info = likely
+                    hold.prepare(likely)
                 if not self.end.wait(NEXT, 0, deadline):
                     raise TimedOutError(
                         "no frame came in the time allowed. This reader holds "
@@ -108,7 +114,9 @@ class Subscriber:
                 self.end.require_open()
             hold.end, hold.index, hold.number = self.end, index, self.end.record.number
             try:
-                if self._fill(frame, hold, deadline):
+                if self._fill(frame, region, hold, deadline):
+                    if hold.number - 1 != expected:
+                        frame.number = hold.number - 1
                     return frame
                 frame._meta = None
             except BaseException:
@@ -116,7 +124,7 @@ class Subscriber:
                 hold.end = None  # type: ignore[assignment]
                 raise
 
-    def _fill(self, frame: Frame, hold: Hold, deadline: float) -> bool:
+    def _fill(self, frame: Frame, region: MemoryRegion, hold: Hold, deadline: float) -> bool:
         """Make `frame` the one that is held. If this fails, the next call meets it again."""
         # Another thread may overwrite the record as soon as Python code runs.
         id, serial = self.end.record.buffer, self.end.record.info_serial
@@ -142,11 +150,11 @@ class Subscriber:
                 return False
         if hold.extent > whole.size:
             raise SharingError(f"the writer put {info} in a buffer of {whole.size} bytes.")
-        frame.info, frame.number = info, hold.number - 1
-        region = lend(whole, hold, not self.is_writable)
+        if info is not hold.info:
+            frame.info = info
+        lend(region, whole, hold, not self.is_writable)
         if not self.end.advance(hold.number):
             return False
-        frame._region = region
         if hold.number - 1 > self.last_number:
             frame.missed = hold.number - 1 - self.last_number
         self.last_number = hold.number

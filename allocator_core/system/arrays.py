@@ -54,8 +54,9 @@ def _lay_out(kind: Any, base: object, address: int, size: int, info: Any) -> NDA
         numpy_api.NPY_ARRAY_WRITEABLE,
         cython.NULL,
     )
-    Py_INCREF(base)
-    numpy_api.PyArray_SetBaseObject(cython.cast(cython.p_void, array), base)
+    if base is not None:
+        Py_INCREF(base)
+        numpy_api.PyArray_SetBaseObject(cython.cast(cython.p_void, array), base)
     return array
 
 

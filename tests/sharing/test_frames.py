@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import threading
 import time
 
 import numpy as np
@@ -263,6 +264,33 @@ def test_any_kind_of_variable_costs_nothing(ends, monkeypatch, program):
     monkeypatch.delattr(diversion.Diversion, "begin")
     exec(program, {"writer": writer, "frame": writer.borrow(), "ExitStack": contextlib.ExitStack})
     assert (read(reader.receive()) == 7).all()
+
+
+def test_what_a_waiting_reader_prepares_fits_the_frame_that_comes(ends):
+    writer, reader = ends()
+    padded = ac.TensorInfo((2, 3), "u4", padding=((1, 0), (1, 0)))
+    shapes = [padded, padded, (5,), (5,), (0,), (0,), padded]
+
+    def publish(number):
+        frame = writer.borrow(shape=shapes[number])
+        frame.copy_from(np.full(frame.shape, number + 1, "u4"))
+        writer.publish(frame)
+
+    for number in range(len(shapes)):
+        later = threading.Timer(0.02, publish, [number])
+        later.start()
+        frame = reader.receive(30)
+        later.join()
+        assert (frame.number, frame.shape) == (
+            number,
+            getattr(shapes[number], "shape", shapes[number]),
+        )
+        with frame.map("r") as first, frame.map("r") as second:
+            assert first is not second
+            assert first.__array_interface__ == second.__array_interface__
+            assert first.flags.num == second.flags.num
+            assert first.shape == frame.shape
+            assert (first == number + 1).all()
 
 
 def test_a_leftover_outlives_its_channel_and_backend(name, open_backend):
