@@ -9,7 +9,7 @@ import moderngl
 import numpy as np
 
 import allocator_core as ac
-from harness import Row, compare, with_allowance
+from harness import Row, compare
 
 GROUP = 64
 BUFFERS = f"""
@@ -77,8 +77,9 @@ def round_trip(peer: moderngl.Context, backend: ac.Backend, shape: tuple[int, ..
     return ours, {READ: with_read, READ_INTO: with_read_into, OWN_ARRAYS: with_own_arrays}
 
 
-def rows(work: str, sides: Sides, *peers: str, target: float | None = None) -> list[Row]:
-    return [compare(work, sides[0], peer, sides[1][peer], target=target) for peer in peers]
+def row(work: str, sides: Sides, tuned: str) -> Row:
+    ours, peers = sides
+    return compare(work, ours, READ, peers[READ], tuned={tuned: peers[tuned]})
 
 
 def run() -> Iterator[Row]:
@@ -87,17 +88,13 @@ def run() -> Iterator[Row]:
     )
     with ac.open_backend("gles") as backend, ac.open_backend("gles", "aligned_malloc") as staged:
         assert backend.renderer == peer.info["GL_RENDERER"]
-        full_hd = "1080p RGBA round trip"
-        yield from rows(full_hd, round_trip(peer, backend, FULL_HD), READ, READ_INTO, target=1)
-        yield from rows("4K RGBA round trip", round_trip(peer, backend, (2160, 3840, 4)), READ)
-        sides = round_trip(peer, staged, FULL_HD)
-        yield from rows(f"{full_hd}, staged", sides, READ)
-        yield from map(with_allowance, rows(f"{full_hd}, staged", sides, OWN_ARRAYS))
+        yield row("1080p RGBA round trip", round_trip(peer, backend, FULL_HD), READ_INTO)
+        yield row("4K RGBA round trip", round_trip(peer, backend, (2160, 3840, 4)), READ_INTO)
+        yield row("1080p RGBA round trip, staged", round_trip(peer, staged, FULL_HD), OWN_ARRAYS)
         for label, size in (("4 KiB", 4096), ("a 1080p frame", int(np.prod(FULL_HD)))):
             yield compare(
                 f"allocate and drop {label}",
                 lambda size=size: backend.allocate(size),
                 "moderngl buffer, release",
                 lambda size=size: peer.buffer(reserve=size).release(),
-                target=2,
             )

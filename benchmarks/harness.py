@@ -46,7 +46,6 @@ def from_samples(
     peer: str,
     ours: Sequence[float],
     theirs: Sequence[float],
-    target: object = None,
     *,
     tuned: Mapping[str, Sequence[float]] | None = None,
     unit: str = "s",
@@ -95,7 +94,6 @@ def compare(
     theirs: Work,
     *,
     tuned: Mapping[str, Work] | None = None,
-    target: object = None,
     operations: int = 1,
     rounds: int = ROUNDS,
 ) -> Row:
@@ -110,10 +108,6 @@ def timer(side: Work, operations: int = 1) -> Callable[[], float]:
     side()
     calls = max(1, int(ROUND_SECONDS / min(timeit.repeat(side, number=1, repeat=3))))
     return lambda: timeit.timeit(side, number=calls) / calls / operations
-
-
-def with_allowance(row: Row) -> Row:
-    return row
 
 
 def _peer(name: str, ours: Sequence[float], theirs: Sequence[float]) -> Peer:

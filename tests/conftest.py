@@ -59,8 +59,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("setup", SETUPS + more + cuda)
 
 
-def pytest_collection_finish():
-    """A pool collects garbage before it gives up, which mustn't walk pytest's objects each time."""
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """A pool collects garbage before it gives up, which mustn't walk all libraries' objects."""
     gc.collect()
     gc.freeze()
 

@@ -565,6 +565,12 @@ class Program(RuleBasedStateMachine):
         assert open_memfds() <= self.memfds
 
 
+@pytest.fixture(autouse=True)
+def _no_search_for_queues(monkeypatch):
+    """Each side's context is new, and a pass over the suite's heap would take most of the time."""
+    monkeypatch.setattr("allocator_core.backends.opencl.queue_watch.notice_existing", id)
+
+
 def test_random_programs_keep_every_promise(open_backend, setup):
     examples = int(os.environ.get("CAMPAIGN_EXAMPLES", "0"))
     on_profile = any(name in setup for name in PROFILES)
