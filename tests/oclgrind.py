@@ -13,7 +13,6 @@ SKIPPED = {
     "test_the_stand_in_shows_a_faulty_transfer[not waited for": HOLDS_WORK,
     "test_the_streaming_example": "has too many work-items to simulate",
     "test_queue_watch.py": HOLDS_WORK,
-    "released_before_any_backend_opened": "needs a released handle to look different",
     "test_driver.py": NEEDS_POCL,
     "test_no_driver_names_the_command": NEEDS_POCL,
     "where_there_is_no_opencl": NEEDS_POCL,

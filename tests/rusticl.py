@@ -13,7 +13,6 @@ SKIPPED = {
     "test_the_callers_local_size_wins": NEEDS_LARGE_GROUPS,
     "test_overlapping_views_are_bounded": "needs a kernel to let go of its last arguments",
     "test_a_command_on_an_unknown_queue": "needs a kernel to let go of its last arguments",
-    "released_before_any_backend_opened": "needs a released handle to look different",
     "stale_data[on the caller's own queue": "needs a failure to spread with no wait list",
 }
 

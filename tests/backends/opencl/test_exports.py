@@ -125,7 +125,9 @@ def test_views_stay_bounded_on_a_busy_queue_under_a_live_export(open_backend, mo
     assert read(region)[0] == words(backend.queue, exports[0])[0] == 100
 
 
-def test_a_buffer_that_was_released_before_any_backend_opened_is_refused():
+def test_a_buffer_that_was_released_before_any_backend_opened_is_refused(opencl):
+    if opencl.queue.device.platform.name != "Portable Computing Language":
+        pytest.skip("needs a released handle to look different, as PoCL's does")
     run_python("""
         import pyopencl as cl, pytest
         queue = cl.CommandQueue(cl.create_some_context(interactive=False))
