@@ -34,7 +34,7 @@ def run() -> Iterator[Row]:
         for arguments, label, peer in [
             ("--help", "`import numpy`", "import numpy"),
             ("plan blocks.csv --output offsets.csv", "`import numpy`", "import numpy"),
-            ("run empty.py", "`import numpy`", "import numpy"),
+            ("run empty.py", "`python`", "pass"),
             ("report one.trace --output one.html", "`import numpy`", "import numpy"),
             ("list", "opening `opencl`", driver),
             ("install-driver", "opening `opencl`", driver),
