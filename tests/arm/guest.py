@@ -31,21 +31,24 @@ PYTHON = "/usr/bin/python3"
 COMMAND = f"#!{PYTHON}\nfrom allocator_core.cli import main\nmain()\n"
 
 HOST_TESTS = [
-    *(
-        "tests/system",
-        "tests/pool",
-        "tests/regions/test_region.py",
-        "tests/imports",
-        "tests/tensors",
-    ),
-    *("tests/plugins", "tests/diagnostics/test_guards.py", "tests/interop/test_numpy_arrays.py"),
-    *("tests/sharing/test_transfer.py", "tests/dmabuf"),
+    "tests/system",
+    "tests/pool",
+    "tests/regions/test_region.py",
+    "tests/imports",
+    "tests/tensors",
+    "tests/plugins",
+    "tests/diagnostics/test_guards.py",
+    "tests/interop/test_numpy_arrays.py",
+    "tests/sharing/test_transfer.py",
+    "tests/dmabuf",
 ]
 OPENCL_TESTS = ["tests/backends/test_arm_nn.py", "tests/regions/test_region.py", "tests/dmabuf"]
 # Emulated, these take minutes, mostly to start Python, and have nothing to do with the CPU.
 COSTLY = "test_lifecycle or test_intervals or million"
+# The guest has neither cuda-bindings nor `cc`.
+LACKING = "test_cuda or never_take_the_gil"
 USUAL_RUNS = [
-    [*HOST_TESTS, "-k", f"not (opencl or gles or cl_mem or {COSTLY})"],
+    [*HOST_TESTS, "-k", f"not (opencl or gles or cl_mem or {COSTLY} or {LACKING})"],
     [*OPENCL_TESTS, "-k", "opencl and not (mapped or discrete or cl_mem)"],
 ]
 

@@ -42,7 +42,8 @@ def test_large_block_asks_for_huge_pages(wanted):
     huge_page = int(HUGE_PAGE_SIZE.read_text())
     allocator = ac.load_allocator("aligned_malloc", huge_pages=wanted)
     block = allocator.allocate(huge_page + 5, 0)
-    assert ("hg" in mapping_flags(block) and block % huge_page == 0) == wanted
+    is_asked = "hg" in mapping_flags(block) and block % huge_page == 0
+    assert is_asked == (wanted and huge_page <= 2 * MIB)  # A larger one is too much for a touch.
     allocator.free(block)
 
 

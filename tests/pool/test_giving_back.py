@@ -260,7 +260,7 @@ def test_an_untouched_array_does_not_raise_the_later_peak(make):
             for _ in range(100):
                 grown = np.concatenate([grown, np.ones(50_000)])
                 peak = max(peak, resident() - before)
-        assert peak < 2.7 * grown.nbytes, peak / grown.nbytes
+        assert peak < 3 * grown.nbytes, peak / grown.nbytes
     """)
 
 

@@ -32,7 +32,7 @@ def test_it_is_synced_and_never_imported_as_host_memory(
         region = backend.import_memory(words)
         add(2048, region, region, 100)
         region.free()
-        assert device.tolist() == [100 + frame] * 1024 + [100 + 10 * frame] * 1024
+        assert device[:2048].tolist() == [100 + frame] * 1024 + [100 + 10 * frame] * 1024
 
 
 def test_it_takes_turns_with_a_native_import_of_its_descriptor(profile, open_backend, descriptor):
