@@ -49,7 +49,7 @@ COSTLY = "test_lifecycle or test_intervals or million"
 LACKING = "test_cuda or never_take_the_gil"
 USUAL_RUNS = [
     [*HOST_TESTS, "-k", f"not (opencl or gles or cl_mem or {COSTLY} or {LACKING})"],
-    [*OPENCL_TESTS, "-k", "opencl and not (mapped or discrete or cl_mem)"],
+    [*OPENCL_TESTS, "-k", "opencl and not (mapped or discrete or cl_mem or cuda)"],
 ]
 
 
