@@ -15,9 +15,9 @@ SHOWN = {
     "numpy": {"a stencil on 2 MiB, in a fresh": "NumPy stencil, fresh process"},
     "programs": {"a pandas": "pandas", "scikit-image": "scikit-image", "a scikit": "scikit-learn"},
     "round_trip": {
-        "write, kernel, read: VGA": "VGA round trip, CPU device",
-        "write, kernel, read: 1080p": "1080p round trip, CPU device",
-        "write, kernel, read: 4K": "4K round trip, CPU device",
+        "write, kernel, read: VGA": "VGA round trip, PoCL 3.1",
+        "write, kernel, read: 1080p": "1080p round trip, PoCL 3.1",
+        "write, kernel, read: 4K": "4K round trip, PoCL 3.1",
     },
     "discrete": {
         "round trip, 1080p RGB": "1080p round trip, GPU",
