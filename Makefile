@@ -60,6 +60,7 @@ test-arm: install
 # A build of its own, without Cython's freelists, which would hide a use after free.
 # PYTHONSAFEPATH keeps subprocesses from importing the normal build. Left out are the tests that
 # measure or cap memory, of which the sanitizer takes a great deal.
+MEASURE_MEMORY := stay_flat or greedy_misses or crash_is_one_line or later_peak or reach_the_kernel
 test-asan: driver
 	CFLAGS="-O1 -fsanitize=address -DCYTHON_USE_FREELISTS=0" \
 		$(BIN)/python setup.py --quiet build --build-base build/asan --build-lib build/asan/lib
@@ -67,7 +68,7 @@ test-asan: driver
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_segv=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m "not slow" \
-		-k "not (stay_flat or greedy_misses or crash_is_one_line)" $(ARGS)
+		-k "not ($(MEASURE_MEMORY))" $(ARGS)
 
 # Forces the GIL off, which the package doesn't yet declare safe, and nor does pyopencl.
 FREE_THREADED ?= python3.14t
