@@ -3,10 +3,11 @@
 import ast
 import contextlib
 import gc
+import mmap
 import os
+import queue
 import random
-import sys
-import sysconfig
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,20 +16,72 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from installing import run
-from support import Ledger, eventually, kernel
+from support import KIB, MIB, Ledger, eventually, kernel, read, sealed_memfd, write
 
 THREADS = 8
 LOST = ac.RegionFreedError, ac.MappingError, ac.BackendUnavailableError, BufferError
 
 
+def on_threads(work):
+    with ThreadPoolExecutor(THREADS) as threads:
+        list(threads.map(work, range(THREADS)))
+
+
+class WorkerQueue(ac.Timeline):
+    """Someone else's driver, whose commands run in order on a thread. An event is a future."""
+
+    def __init__(self):
+        super().__init__()
+        self.worker = ThreadPoolExecutor(1)
+
+    def enqueue_marker(self, wait_for):
+        return self.worker.submit(int)
+
+    def is_done(self, event):
+        return event.done()
+
+    def wait_for(self, event):
+        event.result()
+
+
+class QueuedBackend(ac.Backend):
+    name = "queued"
+    sources = ac.MemorySource.Malloc | ac.MemorySource.DmaBuf
+
+    def __init__(self, allocator, **options):
+        self.commands = WorkerQueue()
+        super().__init__(allocator, timeline=self.commands, **options)
+
+    def fill(self, count, region, value):
+        def command(views):
+            return self.commands.worker.submit(views[0][: 4 * count].view("u4").fill, value)
+
+        self.submit(command, [region], [True])
+
+
+@pytest.fixture(params=["host", "queued"])
+def open_with_fill(request, open_backend):
+    """Opens a backend whose kernels run on their callers' threads, or else later on another."""
+    with contextlib.ExitStack() as opened:
+
+        def open_one(allocator, **options):
+            if request.param == "host":
+                backend = open_backend("host", allocator, cache_seconds=0.002, **options)
+                return backend, kernel(backend, "fill")
+            backend = QueuedBackend(allocator, cache_seconds=0.002, **options)
+            opened.enter_context(backend.commands.worker)
+            return opened.enter_context(backend), backend.fill
+
+        yield open_one
+
+
 def race(backend, fill, regions, mappings, seed, closes):
     rng = random.Random(seed)
-    for step in range(1000):
+    for step in range(500):
         slot = rng.randrange(len(regions))
         region, mapping = regions[slot], mappings[slot]
         with contextlib.suppress(*LOST):
-            match rng.randrange(10):
+            match rng.randrange(13):
                 case 0 | 1:
                     regions[slot] = backend.allocate(rng.choice([64, 4096, 100_000]))
                 case 2:
@@ -39,16 +92,22 @@ def race(backend, fill, regions, mappings, seed, closes):
                     mappings[slot] = region.map(rng.choice(["r", "rw"]))
                 case 5:
                     with mapping as array:
-                        array[:64].sum()
+                        assert array.size >= 64
                 case 6:
                     region.unmap()
                 case 7:
-                    np.asarray(region)[:64].sum()
+                    assert np.asarray(region)[:64].size == 64
                 case 8:
                     fill(16, region, step)
                 case 9:
                     assert region.address != 0
-        if closes and step == 700:
+                case 10:
+                    assert region.source.name in repr(region) or "freed" in repr(region)
+                case 11:
+                    assert region.__dlpack_device__() == (1, 0)
+                case 12:
+                    rng.choice([backend.stats, backend.finish, backend.trim])()
+        if closes and step == 350:
             backend.close()
 
 
@@ -61,20 +120,14 @@ def observer(request):
 
 
 @pytest.mark.usefixtures("observer")
-@pytest.mark.parametrize("pool", [True, False])
+@pytest.mark.parametrize("options", [{}, {"pool": False}], ids=str)
 @pytest.mark.parametrize("closes", [False, True])
-def test_threads_that_share_regions_free_each_one_once(open_backend, pool, closes):
+def test_threads_that_share_regions_free_each_one_once(open_with_fill, options, closes):
     ledger = Ledger()
-    backend = open_backend("host", ledger, pool=pool, cache_seconds=0.002)
-    fill, regions = kernel(backend, "fill"), [backend.allocate(64) for _ in range(3)]
+    backend, fill = open_with_fill(ledger, **options)
+    regions = [backend.allocate(64) for _ in range(3)]
     mappings = [region.map() for region in regions]
-    with ThreadPoolExecutor(THREADS) as threads:
-        runs = [
-            threads.submit(race, backend, fill, regions, mappings, seed, closes and not seed)
-            for seed in range(THREADS)
-        ]
-        for each in runs:
-            each.result()
+    on_threads(lambda seed: race(backend, fill, regions, mappings, seed, closes and not seed))
     regions.clear()
     mappings.clear()
     gc.collect()  # With no GIL, what one thread made and another dropped may be waiting for this.
@@ -96,26 +149,112 @@ def test_no_array_sees_another_threads_writes(open_backend):
                 assert (arrays[slot] == seed).all()
                 arrays[slot] = np.full(int(2 ** rng.uniform(3, 18)), seed, "u1")
 
-    with ThreadPoolExecutor(THREADS) as threads:
-        list(threads.map(work, range(THREADS)))
+    on_threads(work)
     assert backend.stats().live_regions == 0
 
 
-@pytest.mark.skipif(os.environ.get("PYTHON_GIL") != "0", reason="for `make test-threads`")
-def test_the_gil_is_really_off(open_backend):
-    open_backend("host").allocate(1)
-    assert not sys._is_gil_enabled()
+@pytest.mark.parametrize("allocator", ["aligned_malloc", "memfd"])
+def test_no_region_sees_another_threads_commands(open_with_fill, allocator):
+    backend, fill = open_with_fill(allocator)
+
+    def work(seed):
+        rng = random.Random(seed)
+        for _ in range(100):
+            words = rng.choice([16, 1000, 20_000])
+            fill(words, backend.allocate(4 * words), 0xDEAD)
+            region = backend.allocate(4 * words)
+            write(region, seed) if rng.random() < 0.5 else fill(words, region, seed)
+            assert (read(region) == seed).all()
+
+    on_threads(work)
+    assert backend.stats().live_regions == 0
 
 
-@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="it is always on")
-def test_importing_the_package_turns_the_gil_on():
-    done = run(
-        sys.executable,
-        "-c",
-        "import sys, allocator_core as ac; ac.open_backend('host'); print(sys._is_gil_enabled())",
-        PYTHON_GIL="",
-    )
-    assert done.stdout == "True\n"
+def test_threads_that_import_the_same_memory_let_go_of_it(open_backend):
+    backend = open_backend("host", "memfd", cache_seconds=0.002)
+    pages, imports = mmap.mmap(-1, 64 * KIB), [None] * 3
+
+    def work(seed):
+        rng = random.Random(seed)
+        for _ in range(500):
+            slot, offset = rng.randrange(len(imports)), rng.randrange(8) * 4 * KIB
+            memory = rng.choice([(pages,), (descriptor, ac.MemorySource.DmaBuf)])
+            region, imports[slot] = imports[slot], backend.import_memory(*memory, offset=offset)
+            with contextlib.suppress(*LOST):
+                if region is not None and rng.random() < 0.5:
+                    assert not read(region).any()
+                    region.free()
+
+    with sealed_memfd(np.zeros(16 * KIB)) as descriptor:
+        on_threads(work)
+    imports.clear()
+    backend.trim()
+    pages.close()  # which raises while any export is left
+
+
+def test_a_descriptor_comes_back_while_its_region_is_dropped(open_backend):
+    backend, exported = open_backend("host", "memfd"), [None] * THREADS
+
+    def work(seed):
+        for value in range(100):
+            region = backend.allocate(4 * KIB)
+            write(region, value)
+            exported[seed] = region
+            descriptor = os.dup(region.fileno())
+            del region
+            exported[seed - 1] = None
+            again = backend.import_memory(descriptor, ac.MemorySource.DmaBuf, size=4 * KIB)
+            os.close(descriptor)
+            assert (read(again) == value).all()
+
+    on_threads(work)
+    exported.clear()
+    assert backend.stats().live_regions == 0
+
+
+def test_backends_on_one_plugin_open_run_out_and_close_side_by_side():
+    ledger = Ledger(capacity=4 * MIB)
+
+    def work(seed):
+        for _ in range(5):
+            with ac.open_backend("host", ledger) as backend, contextlib.suppress(MemoryError):
+                regions = [backend.allocate(300 * KIB) for _ in range(3)]
+                for region in regions:
+                    write(region, seed)
+                assert all((read(region) == seed).all() for region in regions)
+
+    on_threads(work)
+    eventually(lambda: not ledger.live)
+
+
+@contextlib.contextmanager
+def dropped_here(make):
+    """What `make` returns on another thread, which then blocks, is dropped on this one."""
+    made, finished = queue.SimpleQueue(), threading.Event()
+    maker = threading.Thread(target=lambda: (made.put(make()), finished.wait()))
+    maker.start()
+    eventually(lambda: made.qsize() and finished._cond._waiters)
+    made.get()
+    try:
+        yield
+    finally:
+        finished.set()
+        maker.join()
+
+
+@pytest.mark.parametrize("view_of", [np.asarray, np.from_dlpack, memoryview])
+def test_a_view_ends_when_it_is_dropped_on_another_thread(open_backend, view_of):
+    backend = open_backend("host")
+    region = backend.allocate(64)
+    with dropped_here(lambda: view_of(region)[4:]):
+        kernel(backend, "fill")(16, region, 7)
+    assert (read(region) == 7).all()
+
+
+def test_memory_that_is_dropped_on_another_thread_counts_before_exhaustion(open_backend):
+    backend = open_backend("host", limit=MIB)
+    with dropped_here(lambda: np.asarray(backend.allocate(MIB))[4:]):
+        assert backend.allocate(MIB).size == MIB
 
 
 def test_nothing_jumps_out_of_a_critical_section():

@@ -38,7 +38,7 @@ class Watched:
 
     @property
     def ticket(self) -> int:
-        last = self.allocation.segment.last_ticket
+        last = self.allocation.segment.last_use
         return last if self.held is None else max(last, self.held.ticket)
 
 

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from allocator_core.diagnostics.tables cimport Curve, Life, Lives, Table
 from allocator_core.pool.attachment cimport Attachment
-from allocator_core.pool.blocks cimport Block, Place, place_of
+from allocator_core.pool.blocks cimport Block, Place, origin_of, place_of
 from allocator_core.pool.pool cimport Pool
 
 cdef enum Event:

@@ -23,6 +23,7 @@ if not cython.compiled:  # the .pxd has these
     ALLOCATED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED, SWEPT = range(6)
     Block: Any = None
     int64_t: Any = None
+    origin_of: Any = None
     place_of: Any = None
 
 _OTHER_LINES = ("<other lines>", 0, "")
@@ -155,7 +156,7 @@ class Recorder(Attachment):
         PyErr_Restore(kind, value, traceback)
 
     def _add_region(self, block: Any, line: tuple[str, int, str]) -> int:
-        place = place_of(block)
+        place, origin = place_of(block), origin_of(block)
         if self.live_bytes > self.peak_bytes:
             self.peak_bytes = self.live_bytes
             self.peak_time = self.now
@@ -168,11 +169,11 @@ class Recorder(Attachment):
         life = self.regions.begin(cython.cast(cython.size_t, block), self.now)
         life.size = place.size
         life.site = site
-        life.offset = place.offset
-        row = self.slabs.rows[cython.cast(object, place.slab)]
+        life.offset = origin.offset
+        row = self.slabs.rows[cython.cast(object, origin.slab)]
         slab = cython.cast(cython.pointer[Life], self.slabs.at(row))
         life.slab = slab.slab
-        slab.size = max(slab.size, place.offset + place.size)
+        slab.size = max(slab.size, origin.offset + place.size)
         return 0
 
     def _add_slab(self, slab: Slab) -> int:

@@ -14,6 +14,8 @@ cdef class Import(Interval):
     cdef bint read_only, reusable, is_own, is_stale
     cdef dict exports
 
+cdef bint _needs_lock
+
 cdef class ImportLease(Lease):
     cdef Imports book
     cdef Import entry
@@ -42,7 +44,7 @@ cdef class Imports(Attachment):
     cdef Import _enter(self, object space, Py_ssize_t start, Allocation allocation)
     @cython.locals(lease=ImportLease)
     cdef ImportLease lease(self, Import entry, object export)
-    cpdef end_lease(self, Import entry, object number)
+    cpdef tuple end_lease(self, Import entry, object number)
     @cython.locals(entry=Import)
     cpdef bint collect(self, bint wait) except -1
     cdef int _expire(self, Import entry) except -1

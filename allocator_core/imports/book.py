@@ -6,7 +6,7 @@ An import that lies within an earlier one shares its allocation. Those that othe
 each other's aliases, and so share their tickets and their conflicts. A caller's mapping of a file
 is listed under its addresses and under the file.
 
-Callers hold the timeline's lock, except for `ImportLease` and what its finaliser calls.
+Callers hold the timeline's lock, except for `ImportLease`.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from allocator_core.pool.attachment import Attachment
 from allocator_core.regions.allocation import Lease
 from allocator_core.system.address_space import AddressSpace
 from allocator_core.system.background import call_when
+from allocator_core.system.cpython import IS_FREE_THREADED
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
 from allocator_core.system.unraisable import call_unraisably
@@ -38,6 +39,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.intervals import Intervals
 
 _MOST_CACHED = 64
+# With the GIL, `end_lease` is one step to any other thread.
+_needs_lock = IS_FREE_THREADED
 _DRIVER_PATIENCE_SECONDS = 0.01
 
 
@@ -90,11 +93,16 @@ class ImportLease(Lease):
         if self.book is None or self.book.manager.pool.closed:
             return
         manager, allocation = self.book.manager, self.entry.allocation
-        if allocation.exposed or allocation.ticket > max(self.ticket, manager.timeline.completed):
+        is_busy = allocation.ticket > self.ticket and allocation.ticket > manager.timeline.completed
+        if is_busy or allocation.exposed or (_needs_lock and not manager.timeline.lock.try_enter()):
             self.book.ended.append((self.entry, self.number))
             manager.pool.ask_for_attention()
-        else:
-            self.book.end_lease(self.entry, self.number)
+            return
+        try:
+            _exports = self.book.end_lease(self.entry, self.number)
+        finally:
+            if _needs_lock:
+                manager.timeline.lock.leave()
 
 
 def _follow_owner(manager: MemoryManager, allocation: Allocation) -> int:
@@ -135,7 +143,7 @@ class Imports(Attachment):
                 continue
             if entry.start > start or entry.stop < stop:
                 continue
-            if entry.allocation.holders if entry.is_own else entry.exports:
+            if entry.allocation.holders > 0 if entry.is_own else entry.exports:
                 return entry
             # A file stays the same while we hold it, but what lay at an address may be gone.
             if entry.reusable and (
@@ -219,21 +227,22 @@ class Imports(Attachment):
         lease.book = self
         return lease
 
-    def end_lease(self, entry: Import, number: int) -> None:
-        # Dropping an export can run any code, so these two go only once the book is in order.
-        _export, _founder = entry.exports.pop(number, None), entry.founder
+    def end_lease(self, entry: Import, number: int) -> tuple[object, object]:
+        """Dropping an export can run any code, so the caller gets those that it lets go of."""
+        exports = entry.exports.pop(number, None), entry.founder
         if entry.exports or entry.allocation.segment.storage is None:
-            return
+            return exports
         if entry.reusable:
             entry.founder, entry.is_stale = None, False
             self.idle[entry] = None
             self.idle_bytes += entry.allocation.size
             if len(self.idle) <= self.most_entries and self.idle_bytes <= self.most_bytes:
                 self.manager.pool.plan_sweep()
-                return
+                return exports
         else:
             self.unused.append(entry)
         self.manager.pool.ask_for_attention()
+        return exports
 
     def collect(self, wait: bool) -> bool:
         """Do what finalisers have left. With `wait`, wait for the device and empty the cache."""

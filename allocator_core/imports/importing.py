@@ -236,9 +236,16 @@ class Request:
         least = self.offset + max(self.size, 1)
         entry = self.book.find(space, 0, least, source, read_only)
         # A file may have grown since it was wrapped. Past our own region lies only padding.
-        if entry is not None and (entry.is_own or entry.allocation.size == status.st_size):
-            self.fit(entry.allocation.size)
-            return self.region(entry.allocation, self.offset, read_only, None)
+        if (
+            entry is not None
+            and (entry.is_own or entry.allocation.size == status.st_size)
+            and entry.allocation.retain_if_held()
+        ):
+            try:
+                self.fit(entry.allocation.size)
+                return self.region(entry.allocation, self.offset, read_only, None)
+            finally:
+                self.manager.drop(entry.allocation)
 
         if source is _PROTECTED and self.manager.pool.source is not _PROTECTED:
             raise MemoryImportError("protected memory needs a backend with protected_mode=True.")

@@ -1,7 +1,6 @@
 cimport cython
 
 from allocator_core.pool.progress cimport Progress
-from allocator_core.system cimport atomics
 
 cdef Py_ssize_t _POLL_EVERY
 
@@ -35,5 +34,5 @@ cdef class Timeline(Progress):
     cdef int after(self, long long ticket, object action) except -1
     cdef int settle_followers(self) except -1
     cdef int report(self, long long ticket) except -1
-    cdef inline void _complete(self, long long ticket) noexcept
+    cdef int _note_failure(self, object error) except -1
     cpdef publish(self, long long ticket)

@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: embedsignature=True, embedsignature.format=clinic
+# cython: embedsignature=True, embedsignature.format=clinic, auto_pickle=False
 """Numbers a backend's commands, so that a block remembers its last use as one integer."""
 
 from __future__ import annotations
@@ -8,14 +8,9 @@ import heapq
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import cython
-
 from allocator_core.errors import KernelError
 from allocator_core.pool.progress import Progress
 from allocator_core.system.unraisable import call_unraisably
-
-if not cython.compiled:  # the .pxd imports this
-    atomics: Any = None
 
 Event: TypeAlias = Any
 """Whatever a backend's driver uses to tell that a command has finished."""
@@ -38,7 +33,7 @@ class Timeline(Progress):
     """If false, the backend raises in a forked child."""
 
     def __init__(self) -> None:
-        self.issued = self.completed = self.published = 0
+        self.issued = self.published = 0
         self.events: dict[int, Event] = {}
         self.prerequisites: list[Event] = []
         self.failures: list[tuple[int, int, str]] = []
@@ -126,7 +121,7 @@ class Timeline(Progress):
         try:
             return self._is_visibly_done(event)
         except KernelError as error:
-            self.unreported = str(error)
+            self._note_failure(error)
             return True
 
     def issue(self) -> int:
@@ -140,15 +135,13 @@ class Timeline(Progress):
         if event is not None:
             self.events[ticket] = event
             # A finaliser or a signal handler may have issued commands that overtook this one.
-            self._complete(min(self.completed, ticket - 1))
+            if self.completed >= ticket:
+                self.completed = ticket - 1
             for later in range(ticket + 1, self.issued + 1):
                 self.require(self.events.pop(later, None))
-        elif not self.events:
-            self._complete(max(self.completed, ticket))
+        elif not self.events and self.completed < ticket:
+            self.completed = ticket
         return 0
-
-    def _complete(self, ticket: int) -> None:
-        atomics.store(cython.address(self.completed), ticket, atomics.RELEASE)
 
     def mark(self) -> int:
         """A ticket for everything on the queue so far, the caller's own commands included."""
@@ -193,7 +186,8 @@ class Timeline(Progress):
         lock = self.lock
         lock.enter()
         try:
-            ticket = over = self.completed
+            over = self.completed
+            ticket = over
             unawaited = None
             while self.events and ticket < self.issued:
                 ticket += 1
@@ -216,9 +210,13 @@ class Timeline(Progress):
                 self.make_visible(unawaited)
             # Only now, or after Ctrl-C and in a finaliser these would wait for a later command.
             while self.completed < over:
-                self._complete(self.completed + 1)
-                self.events.pop(self.completed, None)
-            while self.followers and self.followers[0][0] <= self.completed:
+                ticket = self.completed + 1
+                self.completed = ticket
+                self.events.pop(ticket, None)
+            while self.followers:
+                ticket = self.followers[0][0]
+                if ticket > self.completed:
+                    break
                 call_unraisably(heapq.heappop(self.followers)[2])
         finally:
             lock.leave()
@@ -273,12 +271,20 @@ class Timeline(Progress):
             if event is not None:
                 self.wait_for(event)
         except KernelError as error:
-            self.unreported = self.unreported or str(error)
+            self._note_failure(error)
             return False
         return True
 
+    def _note_failure(self, error: KernelError) -> int:
+        with self.lock:
+            self.unreported = self.unreported or str(error)
+        return 0
+
     def report(self, ticket: int) -> int:
-        """Raise a failure that nobody has heard of, or one that spoilt what `ticket` wrote."""
+        """Raise a failure that nobody has heard of, or one that spoilt what `ticket` wrote.
+
+        Hold the lock.
+        """
         if self.unreported is not None:
             reason, self.unreported = self.unreported, None
             raise KernelError(reason)
@@ -290,7 +296,8 @@ class Timeline(Progress):
     def finish(self) -> None:
         """Wait for everything on every known queue."""
         self.settle(self.join())
-        self.report(0)
+        with self.lock:
+            self.report(0)
 
     def publish(self, ticket: int) -> None:
         """Keep other queues, present and future, from overtaking `ticket`."""

@@ -4,7 +4,6 @@
 from typing import Any
 
 import cython
-from cython.cimports.allocator_core.system import atomics
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.cache import Cache
@@ -36,6 +35,14 @@ class Accounts:
     @property
     def reserved_bytes(self) -> int:
         return self.read().reserved_bytes  # type: ignore[no-any-return]
+
+    @property
+    def idle_slabs(self) -> int:
+        return self.read().idle_slabs  # type: ignore[no-any-return]
+
+    @property
+    def idlings(self) -> int:
+        return self.read().idlings  # type: ignore[no-any-return]
 
     @property
     def closed(self) -> bool:
@@ -108,7 +115,7 @@ class Accounts:
     def stop_hits(self) -> None:
         """Until the next `reclaim`, other threads take the slow path, and so wait for the lock."""
         hold(cython.address(self.cache.mutex))
-        atomics.store(cython.address(self.cache.attention), True, atomics.RELAXED)
+        self.cache.attention = True
         let_go(cython.address(self.cache.mutex))
 
     def plan_sweep(self) -> None:

@@ -1,6 +1,6 @@
 cimport cython
 
-from allocator_core.pool.blocks cimport SHARED, Block, Place, place_of
+from allocator_core.pool.blocks cimport SHARED, Block, Origin, origin_of
 from allocator_core.pool.slabs cimport Slab
 
 @cython.final
@@ -15,7 +15,7 @@ cdef class HeldBlock:
 
     cpdef let_go(self)
 
-@cython.locals(held=HeldBlock, place=Place)
+@cython.locals(held=HeldBlock, origin=Origin)
 cdef HeldBlock hold_block(Block *block, list returned, bint was_exposed)
 
 cdef class Attachment:

@@ -12,7 +12,7 @@ if not cython.compiled:  # the .pxd has these
 
     Pointer = Any
     SHARED = 0
-    place_of: Any = None
+    origin_of: Any = None
 
 
 @cython.no_gc
@@ -39,11 +39,11 @@ class HeldBlock:
 
 
 def hold_block(block: Pointer, returned: list[HeldBlock], was_exposed: bool) -> HeldBlock:
-    held, place = HeldBlock.__new__(HeldBlock), place_of(block)
+    held, origin = HeldBlock.__new__(HeldBlock), origin_of(block)
     held.block, held.returned, held.was_exposed = block, returned, was_exposed
-    held.wrapper = cython.cast(Slab, place.slab).wrapper
-    held.offset, held.size, held.capacity = place.offset, place.size, place.capacity
-    held.ticket, held.is_shared = place.ticket, block.fate == SHARED
+    held.wrapper = cython.cast(Slab, origin.slab).wrapper
+    held.offset, held.size, held.capacity = origin.offset, block.size, block.capacity
+    held.ticket, held.is_shared = origin.ticket, block.fate == SHARED
     return held
 
 
@@ -59,7 +59,6 @@ class Attachment:
     """Whether it hears `guard`, `check` and `check_access`."""
 
     def allocated(self, block: Pointer) -> int:
-        """Without the lock."""
         return 0
 
     def freed(self, block: Pointer) -> None:

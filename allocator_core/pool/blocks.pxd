@@ -53,19 +53,25 @@ cdef struct Block:
     Block *after
     size_t used_start, used_stop  # when FREE: holds all that was in use since the last sweep
 
-# Where a block lies: all that code outside the pool learns of one.
+# All that code outside the pool learns of a block. This much stays the same while it has an owner.
 cdef struct Place:
-    void *slab
     size_t address
-    Py_ssize_t offset, size, capacity
-    long long ticket
-    int pins
+    Py_ssize_t size, capacity
 
 cdef inline Place place_of(Block *block) noexcept nogil:
     cdef Place place
-    place.slab, place.offset = NULL, 0
-    if block.slab:
-        place.slab, place.offset = block.slab.slab, block.address - block.slab.address
     place.address, place.size, place.capacity = block.address, block.size, block.capacity
-    place.ticket, place.pins = block.ticket, block.pins
     return place
+
+# This is for its only holder, while `close` is kept off.
+cdef struct Origin:
+    void *slab
+    Py_ssize_t offset
+    long long ticket
+
+cdef inline Origin origin_of(Block *block) noexcept nogil:
+    cdef Origin origin
+    origin.slab, origin.offset, origin.ticket = NULL, 0, block.ticket
+    if block.slab:
+        origin.slab, origin.offset = block.slab.slab, block.address - block.slab.address
+    return origin

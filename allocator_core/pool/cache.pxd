@@ -6,7 +6,7 @@ from allocator_core.pool.blocks cimport (
 from allocator_core.pool.heap cimport Heap
 from allocator_core.pool.size_classes cimport CLASS_COUNT, ClassSet, floor_class
 from allocator_core.pool.table cimport AddressTable
-from allocator_core.system cimport atomics
+from allocator_core.system.atomics cimport Count, Flag
 from allocator_core.system.background cimport wake_within
 from allocator_core.system.clock cimport now
 from allocator_core.system.mutex cimport Mutex, enrol, hold, let_go, retire
@@ -62,10 +62,11 @@ cdef class Cache:
     cdef Bounds bounds
     cdef readonly Py_ssize_t unit
     cdef int shift, first_large_class
-    cdef bint attention, observed
-    cdef readonly bint closed, purges
+    cdef Flag attention, observed
+    cdef readonly bint closed
+    cdef Flag purges
     cdef double sweep_seconds, sweep_due
-    cdef long long *completed
+    cdef Count *completed
     cdef object progress
     cdef Bins bins
     cdef Heap small, large
@@ -88,6 +89,7 @@ cdef class Cache:
     cdef void list_as(self, Block *block, int state) noexcept nogil
     cdef void unlist(self, Block *block) noexcept nogil
     cdef void retain(self, Block *block) noexcept nogil
+    cdef bint is_pinned(self, Block *block) noexcept nogil
     cdef void hand_to_pin(self, Block *block) noexcept nogil
     cdef inline void _pin_by_address(self, Block *block) noexcept nogil
     cdef int release(self, Block *block, bint pinned, long long ticket, bint withhold) noexcept nogil
@@ -105,6 +107,5 @@ cdef class Cache:
     cdef void _schedule(self, bint soon) noexcept nogil
     cdef void ask_for_attention(self) noexcept nogil
     cdef void plan_sweep(self) noexcept nogil
-    cdef bint needs_attention(self) noexcept nogil
     cdef void clear_attention(self) noexcept nogil
     cdef inline bint has_overflowed(self) noexcept nogil

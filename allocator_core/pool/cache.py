@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """Takes blocks and takes them back, with no need for the GIL.
 
 All of it is C structs under one mutex, and nothing here calls a plugin, a driver or Python. So any
@@ -20,7 +21,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.table import AddressTable
     from allocator_core.system.background import wake_within
     from allocator_core.system.clock import now
-    from allocator_core.system.mutex import atomics, enrol, hold, let_go, retire
+    from allocator_core.system.mutex import enrol, hold, let_go, retire
 
     Pointer = Any
     CACHED = FREE = HELD = INSPECT = LIVE = LOST = RECYCLE = 0
@@ -90,7 +91,7 @@ class Cache:
         return floor_class((size - 1) >> self.shift) + 1 if size else 1
 
     def is_idle(self, block: Pointer) -> bool:
-        return block.ticket <= atomics.load(self.completed, atomics.ACQUIRE)  # type: ignore[no-any-return]
+        return block.ticket <= self.completed[0]  # type: ignore[no-any-return]
 
     def take(self, size: int, alignment: int) -> Pointer:
         """A block that may still be busy, or NULL. `alignment` is a power of two."""
@@ -216,6 +217,12 @@ class Cache:
         if self.closed and block.slab:
             block.slab.pins += 1
         let_go(cython.address(self.mutex))
+
+    def is_pinned(self, block: Pointer) -> bool:
+        hold(cython.address(self.mutex))
+        pins: int = block.pins
+        let_go(cython.address(self.mutex))
+        return pins > 0
 
     def hand_to_pin(self, block: Pointer) -> None:
         """Make a taken block what `take_pinned` would have given."""
@@ -343,7 +350,7 @@ class Cache:
             seconds = self.sweep_seconds
             self.sweep_due = now() + seconds
         if soon and not self.attention:
-            atomics.store(cython.address(self.attention), True, atomics.RELAXED)
+            self.attention = True
             seconds = min(seconds, 0.05)
         let_go(cython.address(self.mutex))
         if seconds < INFINITY:
@@ -352,17 +359,14 @@ class Cache:
     def ask_for_attention(self) -> None:
         """Have the pool's next call take the slow path, or else the next sweep."""
         hold(cython.address(self.mutex))
-        atomics.store(cython.address(self.attention), True, atomics.RELAXED)
+        self.attention = True
         self.unlock(RECYCLED)
 
     def plan_sweep(self) -> None:
         hold(cython.address(self.mutex))
         self.unlock(RECYCLED)
 
-    def needs_attention(self) -> bool:
-        return bool(atomics.load(cython.address(self.attention), atomics.RELAXED))
-
     def clear_attention(self) -> None:
         hold(cython.address(self.mutex))
-        atomics.store(cython.address(self.attention), self.closed, atomics.RELAXED)
+        self.attention = self.closed
         let_go(cython.address(self.mutex))

@@ -53,7 +53,7 @@ class GivingBack:
         excess_bytes = self._accounts.cached_bytes() - self._settings.cache_limit
         excess_slabs = 0
         if self._settings.by_descriptor:
-            most, idle = most_cached_descriptors(), self._accounts.figures()["idle_slabs"]
+            most, idle = most_cached_descriptors(), self._accounts.idle_slabs
             # Going below the bound spreads the cost of choosing over many frees.
             excess_slabs = idle - most * 3 // 4 if idle > most else 0
         if self._accounts.purges and excess_bytes >= self._accounts.reserved_bytes:
@@ -64,7 +64,7 @@ class GivingBack:
     def _set_overflow(self) -> None:
         slabs = UNBOUNDED
         if self._settings.by_descriptor:
-            idle = self._accounts.figures()["idle_slabs"]
+            idle = self._accounts.idle_slabs
             slabs = min(most_cached_descriptors(), idle + _DESCRIPTORS_PER_LOOK)
         # What can't be purged mustn't send every allocation down the slow path.
         stuck = self._accounts.cached_bytes() if self._accounts.purges else 0
@@ -103,7 +103,7 @@ class GivingBack:
     def sweep(self) -> bool:
         """Give back what nobody has used since the last sweep. Tell whether more may follow."""
         before = self._accounts.reserved_bytes
-        stale, self._last_sweep = self._last_sweep, self._accounts.figures()["idlings"]
+        stale, self._last_sweep = self._last_sweep, self._accounts.idlings
         unused = self._idle_slabs()
         expired = [slab for slab in unused if slab.idle_since <= stale]
         self.send_off(expired)
@@ -164,7 +164,7 @@ class GivingBack:
     def _free(self, slab: Slab) -> None:
         self._slabs.forget(slab)
         self._untrimmed_bytes += slab.size
-        self._upstream.plugin.count(-slab.size)
+        self._upstream.count(-slab.size)
         for attachment in self._attachments[:]:
             attachment.slab_released(slab)
         memory, slab.memory = slab.memory, None  # type: ignore[assignment]

@@ -18,7 +18,8 @@ class PluginCalls:
         self._allocator = allocator
         self.sharers: list[weakref.WeakMethod[Callable[[], None]]] = []
         """For each pool on this plugin, what makes it give up its cache."""
-        self.held_bytes = self.peak_held_bytes = 0
+        self._held_by_pool: dict[int, int] = {}
+        self.peak_held_bytes = 0
         self.reset()
 
     def reset(self) -> None:
@@ -54,9 +55,15 @@ class PluginCalls:
             self._free_queued()
         return True
 
-    def count(self, size: int) -> None:
-        """Note bytes that a pool has taken on, or if negative, given back."""
-        self.held_bytes += size
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._held_by_pool.copy().values())
+
+    def note_held(self, pool: int, size: int) -> None:
+        """Pools share no lock, so each has an entry of its own."""
+        self._held_by_pool[pool] = size
+        if not size:
+            self._held_by_pool.pop(pool, None)
         self.peak_held_bytes = max(self.peak_held_bytes, self.held_bytes)
 
     def _free_queued(self) -> None:

@@ -7,6 +7,8 @@ from allocator_core.pool.cache cimport OVERFLOWED, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.progress cimport Progress
 from allocator_core.pool.reclaim cimport Reclaimer
 from allocator_core.pool.slabs cimport Request, Slabs
+from allocator_core.system.atomics cimport Flag
+from allocator_core.system.interrupts cimport raise_later
 from allocator_core.system.lock cimport Lock
 from allocator_core.system.mutex cimport hold, let_go
 
@@ -18,7 +20,8 @@ cdef class Pool:
     cdef Cache cache
     cdef readonly Lock lock
     cdef readonly Py_ssize_t unit, largest
-    cdef readonly bint closed, orphaned
+    cdef readonly Flag closed
+    cdef readonly bint orphaned
     cdef readonly object settings, upstream, source
     cdef bint by_descriptor
     cdef Progress progress
@@ -42,6 +45,7 @@ cdef class Pool:
     cdef bint is_idle(self, Block *block) noexcept nogil
     cdef int wait_until_idle(self, Block *block) except -1
     cdef void retain(self, Block *block) noexcept
+    cdef bint is_pinned(self, Block *block) noexcept
     cdef void release(self, Block *block, bint pinned, long long ticket, bint was_exposed) noexcept
     @cython.locals(observer=Attachment)
     cdef void _tell_freed(self, Block *block) noexcept

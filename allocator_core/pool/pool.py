@@ -1,9 +1,9 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """The pool as the rest of the package sees it: take, retain, release, trim and figures."""
 
 from __future__ import annotations
 
-import _thread
 from typing import Any
 
 import cython
@@ -33,6 +33,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.settings import Settings
     from allocator_core.pool.slabs import Request, Slab, Slabs
     from allocator_core.pool.upstream import Upstream
+    from allocator_core.system.interrupts import raise_later
     from allocator_core.system.mutex import hold, let_go
 
     Pointer = Any
@@ -133,8 +134,12 @@ class Pool:
         with cython.critical_section(self):
             observers = self.observers
         try:
-            for observer in observers:
-                observer.allocated(block)
+            self.lock.enter()  # or `close` could take the block's slab meanwhile
+            try:
+                for observer in observers:
+                    observer.allocated(block)
+            finally:
+                self.lock.leave()
         except BaseException:
             self.release(block, False, 0, False)
             raise
@@ -172,12 +177,16 @@ class Pool:
         """Add a pin: a holder that keeps the block's memory past `close`."""
         self.cache.retain(block)
 
+    def is_pinned(self, block: Pointer) -> bool:
+        return self.cache.is_pinned(block)
+
     def release(self, block: Pointer, pinned: bool, ticket: int, was_exposed: bool) -> None:
         """A pin or the owner lets go, after commands up to `ticket`. Safe in a finaliser.
 
         If it `was_exposed` to users that no ticket covers, attachments get to `keep` it.
         """
-        if self.cache.observed and block.owned + block.pins == 1:
+        # An owner outlasts its pins, and a block with no owner has only one.
+        if self.cache.observed and not (pinned and block.owned):
             self._tell_freed(block)
         outcome = self.cache.release(block, pinned, ticket, was_exposed)
         if outcome >= OVERFLOWED:
@@ -213,8 +222,8 @@ class Pool:
                             self.reclaimer.reclaim(False)
                         finally:
                             self.lock.leave()
-            except KeyboardInterrupt:
-                _thread.interrupt_main()  # A finaliser can't raise it.
+            except KeyboardInterrupt as interrupt:
+                raise_later(interrupt)
         return 0
 
     def mark_as_shared(self, block: Pointer) -> None:
@@ -232,8 +241,8 @@ class Pool:
             try:
                 with uninterrupted:
                     self.shutdown.release_from_finaliser()
-            except KeyboardInterrupt:
-                _thread.interrupt_main()
+            except KeyboardInterrupt as interrupt:
+                raise_later(interrupt)
         return 0
 
     def ask_for_attention(self) -> None:
@@ -246,10 +255,10 @@ class Pool:
 
     def prepare(self) -> int:
         """Begin one of the backend's own calls."""
-        if self.cache.needs_attention():
+        if self.cache.attention:
             self._admit()
         if self.checkers:
-            for checker in self.checkers:
+            for checker in self.checkers[:]:
                 checker.check(False)
         return 0
 
@@ -266,7 +275,7 @@ class Pool:
 
     def drain(self) -> None:
         """Do what finalisers have left to do, if anything. Never waits for the device."""
-        if self.cache.needs_attention():
+        if self.cache.attention:
             self.lock.enter()
             try:
                 self.reclaimer.reclaim(False)
@@ -321,29 +330,32 @@ class Pool:
             audit(self.slabs)
 
     def attach(self, attachment: Attachment) -> None:
-        """Those that `keep` blocks attach first and stay, as a held block counts them."""
+        """Those that keep or check blocks attach first and stay, as a held block counts them."""
         self.attachments.append(attachment)
+        if attachment.checks:
+            self.checkers.append(attachment)
         self._sort_attachments()
 
     def detach(self, attachment: Attachment) -> None:
-        if attachment in self.attachments:
+        try:
             self.attachments.remove(attachment)
-            self._sort_attachments()
+        except ValueError:
+            return
+        self._sort_attachments()
 
     def _sort_attachments(self) -> None:
         """The observers get a new list, so that one can leave in the middle of a call."""
-        observed = cython.declare(cython.bint)
-        with cython.critical_section(self):
-            self.observers = _those_with("observes", self.attachments)
-            self.checkers[:] = _those_with("checks", self.attachments)
-            observed = len(self.observers) > 0
-            hold(cython.address(self.cache.mutex))
-            self.cache.observed = observed
-            let_go(cython.address(self.cache.mutex))
+        observed, seen = cython.declare(cython.bint), None
+        while seen != self.attachments:  # Another thread may have sorted an older list later.
+            seen = self.attachments[:]
+            observers = _observers_among(seen)
+            observed = len(observers) > 0
+            with cython.critical_section(self):
+                self.cache.observed, self.observers = observed, observers
 
     def check_everything(self) -> None:
         if not self.closed and not self.orphaned:
-            for checker in self.checkers:
+            for checker in self.checkers[:]:
                 checker.check(True)
 
     def check_access(self, wrapper: Any, is_export: bool) -> None:
@@ -403,8 +415,8 @@ class Pool:
 
 
 @cython.cfunc  # type: ignore[untyped-decorator]
-def _those_with(flag: str, attachments: list[Attachment]) -> list[Attachment]:
-    return [each for each in attachments if getattr(each, flag)]
+def _observers_among(attachments: list[Attachment]) -> list[Attachment]:
+    return [each for each in attachments if each.observes]
 
 
 def _close_all() -> None:

@@ -1,8 +1,9 @@
+from allocator_core.system.atomics cimport Count
 from allocator_core.system.lock cimport Lock
 
 cdef class Progress:
     cdef readonly Lock lock
-    cdef long long completed
+    cdef Count completed
 
     cdef int poll(self) except -1
     cdef bint reached(self, long long ticket) except -1

@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: embedsignature=True, embedsignature.format=clinic
+# cython: embedsignature=True, embedsignature.format=clinic, auto_pickle=False
 """All that the pool knows of whoever uses its bytes."""
 
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ class Progress:
     """
 
     if TYPE_CHECKING:
-        completed: int  # the cache reads it without the GIL, so it is stored atomically
+        completed: int
 
     survives_fork = True
     """If false, the backend raises in a forked child."""

@@ -23,7 +23,7 @@ cdef class Purger:
     @cython.locals(start=size_t, stop=size_t, used_start=size_t, used_stop=size_t)
     cdef void _choose_stale(self, Heap heap) noexcept
     cdef void _choose(self, Heap heap, Block *block, size_t start, size_t stop) noexcept
-    @cython.locals(purged=Py_ssize_t, done=bint, slab=Slab)
+    @cython.locals(purged=Py_ssize_t, done=bint, failed=bint, slab=Slab)
     cdef Py_ssize_t _purge_chosen(self) except -1
     @cython.locals(ticket=cython.longlong)
     cpdef last_ticket(self)

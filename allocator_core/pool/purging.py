@@ -116,17 +116,19 @@ class Purger:
         while self.chosen:
             block, self.chosen = self.chosen, self.chosen.following
             record = block.slab
-            slab, done = cython.cast(Slab, record.slab), False
+            slab, done, failed = cython.cast(Slab, record.slab), False, False
             try:
                 if record.purgeable and interrupt is None:
                     offset = block.address - record.address
                     done = self.purge(slab.memory.handle, offset, block.capacity)
             except Exception as error:
-                record.purgeable = False
+                failed = True
                 report_unraisable(error)
             except BaseException as error:
                 interrupt = error
             hold(cython.address(self.cache.mutex))
+            if failed:
+                record.purgeable = False
             # `size` bytes of it were purged before. After a failure they count as reserved again.
             change = block.capacity - block.size if done else -block.size
             record.purged_bytes += change

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """Runs the steps that a finaliser may not: those that call a driver or the plugin."""
 
 from __future__ import annotations
@@ -55,8 +56,7 @@ class Reclaimer:
         try:
             is_left, index = False, 0
             self._pass_on_returned()
-            while index < len(self.attachments):
-                attachment = self.attachments[index]
+            while (attachment := self._attachment(index)) is not None:
                 is_left = attachment.collect(wait) or is_left
                 self._pass_on_returned()
                 index += 1
@@ -80,8 +80,7 @@ class Reclaimer:
     def _pass_on_returned(self) -> int:
         while self.returned and not self.cache.closed:
             held = self.returned.pop()
-            while held.block and held.stage < len(self.attachments):
-                attachment = self.attachments[held.stage]
+            while held.block and (attachment := self._attachment(held.stage)) is not None:
                 held.stage += 1
                 try:
                     if attachment.keep(held):
@@ -93,6 +92,13 @@ class Reclaimer:
             else:
                 self._take_back(held)
         return 0
+
+    def _attachment(self, index: int) -> Attachment | None:
+        """Observers come and go without the lock, so the list may shrink at any time."""
+        try:
+            return self.attachments[index] if index < len(self.attachments) else None
+        except IndexError:
+            return None
 
     def _take_back(self, held: HeldBlock) -> None:
         block, held.block = held.block, cython.NULL

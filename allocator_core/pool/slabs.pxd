@@ -11,9 +11,12 @@ from allocator_core.system.mutex cimport hold, let_go
 @cython.final
 cdef class Slab:
     cdef SlabRecord record
+    cdef Cache cache
     cdef public object memory, wrapper, is_shared
     cdef public bint inherited
     cdef readonly long long ticket
+
+    cdef SlabRecord _read(self) noexcept
 
 @cython.final
 cdef class Request:

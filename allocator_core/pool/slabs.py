@@ -27,6 +27,7 @@ class Slab:
 
     if TYPE_CHECKING:
         record: Any
+        cache: Cache  # from `Slabs.add` on
 
     def __init__(
         self,
@@ -48,17 +49,24 @@ class Slab:
         self.record.divisible, self.record.purgeable = divisible, purgeable
         self.record.retired = not reusable
 
+    def _read(self) -> Any:
+        """Hits on other threads change the record meanwhile."""
+        hold(cython.address(self.cache.mutex))
+        record = self.record
+        let_go(cython.address(self.cache.mutex))
+        return record
+
     @property
     def size(self) -> int:
         return self.record.size  # type: ignore[no-any-return]
 
     @property
     def reserved_bytes(self) -> int:
-        return self.record.size - self.record.purged_bytes  # type: ignore[no-any-return]
+        return self.record.size - self._read().purged_bytes  # type: ignore[no-any-return]
 
     @property
     def idle_since(self) -> int:
-        return self.record.idle_since  # type: ignore[no-any-return]
+        return self._read().idle_since  # type: ignore[no-any-return]
 
     @property
     def is_small(self) -> bool:
@@ -116,7 +124,7 @@ class Slabs:
         record.small = request.size < SMALL_BLOCK
         heap = cache.small if record.small else cache.large
         lead = margin + (-(record.address + margin) & (request.alignment - 1))
-        self.members[slab] = None
+        slab.cache, self.members[slab] = cache, None
         hold(cython.address(cache.mutex))
         record.purged_bytes = record.size if is_purged else 0
         cache.figures.reserved_bytes += record.size - record.purged_bytes

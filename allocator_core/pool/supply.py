@@ -1,6 +1,6 @@
 """What happens at a miss: reuse what there is, grow, or say why neither works."""
 
-import gc
+import functools
 import weakref
 
 from allocator_core.contract import MemorySource
@@ -17,6 +17,7 @@ from allocator_core.pool.reclaim import Reclaimer
 from allocator_core.pool.settings import Settings
 from allocator_core.pool.slabs import Request, Slab, Slabs
 from allocator_core.pool.upstream import Upstream
+from allocator_core.system.cpython import collect_until
 from allocator_core.system.host import PAGE
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
@@ -53,14 +54,14 @@ class Supply:
         self._limit = settings.most_bytes
         self._may_purge = upstream.can_purge and settings.divisible
         sharers = upstream.plugin.sharers
-        sharers[:] = [*(each for each in sharers if each()), weakref.WeakMethod(self._give_way)]
+        sharers.append(weakref.WeakMethod(self._give_way, sharers.remove))
 
     def serve(self, request: Request) -> None:
         """Fill `request`, unless the pool is closed meanwhile. Raises `OutOfMemoryError`."""
         if request.take_free():
             return
         refusal = self._grow(request, frugally=False)
-        for make_way in (None, self._trim_sharers, gc.collect):
+        for make_way in (None, self._trim_sharers, functools.partial(self._collect, request)):
             if refusal is None:
                 return
             if make_way is not None:
@@ -75,6 +76,10 @@ class Supply:
                 self._accounts.note_peak()
         if refusal is not None:
             raise self.exhausted(request.size, refusal)
+
+    def _collect(self, request: Request) -> None:
+        target = self._accounts.figures()["used_bytes"] - request.size
+        collect_until(lambda: self._accounts.figures()["used_bytes"] <= target)
 
     def _grow(self, request: Request, frugally: bool) -> str | None:
         """Reserve more, for `request`. Or else say what refused."""
@@ -211,7 +216,7 @@ class Supply:
             reusable=self._settings.pooled,
         )
         self._slabs.add(slab, request, self._settings.margin, is_purged)
-        self._upstream.plugin.count(slab.size)
+        self._upstream.count(slab.size)
         self._growth.note_slab()
         if self._settings.divisible and not self._accounts.purges:
             self._ceiling.note_grant(memory, self._accounts.reserved_bytes)

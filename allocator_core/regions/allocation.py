@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """What regions lie on: segments of wrapped memory, and the allocations in them."""
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.host import HostMemory
     from allocator_core.system.intervals import Intervals
 
-    atomics: Any = None
+    exchange_count: Any = None
+    increase: Any = None
 
 
 @cython.no_gc
@@ -26,7 +28,7 @@ class Segment(Interval):
     def __init__(self, storage: Storage, index: Intervals) -> None:
         self.storage: Any = storage  # None once released
         self.host: HostMemory = storage.memory.host
-        self.views = storage._views
+        self.source, self.views = storage.memory.source, storage._views
         self.address, self.size = self.host.address, storage.memory.size
         # Protected memory has no address.
         Interval.__init__(self, self.address, self.address + self.size if self.address else 0)
@@ -43,11 +45,16 @@ class Segment(Interval):
         self.index.add(self)
 
     @property
+    def last_use(self) -> int:
+        return cython.cast(cython.longlong, self.last_ticket)  # type: ignore[no-any-return]
+
+    @property
     def purgeable(self) -> bool:
         return self.zero_copy and not self.bracketed
 
     def release(self) -> None:
-        storage, self.storage = self.storage, None
+        with cython.critical_section(self):  # as the attribute's getter is
+            storage, self.storage = self.storage, None
         if storage is not None:
             self.index.remove(self)
             self.released_storage = storage
@@ -97,7 +104,15 @@ class Allocation:
 
     def retain(self) -> None:
         """Add a holder, for `MemoryManager.drop` to take away."""
-        atomics.add(cython.address(self.holders), 1, atomics.RELAXED)
+        increase(cython.address(self.holders), 1)
+
+    def retain_if_held(self) -> bool:
+        """`retain` for a caller that is no holder, while a finaliser may be dropping the last."""
+        holders = self.holders
+        while holders:
+            if exchange_count(cython.address(self.holders), cython.address(holders), holders + 1):
+                return True
+        return False
 
 
 def allocation_on(segment: Segment, offset: int, size: int) -> Allocation:

@@ -45,7 +45,7 @@ def _keep_with(exporter: Any, array: Any) -> None:
     """`np.ndarray(buffer=...)` asks so. It releases the buffer at once, and keeps the exporter."""
     key = id(exporter)
     if key not in _kept:
-        _kept[key] = weakref.ref(exporter, functools.partial(_kept.pop, key)), {}
+        _kept.setdefault(key, (weakref.ref(exporter, functools.partial(_kept.pop, key)), {}))
     _kept[key][1][array.ctypes.data] = array.base._without_view()
 
 

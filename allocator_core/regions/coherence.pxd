@@ -2,6 +2,7 @@ cimport cython
 
 from allocator_core.regions.allocation cimport Allocation
 from allocator_core.regions.manager cimport MemoryManager
+from allocator_core.system.atomics cimport increase
 from allocator_core.system.ranges cimport RangeSet
 
 cdef int track(Allocation allocation) except -1

@@ -7,6 +7,8 @@ needs it. Offsets count from the start of the allocation. Callers hold the timel
 
 from __future__ import annotations
 
+from typing import Any
+
 import cython
 
 from allocator_core.errors import MappingError, format_bytes
@@ -17,12 +19,14 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.system.ranges import RangeSet
 
+    increase: Any = None
+
 
 def count_copy(manager: MemoryManager, size: int, cause: str) -> None:
     """Every copy is announced here first. `cause` completes "copying 4 KiB ..."."""
     if manager.require_zero_copy:
         raise MappingError(f"require_zero_copy=True forbids copying {format_bytes(size)} {cause}.")
-    manager.copied_bytes += size
+    increase(cython.address(manager.copy_total), size)
     manager.pool.note_copy(size, cause)
 
 
@@ -35,10 +39,12 @@ def track(allocation: Allocation) -> int:
 
 def set_ticket(allocation: Allocation, ticket: int) -> int:
     allocation.ticket = allocation.own_ticket = ticket
-    allocation.segment.last_ticket = max(allocation.segment.last_ticket, ticket)
+    if allocation.segment.last_ticket < ticket:
+        allocation.segment.last_ticket = ticket
     if allocation.aliases:
         for alias, _ in allocation.aliases:
-            alias.ticket = max(alias.ticket, ticket)
+            if alias.ticket < ticket:
+                alias.ticket = ticket
     return 0
 
 

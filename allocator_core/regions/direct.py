@@ -42,7 +42,7 @@ def _transfers_for(region: MemoryRegion, info: Any) -> Any:
         if stride != step and extent != 1:
             return None
         step *= extent
-    return region._backend._array_transfers if step == info.nbytes <= region.size else None
+    return region._live_backend()._array_transfers if step == info.nbytes <= region.size else None
 
 
 def _begin(pin: Pin) -> bool:

@@ -6,7 +6,7 @@ from allocator_core.regions.coherence cimport (
 )
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.mapping cimport Pin, is_kept_from_device
-from allocator_core.system cimport atomics
+from allocator_core.system.atomics cimport increase
 
 @cython.locals(manager=MemoryManager, allocation=Allocation)
 cdef object share_descriptor(Pin pin, Py_ssize_t extent)

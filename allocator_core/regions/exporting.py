@@ -24,7 +24,7 @@ if not cython.compiled:  # the .pxd imports these
     )
     from allocator_core.regions.mapping import Pin, is_kept_from_device
 
-    atomics: Any = None
+    increase: Any = None
 
 
 def share_descriptor(pin: Pin, extent: int) -> int:
@@ -104,6 +104,6 @@ def expose(pin: Pin) -> Any:
         allocation.segment.storage.loans.before_export(allocation, pin.start, pin.start + pin.size)
     publish(manager, allocation, pin.start, pin.start + pin.size)
     allocation.exposed = allocation.segment.was_exposed = pin.is_device_export = True
-    atomics.add(cython.address(allocation.device_exports), 1, atomics.RELAXED)
+    increase(cython.address(allocation.device_exports), 1)
     view = allocation.segment.views.get((offset, pin.size))
     return allocation.segment.storage.view(offset, pin.size) if view is None else view

@@ -1,6 +1,7 @@
 cimport cython
 
 from allocator_core.regions.allocation cimport Allocation, Segment
+from allocator_core.system.atomics cimport Flag
 from allocator_core.system.lock cimport Lock
 from allocator_core.system.threads cimport pthread_self
 from allocator_core.system.waiting cimport wait_until
@@ -10,7 +11,8 @@ cdef class Use:
     cdef Allocation allocation
     cdef Py_ssize_t start, stop
     cdef unsigned long thread
-    cdef bint writes, has_ended
+    cdef bint writes
+    cdef Flag has_ended
 
     cdef bint conflicts(self, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes) except -1
 

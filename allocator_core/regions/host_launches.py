@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """Which bytes the host's own kernels are working on. They run on their callers' threads."""
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from allocator_core.regions.coherence cimport (
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.mapping cimport Pin, make_pin, refuse_overlap
 from allocator_core.regions.region cimport MemoryRegion, make_region
+from allocator_core.system.interrupts cimport raise_later
 from allocator_core.system.intervals cimport Interval, Intervals
 
 @cython.final

@@ -14,7 +14,6 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import cython
-from cython.cimports.cpython.exc import PyErr_SetInterrupt
 
 from allocator_core.errors import MappingError
 from allocator_core.pool.attachment import Attachment
@@ -39,6 +38,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.mapping import Pin, make_pin, refuse_overlap
     from allocator_core.regions.region import MemoryRegion, make_region
     from allocator_core.regions.storage import Borrower
+    from allocator_core.system.interrupts import raise_later
     from allocator_core.system.intervals import Intervals
 
 # A program that runs far ahead of its device would otherwise pile up blocks.
@@ -238,8 +238,8 @@ class Loans(Attachment):
             if not record.is_marked:
                 record.event = self.borrower.mark()
                 record.is_marked = True
-        except KeyboardInterrupt:
-            PyErr_SetInterrupt()  # A finaliser can't raise it, so the next statement does.
+        except KeyboardInterrupt as interrupt:
+            raise_later(interrupt)
         except Exception as error:
             report_unraisable(error)
         self.returned.append(record)

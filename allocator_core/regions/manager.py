@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """What the regions of one backend share."""
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.host_launches import HostLaunches
     from allocator_core.system.intervals import Intervals
 
-    atomics: Any = None
+    increase: Any = None
+    origin_of: Any = None
     place_of: Any = None
 
 
@@ -37,7 +39,7 @@ class MemoryManager(Attachment):
         self.pool, self.timeline = pool, timeline
         self.view_alignment, self.word_size = view_alignment, word_size
         self.require_zero_copy = require_zero_copy
-        self.copied_bytes = 0
+        self.copy_total = 0
         self.imports: Any = None
         self.untracker: Any = None
         self.segments = Intervals()
@@ -48,17 +50,22 @@ class MemoryManager(Attachment):
         pool.attach(self)
         pool.attach(ReuseOrder(timeline))
 
+    @property
+    def copied_bytes(self) -> int:
+        return cython.cast(cython.longlong, self.copy_total)  # type: ignore[no-any-return]
+
     def allocation_of(self, block: Any) -> Allocation:
         """Take over a block from its owner."""
-        place = place_of(block)
-        allocation = allocation_on(cython.cast(Slab, place.slab).wrapper, place.offset, place.size)
+        place, origin = place_of(block), origin_of(block)
+        segment = cython.cast(Slab, origin.slab).wrapper
+        allocation = allocation_on(segment, origin.offset, place.size)
         allocation.block, allocation.capacity = block, place.capacity
-        allocation.ticket = place.ticket
+        allocation.ticket = origin.ticket
         return allocation
 
     def drop(self, allocation: Allocation) -> None:
         """One holder lets go. Safe in a finaliser."""
-        if atomics.add(cython.address(allocation.holders), -1, atomics.ACQUIRE_RELEASE):
+        if increase(cython.address(allocation.holders), -1) > 1:
             return
         block, allocation.block = allocation.block, cython.NULL
         if block:

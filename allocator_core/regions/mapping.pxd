@@ -1,7 +1,9 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from allocator_core.system cimport atomics
+from allocator_core.system.atomics cimport Flag, increase
+from allocator_core.system.interrupts cimport raise_later
+from allocator_core.system.threads cimport pthread_self
 from allocator_core.system.arrays cimport array_on, make_read_only
 from allocator_core.regions.allocation cimport Allocation, Lease, Segment
 from allocator_core.regions.coherence cimport (
@@ -25,7 +27,9 @@ cdef class Claim(Interval):
     cdef str mode
     cdef long long ticket
     cdef list transfers, pieces, fingerprints, earlier
-    cdef bint writes, is_view, is_open, is_ready, is_in_bare_use, ended_with_one_holder
+    cdef unsigned long thread
+    cdef bint writes
+    cdef Flag is_view, is_open, is_ready, is_in_bare_use, ended_with_one_holder
     cdef object array
 
     @cython.locals(other=Claim)
@@ -43,6 +47,8 @@ cdef class Claim(Interval):
     cdef int _end(self) except -1
     cdef int _hand_to_device(self) except -1
     cdef bint has_writable_views(self) except -1
+
+cdef bint _was_dropped(Claim view) except -1
 
 @cython.locals(claim=Claim)
 cdef int _refuse_claimed(Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1
@@ -76,7 +82,8 @@ cdef class Pin:
     cdef object keep
     cdef Lease lease
     cdef Py_ssize_t start, size
-    cdef bint writable, is_device_export
+    cdef Flag writable
+    cdef bint is_device_export
     cdef Claim claim
 
     @cython.locals(pin=Pin)

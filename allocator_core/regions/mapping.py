@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -11,12 +12,7 @@ from cython.cimports.allocator_core.regions.prepared import PreparedLease
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
 from cython.cimports.allocator_core.system.variables import is_in_a_variable
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
-from cython.cimports.cpython.exc import (
-    PyErr_Fetch,
-    PyErr_Occurred,
-    PyErr_Restore,
-    PyErr_SetInterrupt,
-)
+from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Occurred, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.cpython.weakref import PyWeakref_NewRef
@@ -25,6 +21,7 @@ from allocator_core.errors import MappingError
 from allocator_core.regions.read_only import ReadOnlyArray
 from allocator_core.regions.storage import Storage
 from allocator_core.system.arrays import subclass_on
+from allocator_core.system.cpython import IS_FREE_THREADED, collect_until
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
 from allocator_core.system.unraisable import report_unraisable
@@ -49,12 +46,14 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.fingerprints import mark_changes
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.system.arrays import array_on, make_read_only
+    from allocator_core.system.interrupts import raise_later
     from allocator_core.system.intervals import Intervals
     from allocator_core.system.ranges import RangeSet
 
     PyCapsule_New: Any = None
     references: Any = None
-    atomics: Any = None
+    increase: Any = None
+    pthread_self = int
     capsule_pointer: Any = None
 
 # Its `map` and `unmap` do nothing, and calling them would be a quarter of a map's time.
@@ -86,6 +85,7 @@ class Claim(Interval):
         pieces: Any  # the ranges that it took from the device, or None for all of it
         fingerprints: Any  # of a view on staged memory
         earlier: Any  # its region's other read maps, while it is the newest
+        thread: int  # that opened it
         is_view: bool
         is_open: bool
         is_ready: bool  # the host may touch the bytes
@@ -140,7 +140,7 @@ class Claim(Interval):
         manager, allocation = self.manager, self.allocation
         if not allocation.segment.zero_copy:
             if self.mode != "discard":
-                self.transfers += download(manager, allocation, start, stop)
+                self.transfers.extend(download(manager, allocation, start, stop))
         elif start < stop and type(allocation.segment.storage) is not _PLAIN:
             event = allocation.segment.storage.map(
                 allocation.offset + start, stop - start, self.mode, last_event(manager, allocation)
@@ -352,6 +352,22 @@ def refuse_overlap(allocation: Allocation, start: int, stop: int, writes: bool, 
     return _refuse_claimed(allocation, start, stop, writes, action)
 
 
+def _was_dropped(view: Claim) -> bool:
+    """Whether only its finaliser was outstanding. If so, it has ended now."""
+    if not (view.is_view and view.is_open) or view.manager is None:
+        return False
+    has_ended = functools.partial(_end_abandoned, view)
+    if has_ended():
+        return True
+    return IS_FREE_THREADED and view.thread != pthread_self() and collect_until(has_ended)
+
+
+def _end_abandoned(view: Any) -> bool:
+    claim = cython.cast(Claim, view)
+    claim.manager.collect(False)
+    return not claim.is_open
+
+
 def _refuse_claimed(
     allocation: Allocation, start: int, stop: int, writes: bool, action: str
 ) -> int:
@@ -361,6 +377,8 @@ def _refuse_claimed(
             if claim.is_view if action == "map" else action == "view" and claim.manager is not None:
                 continue
             if writes or claim.writes:
+                if _was_dropped(claim):
+                    return _refuse_claimed(allocation, start, stop, writes, action)
                 advice = _DROP_THE_VIEW if claim.is_view else "Unmap them first."
                 raise MappingError(
                     f"cannot {action} bytes {start} to {stop}: bytes {claim.start} to {claim.stop} "
@@ -379,7 +397,9 @@ def open_claim(
     claim.stop = stop
     claim.mode = mode
     claim.writes = mode != "r"
-    claim.is_view = is_view
+    claim.thread = pthread_self()
+    if is_view:
+        claim.is_view = True
     if allocation.claims is None:
         allocation.claims = Intervals()
     refuse_overlap(allocation, start, stop, claim.writes, "view" if is_view else "map")
@@ -414,8 +434,8 @@ def abandon(claim: Claim) -> None:
     if claim.is_view and not lock.is_mine() and lock.try_enter():
         try:
             claim.end()
-        except KeyboardInterrupt:
-            PyErr_SetInterrupt()  # A finaliser can't raise it, so the next statement does.
+        except KeyboardInterrupt as interrupt:
+            raise_later(interrupt)
         except Exception as error:
             report_unraisable(error)
         finally:
@@ -517,9 +537,9 @@ class Pin:
         if allocation is None:
             return
         pool = self.manager.pool
-        pins = atomics.add(cython.address(allocation.pins), -1, atomics.ACQUIRE_RELEASE)
+        pins = increase(cython.address(allocation.pins), -1) - 1
         if self.is_device_export:
-            atomics.add(cython.address(allocation.device_exports), -1, atomics.RELAXED)
+            increase(cython.address(allocation.device_exports), -1)
         if pool.closed and allocation.exposed:
             pool.expect_work()
         if allocation.block:
@@ -532,7 +552,7 @@ class Pin:
 def make_pin(manager: MemoryManager, allocation: Allocation, start: int, size: int) -> Pin:
     pin = Pin.__new__(Pin)
     allocation.retain()
-    atomics.add(cython.address(allocation.pins), 1, atomics.RELAXED)
+    increase(cython.address(allocation.pins), 1)
     if allocation.block:
         manager.pool.retain(allocation.block)
     pin.manager = manager

@@ -30,6 +30,7 @@ cdef class MemoryRegion:
 
     cdef Allocation require_live(self)
     cdef bint is_freed(self) noexcept
+    cdef object _live_backend(self)
     cdef int _await_host_launches(self, bint writes) except -1
     cpdef tuple _expose(self)
     cdef Allocation _require_unprotected(self, str action)

@@ -82,13 +82,14 @@ class MemoryRegion:
 
     def require_live(self) -> Allocation:
         # With no GIL, a region's critical section guards the fields that `map` and `free` replace.
-        if self.block:
+        with cython.critical_section(self):
+            allocation: Allocation | None = self.allocation
+        if allocation is None:
             with cython.critical_section(self, self.manager.pool):
                 if self.block and not self.manager.pool.closed:
                     self.allocation = self.manager.allocation_of(self.block)
                     self.block = cython.NULL
-        with cython.critical_section(self):
-            allocation: Allocation | None = self.allocation
+                allocation = self.allocation
         if allocation is None or self.manager.pool.closed:
             when = "has been freed" if self.is_freed() else "was freed when its backend closed"
             raise RegionFreedError(f"this region of {format_bytes(self.size)} {when}.")
@@ -98,6 +99,12 @@ class MemoryRegion:
         with cython.critical_section(self):
             is_freed = not self.block and self.allocation is None
         return is_freed  # noqa: RET504, as a jump out of the section would leak
+
+    def _live_backend(self) -> Any:
+        with cython.critical_section(self):
+            backend = self._backend
+        self.require_live()
+        return backend
 
     def _await_host_launches(self, writes: bool) -> int:
         if self.manager.host_launches.uses:
@@ -112,9 +119,15 @@ class MemoryRegion:
         return allocation
 
     def _pin(self, size: int) -> Pin:
-        pin = make_pin(self.manager, self.require_live(), self.start, size)
-        pin.writable = not self.read_only
-        pin.lease = self.lease
+        lock = self.manager.timeline.lock
+        lock.enter()  # or another thread could free the memory before it is pinned
+        try:
+            pin = make_pin(self.manager, self.require_live(), self.start, size)
+            pin.lease = self.lease
+        finally:
+            lock.leave()
+        if self.read_only:
+            pin.writable = False
         return pin
 
     def _open_claim(self) -> Claim | None:
@@ -134,7 +147,7 @@ class MemoryRegion:
     @property
     def source(self) -> MemorySource:
         """The kind of memory behind the region."""
-        source: MemorySource = self.require_live().segment.storage.memory.source
+        source: MemorySource = self.require_live().segment.source
         return source
 
     @property
@@ -241,7 +254,9 @@ class MemoryRegion:
             self.manager.pool.prepare()
             allocation = part._require_unprotected("view")
             pin = part._pin(size)
-            pin.keep, pin.writable = part, writes
+            pin.keep = part
+            if not writes:
+                pin.writable = False
             part.claim = claim = open_claim(
                 self.manager, allocation, part.start, part.start + size, _MODES[not writes], True
             )
@@ -274,8 +289,7 @@ class MemoryRegion:
         return buffers.repeat_failure(self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        self.require_live()
-        return self._backend.dlpack_device(self)  # type: ignore[no-any-return]
+        return self._live_backend().dlpack_device(self)  # type: ignore[no-any-return]
 
     def __dlpack__(
         self,
@@ -291,7 +305,7 @@ class MemoryRegion:
     def _dlpack(self, info: Any, stream: Any, max_version: Any, device: Any, copy: Any) -> Any:
         if self.__dlpack_device__() == dlpack.CPU or device == dlpack.CPU:
             return dlpack.export(self, info, stream, max_version, device, copy)
-        return self._backend.export_dlpack(self, info, stream, max_version, device, copy)
+        return self._live_backend().export_dlpack(self, info, stream, max_version, device, copy)
 
     def subregion(self, offset: SupportsIndex, size: SupportsIndex) -> MemoryRegion:
         """A region on part of these bytes. It stays valid after this one is freed."""
@@ -344,8 +358,7 @@ class MemoryRegion:
 
         Those commands follow the backend's earlier ones, and `map` and reuse wait for them.
         """
-        self.require_live()
-        return self._backend.export_cl_buffer(self, queue)
+        return self._live_backend().export_cl_buffer(self, queue)
 
     @property
     def gl_buffer(self) -> Any:
@@ -353,8 +366,7 @@ class MemoryRegion:
 
         Use them inside `backend.make_current()`. `map` and reuse wait for those commands.
         """
-        self.require_live()
-        return self._backend.export_gl_buffer(self)
+        return self._live_backend().export_gl_buffer(self)
 
     def fileno(self) -> int:
         """The region's descriptor, borrowed. Its memory is shared from now on and never reused."""

@@ -1,7 +1,7 @@
 cimport cython
 
 from allocator_core.pool.attachment cimport Attachment
-from allocator_core.pool.blocks cimport Block, place_of
+from allocator_core.pool.blocks cimport Block
 from allocator_core.pool.pool cimport Pool
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.system.python_api cimport PyTraceMalloc_Track, PyTraceMalloc_Untrack

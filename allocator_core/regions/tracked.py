@@ -15,7 +15,6 @@ if not cython.compiled:  # the .pxd has these
 
     Block: Any = None
     PyTraceMalloc_Untrack: Any = None
-    place_of: Any = None
     show_in_tracemalloc: Any = None
     _DOMAIN = 0
 
@@ -39,7 +38,7 @@ class Untracker(Attachment):
         with cython.critical_section(self.pool):  # as `freed` is
             for key in list(self.keys):
                 block = cython.cast(cython.pointer[Block], cython.cast(cython.size_t, key))
-                if key in self.keys and not place_of(block).pins:
+                if key in self.keys and not self.pool.is_pinned(block):
                     self._untrack(key)
 
     def _untrack(self, key: int) -> int:

@@ -164,7 +164,10 @@ def is_running() -> bool:
 def _stop() -> None:
     """The wait is bounded, as a finaliser on that thread may need a lock that this one holds."""
     _change(INFINITY, 1)
-    if _schedule.thread_id != threads.syscall(threads.SYS_gettid):
+    hold(cython.address(_schedule.mutex))
+    thread_id = _schedule.thread_id
+    let_go(cython.address(_schedule.mutex))
+    if thread_id != threads.syscall(threads.SYS_gettid):
         wait_until(lambda: not is_running(), _PATIENCE_SECONDS, 0.001)
 
 

@@ -17,3 +17,6 @@ cdef class Deferral:
     cdef int _restore(self) except -1
 
 cdef int _set_handler(int number, object handler) except -1
+
+cdef void raise_later(object interrupt) noexcept
+cdef int _raise(void *error) except -1

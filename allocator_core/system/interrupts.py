@@ -10,6 +10,8 @@ import threading
 from typing import Any
 
 import cython
+from cython.cimports.allocator_core.system.python_api import Py_AddPendingCall
+from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 
 from allocator_core.system import lifecycle
 from allocator_core.system.cpython import SIGNAL_COUNT, get_signal_handler, set_signal_handler
@@ -113,6 +115,18 @@ def _set_handler(number: int, handler: object) -> int:
     finally:
         sigaction(number, cython.address(action), cython.NULL)
     return 0
+
+
+def raise_later(interrupt: BaseException) -> None:
+    """Deliver the Ctrl-C or the exit that a signal handler raised in a finaliser or a callback."""
+    Py_INCREF(interrupt)
+    Py_AddPendingCall(_raise, cython.cast(cython.p_void, interrupt))
+
+
+def _raise(error: Any) -> int:
+    interrupt = cython.cast(object, error)
+    Py_DECREF(interrupt)
+    raise interrupt
 
 
 uninterrupted = Deferral()

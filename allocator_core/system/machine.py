@@ -57,8 +57,8 @@ def require_memory(size: int, *, pinned: bool = False) -> None:
     """
     global _unchecked_bytes
     size = byte_count(size, "size")
-    _unchecked_bytes += size
-    if pinned or _unchecked_bytes >= _MARGIN_BYTES:
+    unchecked = _unchecked_bytes = _unchecked_bytes + size  # Another thread may reset the global.
+    if pinned or unchecked >= _MARGIN_BYTES:
         available = available_memory(pinned)
         if size + _MARGIN_BYTES > available:
             raise MemoryError(
