@@ -60,6 +60,7 @@ if not cython.compiled:  # the .pxd imports these
 _PLAIN = cython.declare(object, Storage)
 _READ_ONLY_ARRAY = cython.declare(object, ReadOnlyArray)
 _subclass_on = cython.declare(object, subclass_on)
+_HAS_ENDED = "this mapping has ended. Map the region again."
 _DROP_THE_VIEW = (
     "A view of them is alive: drop what np.asarray, from_dlpack or memoryview returned, and all "
     "that was made from it without a copy. For an array to keep, use numpy()."
@@ -600,7 +601,7 @@ class Mapping:
         with cython.critical_section(self.claim):
             pin, array = self.pin, self.taken
         if pin is None or not self.claim.is_open:
-            raise MappingError("this mapping has ended. Map the region again.")
+            raise MappingError(_HAS_ENDED)
         if array is not None:
             return array
         if not self.claim.is_ready:
@@ -620,14 +621,16 @@ class Mapping:
             array = make_array(pin, self.info)
         reference = PyWeakref_NewRef(array, None) if self.claim.writes or is_counted else None
         with cython.critical_section(self.claim):
-            if self.taken is None:
+            if self.taken is None and self.pin is not None:
                 self.claim.array = reference
                 self.taken = array
                 if not self.claim.writes or not self.claim.is_open:
                     pin.writable = False
                     make_read_only(array)
             array = self.taken
-        return array  # noqa: RET504, as a jump out of the section would leak
+        if array is None:
+            raise MappingError(_HAS_ENDED)
+        return array
 
     def __enter__(self) -> NDArray[Any]:
         try:
