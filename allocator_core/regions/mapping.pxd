@@ -16,7 +16,6 @@ from allocator_core.system.intervals cimport Interval, Intervals
 from allocator_core.regions.manager cimport MemoryManager
 
 cdef extern from "Python.h":
-    Py_ssize_t references "Py_REFCNT" (object subject) noexcept
     object PyCapsule_New(void *pointer, const char *name, void (*destroy)(PyObject *) noexcept)
     void *capsule_pointer "PyCapsule_GetPointer" (PyObject *capsule, const char *name) noexcept
 

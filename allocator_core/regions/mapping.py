@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import cython
 from cython.cimports.allocator_core.regions.prepared import PreparedLease
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
-from cython.cimports.allocator_core.system.variables import is_in_a_variable
+from cython.cimports.allocator_core.system.variables import is_in_a_variable, references
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Occurred, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
@@ -51,7 +51,6 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.ranges import RangeSet
 
     PyCapsule_New: Any = None
-    references: Any = None
     increase: Any = None
     pthread_self = int
     capsule_pointer: Any = None
@@ -317,7 +316,8 @@ class Claim(Interval):
         NumPy's views refer to that array's base. Any other kind refers to the array itself, and
         shows as a reference that isn't the variable of the `with`.
         """
-        array = None if self.array is None else self.array()
+        with cython.critical_section(self):
+            array = None if self.array is None else self.array()
         if array is None or not self.writes:
             return array is None
         base = array.base

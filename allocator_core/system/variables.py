@@ -3,7 +3,7 @@
 
 It reads CPython's frames in place. `f_locals` is far slower, and before Python 3.13 it leaves a
 copy that keeps each variable's value alive. Words are compared with the object's address, so one
-that is tagged as borrowed never matches.
+that is tagged as borrowed, as from Python 3.14, never matches: the variable that lent it does.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 import cython
+from cython.cimports.allocator_core.system import atomics
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.ref import Py_DECREF
 
@@ -21,6 +22,7 @@ if not cython.compiled:  # the .pxd has these
     PyFrame_GetCode: Any = None
     PyCell_Check: Any = None
     PyCell_GET: Any = None
+    PyDict_Next: Any = None
 
 
 def _words_of(frame: Any) -> Any:
@@ -59,9 +61,25 @@ def _is_local(frame: Any, subject: object) -> bool:
         held = cython.cast(cython.pointer[PyObject], word)
         if held == wanted:
             return True
-        if word and not word & 7 and PyCell_Check(held) and PyCell_GET(held) == wanted:
-            return True
+        if word and not word & 7 and PyCell_Check(held):
+            with cython.critical_section(cython.cast(object, held)):
+                held = PyCell_GET(held)
+            if held == wanted:
+                return True
     return False
+
+
+def _is_global(frame: Any, subject: object) -> bool:
+    """A `for` would raise if another thread added a global meanwhile."""
+    names, wanted = frame.f_globals, cython.cast(cython.pointer[PyObject], subject)
+    value = cython.declare(cython.pointer[PyObject])
+    position, is_found = 0, False
+    with cython.critical_section(names):
+        while not is_found and PyDict_Next(
+            names, cython.address(position), cython.NULL, cython.address(value)
+        ):
+            is_found = value == wanted
+    return is_found
 
 
 def is_in_a_variable(subject: object) -> bool:
@@ -71,10 +89,20 @@ def is_in_a_variable(subject: object) -> bool:
         return False
     frame = cython.cast(object, innermost)
     while frame is not None:
-        if _is_local(frame, subject):
+        if _is_local(frame, subject) or _is_global(frame, subject):
             return True
-        for value in cython.cast(dict, frame.f_globals).values():
-            if value is subject:
-                return True
         frame = frame.f_back
     return False
+
+
+def is_counted_here(subject: object) -> bool:
+    """With no GIL: whether this thread owns the object, whose first word names its owner.
+
+    A count has a part that the owner keeps and one for all others. Any other thread may read the
+    two as a reference moves between them, and miss it.
+    """
+    mine = object()
+    owner = atomics.load(
+        cython.cast(cython.p_size_t, cython.cast(cython.p_void, subject)), atomics.RELAXED
+    )
+    return bool(owner == cython.cast(cython.p_size_t, cython.cast(cython.p_void, mine))[0])
