@@ -17,6 +17,7 @@ from allocator_core.sharing.regions import (
     count_copy,
     finish_writes,
     is_in_channel,
+    keep_alive,
     keep_out_of_cache,
     mark_as_arrival,
 )
@@ -44,6 +45,8 @@ class Payload:
             packed: dict[str, Any] = item.info._arguments() | {"strides": None}
             self.info = TensorInfo(**packed)
         self.size = self.region.size if self.info is None else self.info.nbytes
+        self.holder: object = None
+        """Keeps `descriptor` open, even if another thread frees the region."""
 
     def descriptor(self) -> int | None:
         """The borrowed descriptor, with the device's work done, if it shows these bytes alone."""
@@ -53,6 +56,7 @@ class Payload:
         if region.source != MemorySource.DmaBuf:
             return None
         finish_writes(region)
+        self.holder = keep_alive(region)
         try:
             descriptor = region.fileno()
         except AllocatorError as error:

@@ -13,13 +13,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from allocator_core.backends.base import Backend
-from allocator_core.backends.opening import open_backend
+from allocator_core.backends.host import HostBackend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, SharingError
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import multiprocessing_internals, task_descriptors
 from allocator_core.sharing.payload import Item, Payload, as_item, import_arrival
-from allocator_core.sharing.regions import backend_of, keep_alive, mark_as_snapshot
+from allocator_core.sharing.regions import backend_of, mark_as_snapshot, pool_of
 from allocator_core.system import lifecycle
 from allocator_core.tensors.info import TensorInfo
 
@@ -42,7 +42,7 @@ def reduce(item: Item, protocol: SupportsIndex) -> tuple[Any, ...]:
                 payload.size,
                 payload.info,
             )
-        ticket = task_descriptors.deposit(descriptor, keep_alive(payload.region), task)
+        ticket = task_descriptors.deposit(descriptor, payload.holder, task)
         return collect, (ticket, payload.size, payload.info)
     seems_shared = payload.region.source == MemorySource.DmaBuf or payload.region.read_only
     is_snapshot = seems_shared and pickler and not multiprocessing_internals.is_result(pickler)
@@ -109,9 +109,22 @@ def _filled(backend: Backend, contents: Any) -> MemoryRegion:
     return region
 
 
+class _Home(HostBackend):
+    def __init__(self) -> None:
+        super().__init__("aligned_malloc", cache_limit=_MOST_CACHED_BYTES)
+        weakref.finalize(self, _close, pool_of(self)).atexit = False
+
+    def __del__(self) -> None:
+        """It mustn't close here, where another thread can still find it in `_home`."""
+
+
+def _close(pool: Any) -> None:
+    pool.close()
+    pool.release_unpinned(from_finaliser=True)
+
+
 def _home_backend() -> Backend:
     backend = _home.get(lifecycle.generation)
     if backend is None:
-        backend = open_backend("host", "aligned_malloc", cache_limit=_MOST_CACHED_BYTES)
-        _home[lifecycle.generation] = backend
+        backend = _home[lifecycle.generation] = _Home()
     return backend
