@@ -12,7 +12,7 @@ from allocator_core.sharing.announcements import Outbox
 from allocator_core.sharing.publisher import Publisher
 from allocator_core.sharing.ring import Peer
 from allocator_core.sharing.wire import Kind, Message, Wire
-from allocator_core.system.waiting import deadline_after
+from allocator_core.system.waiting import deadline_after, wait_until
 
 GREETING_SECONDS = 1.0
 
@@ -25,7 +25,7 @@ class Acceptor(forks.Inheritable):
         self._links: dict[int, Outbox] = {}
         self._poller = select.poll()
         self._thread: threading.Thread | None = None
-        self._is_closing = False
+        self._is_closing = self._has_given_up = False
         forks.watch(self)
 
     def start(self, publisher: Publisher, description: bytes) -> None:
@@ -38,19 +38,18 @@ class Acceptor(forks.Inheritable):
 
     def close(self, wait: bool) -> None:
         self._is_closing = True
-        self._listener.give_up()
+        try:
+            self._listener.give_up()
+        finally:
+            self._has_given_up = True
         if self._thread is None:
-            self._close_all()
+            self._listener.socket.close()
         elif wait:
             self._thread.join()
 
     def disown(self) -> None:
         self._thread = None
         self._listener.disown()
-        self._close_all()
-
-    def _close_all(self) -> None:
-        self._listener.socket.close()
         while self._links:
             self._links.popitem()[1].link.close()
 
@@ -63,7 +62,11 @@ class Acceptor(forks.Inheritable):
                     elif not self._is_closing:
                         self._accept(publisher, description)
         finally:
-            self._close_all()
+            while self._links:
+                self._links.popitem()[1].hang_up()
+            # Or `give_up` might shut down another socket that has been given the number.
+            wait_until(lambda: self._has_given_up or not self._is_closing, GREETING_SECONDS)
+            self._listener.socket.close()
 
     def _accept(self, publisher: Publisher, description: bytes) -> None:
         with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError, AllocatorError):
@@ -100,12 +103,12 @@ class Acceptor(forks.Inheritable):
             (request,) = announcements.REQUEST.unpack(data)
             if outbox.is_admitted:
                 publisher.announce(outbox, request)
-                return
-            publisher.admit(outbox, request == announcements.JOIN_AS_LATEST)
-            if outbox.confirm_admission():
-                return
+            else:
+                publisher.admit(outbox, request == announcements.JOIN_AS_LATEST)
+                outbox.confirm_admission()
+            return
         if outbox.is_admitted:
             publisher.dismiss(outbox)
         self._poller.unregister(outbox.link)
         del self._links[outbox.link.fileno()]
-        outbox.link.close()
+        outbox.hang_up()

@@ -26,7 +26,10 @@ _PEEK = socket.MSG_DONTWAIT | socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
 
 
 class Outbox:
-    """The writer's side of one link. It never waits."""
+    """The writer's side of one link. It never waits.
+
+    Any thread may announce. At worst a buffer goes twice, or two messages have the same count.
+    """
 
     def __init__(self, link: socket.socket, peer: Any, slots: int) -> None:
         self.link, self.peer = link, peer
@@ -35,6 +38,14 @@ class Outbox:
         self._sent = 0
         # Each keeps its buffer's memory. A reader that skips nothing never has more.
         self._most_unheard = slots + 4
+
+    def hang_up(self) -> None:
+        """Another thread may be about to send, so the link's number is kept until this goes."""
+        with contextlib.suppress(OSError):
+            self.link.shutdown(socket.SHUT_RDWR)
+
+    def __del__(self) -> None:
+        self.link.close()
 
     def offer(self, buffer: Any, live: dict[int, Any]) -> None:
         """Announce a buffer, unless the reader knows it or is far behind."""
@@ -53,8 +64,8 @@ class Outbox:
         if self._send(buffer.id, buffer.capacity, [rights]):
             self._announced.add(buffer.id)
 
-    def confirm_admission(self) -> bool:
-        return self._send(0, 0, [])
+    def confirm_admission(self) -> None:
+        self._send(0, 0, [])
 
     def _send(self, id: int, size: int, rights: list[Any]) -> bool:
         try:
@@ -73,7 +84,7 @@ class Inbox:
         self._arrived: dict[int, tuple[int, int]] = {}  # descriptors and sizes, by buffer
         self.lock = threading.RLock()
         """Every other call is made with this held."""
-        self.is_admitted = self.has_ended = False
+        self.is_admitted = self.has_ended = self._has_heard = False
 
     def request(self, id: int) -> None:
         with contextlib.suppress(OSError):  # `collect` finds out that the writer is gone.
@@ -99,7 +110,8 @@ class Inbox:
         except ConnectionError:
             data = b""
         if len(data) < size:
-            self.has_ended = True
+            # A writer may publish to a new reader, and die, before its thread has confirmed.
+            self.has_ended, self.is_admitted = True, self._has_heard
             return False
         count, id, capacity = _ANNOUNCEMENT.unpack(data)
         if id and (flags & socket.MSG_CTRUNC or not rights):
@@ -114,7 +126,7 @@ class Inbox:
                 self._arrived[id] = descriptor, capacity
             else:
                 os.close(descriptor)
-        self.is_admitted = self.is_admitted or not id
+        self._has_heard, self.is_admitted = True, self.is_admitted or not id
         self._link.recv(size, socket.MSG_DONTWAIT)
         self._end.note_heard(count)
         return True

@@ -8,29 +8,39 @@ does know, so it keeps such regions here for its next frames, until the pool ask
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.allocator_core.sharing.layout import MOST_BUFFERS
 
 from allocator_core.errors import OutOfMemoryError, SharingError
-from allocator_core.sharing import regions, seals
+from allocator_core.sharing import deferred, regions, seals
 from allocator_core.sharing.payload import import_arrival
+from allocator_core.system import lifecycle
 from allocator_core.system.interrupts import uninterrupted
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.regions.region import MemoryRegion
+    from allocator_core.sharing.parties import lock_end, unlock_end
     from allocator_core.sharing.regions import allow_writes, may_be_busy, poll_commands
+
+    NO_GIL = False
 
 _SMALLEST_BYTES = 64 << 10
 _ALWAYS_FITS_BYTES = cython.declare(cython.Py_ssize_t, 256 << 10)
+_last_module = lifecycle.last_module
 
 
 @cython.no_gc
 @cython.cclass
 class Buffer:
-    """One descriptor's memory, which holds one frame at a time, at its start."""
+    """One descriptor's memory, which holds one frame at a time, at its start.
+
+    `audience`, `filled`, `guard` and the diversion are for whoever has taken it. The rest that
+    changes is under the end's lock.
+    """
 
     if TYPE_CHECKING:
         id: int  # never used again on this channel
@@ -68,35 +78,69 @@ class Buffer:
 @cython.no_gc
 @cython.cclass
 class Buffers:
-    """One writer's. `listing` tells readers which of them exist."""
+    """One writer's. Its `end` tells readers which of them exist."""
 
-    def __init__(self, backend: Backend, listing: Any, slots: int, seals_writing: bool) -> None:
+    def __init__(self, backend: Backend, end: Any, slots: int, seals_writing: bool) -> None:
         self.backend: Any = backend
-        self.listing, self.seals_writing = listing, seals_writing
-        self.by_id: dict[int, Buffer] = {}
+        self.end, self.seals_writing = end, seals_writing
+        self.by_id: dict[int, Buffer] = {}  # A single call on it needs no lock.
         self.idle: list[Buffer] = []  # longest idle first
+        self.freed: list[Buffer] = []
         self.most_idle = 2 * slots + 24
-        self.unused_places: list[int] = []  # in the listing
+        self.unused_places: list[int] = []  # in the end's listing
         self.serial = self.usual_size = 0
 
+    def unlock(self) -> int:
+        """`unlock_end`, and then drop the buffers that were freed, which may run Python code."""
+        if not self.freed:
+            unlock_end(self.end)
+            return 0
+        try:
+            freed, self.freed = self.freed, []
+        finally:
+            unlock_end(self.end)
+        while NO_GIL and freed and _last_module.intact:
+            dropped = weakref.ref(freed.pop().region)
+            deferred.expect_gone(dropped)
+        return 0
+
+    def open_backend(self) -> Any:
+        lock_end(self.end)
+        backend = self.backend
+        unlock_end(self.end)
+        if backend is None:
+            raise SharingError("this channel is closed.")
+        return backend
+
     def reserve(self, size: int, count: int) -> None:
-        """For a channel that has a shape, whose exhaustion must come at `create`."""
+        """For a new channel that has a shape, whose exhaustion must come at `create`."""
         self.usual_size = size
         for _ in range(count):
-            buffer = self._add(size)
+            buffer = self._add(self.backend, size)
             buffer.is_reserved = True
             self.idle.append(buffer)
 
     def take(self, size: int) -> Buffer:
-        buffer = self._find(size)
+        lock_end(self.end)
+        try:
+            buffer = self._find(size)
+        finally:
+            unlock_end(self.end)
         if buffer is None:
             buffer = self._grow(size)
         try:
+            if buffer.guard is not None:
+                allow_writes(buffer.region, buffer.guard)
+                buffer.guard = None
             buffer.end_diversion()
             if may_be_busy(buffer.region):
                 poll_commands(buffer.region)
         except BaseException:
-            self._free(buffer)
+            lock_end(self.end)
+            try:
+                self._free(buffer)
+            finally:
+                self.unlock()
             raise
         buffer.filled = max(buffer.filled, size)
         return buffer
@@ -116,46 +160,54 @@ class Buffers:
         return best
 
     def _grow(self, size: int) -> Buffer:
-        regions.require_usable(self.backend)
+        backend = self.open_backend()
+        regions.require_usable(backend)
         try:
-            return self._add(size if size and size == self.usual_size else _with_headroom(size))
+            is_usual = size and size == self.usual_size
+            return self._add(backend, size if is_usual else _with_headroom(size))
         except OutOfMemoryError:
-            if not regions.could_allocate(self.backend, size):
+            if not regions.could_allocate(backend, size):
                 raise
-            return self._make_room(size) or self._add(max(size, 1))
+            return self._make_room(size) or self._add(backend, max(size, 1))
 
     def _make_room(self, size: int) -> Buffer | None:
         """Take any idle buffer that is large enough, or else free them all."""
-        for buffer in self.idle:
-            if buffer.capacity >= size:
-                self.idle.remove(buffer)
-                return buffer
-        for buffer in self.idle[:]:
-            self._evict(buffer)
-        return None
-
-    def _add(self, capacity: int) -> Buffer:
-        if len(self.by_id) >= MOST_BUFFERS:
-            raise OutOfMemoryError(f"a channel has at most {MOST_BUFFERS} frames at a time.")
-        region = _shareable_region(self.backend, capacity)
+        lock_end(self.end)
         try:
-            _seal(region.fileno(), self.seals_writing, self.backend.allocator_name)
+            for buffer in self.idle:
+                if buffer.capacity >= size:
+                    self.idle.remove(buffer)
+                    return buffer
+            for buffer in self.idle[:]:
+                self._evict(buffer)
+            return None
+        finally:
+            self.unlock()
+
+    def _add(self, backend: Backend, capacity: int) -> Buffer:
+        region = _shareable_region(backend, capacity)
+        try:
+            _seal(region.fileno(), self.seals_writing, backend.allocator_name)
             buffer = Buffer(region)
         except BaseException:
             region.free()
             raise
-        self.serial += 1
-        place = self.unused_places.pop() if self.unused_places else len(self.by_id)
-        buffer.id = self.serial * MOST_BUFFERS + place
-        self.by_id[buffer.id] = buffer
-        self.listing.list_buffer(buffer.id)
-        return buffer
+        lock_end(self.end)
+        try:
+            if len(self.by_id) < MOST_BUFFERS:
+                self.serial += 1
+                place = self.unused_places.pop() if self.unused_places else len(self.by_id)
+                buffer.id = self.serial * MOST_BUFFERS + place
+                if self.backend is not None:  # Once closed, the listing is for the last frames.
+                    self.by_id[buffer.id] = buffer
+                    self.end.list_buffer(buffer.id)
+                return buffer
+        finally:
+            unlock_end(self.end)
+        raise OutOfMemoryError(f"a channel has at most {MOST_BUFFERS} frames at a time.")
 
     def put(self, buffer: Buffer) -> int:
-        """Take back a buffer that is neither lent nor published. A finaliser may call it."""
-        if buffer.guard is not None:
-            allow_writes(buffer.guard)
-            buffer.guard = None
+        """Take back a buffer that is neither lent nor published. Hold the lock until `unlock`."""
         if buffer.is_retired or self.backend is None:
             return self._free(buffer)
         buffer.is_stale = False
@@ -169,14 +221,17 @@ class Buffers:
 
     def expire(self, everything: bool) -> bool:
         """Free idle spares: all, or those idle since the last call. Tell whether spares remain."""
-        buffer = cython.declare(Buffer)
-        for buffer in self._idle_spares():
-            if everything or buffer.is_stale:
-                self._evict(buffer)
-            buffer.is_stale = True
-        has_spares = False
-        for buffer in list(self.by_id.values()):
-            has_spares = has_spares or not buffer.is_reserved
+        buffer, has_spares = cython.declare(Buffer), False
+        lock_end(self.end)
+        try:
+            for buffer in self._idle_spares():
+                if everything or buffer.is_stale:
+                    self._evict(buffer)
+                buffer.is_stale = True
+            for buffer in self.by_id.values():
+                has_spares = has_spares or not buffer.is_reserved
+        finally:
+            self.unlock()
         return has_spares
 
     def _evict(self, buffer: Buffer) -> None:
@@ -186,19 +241,30 @@ class Buffers:
 
     def _free(self, buffer: Buffer) -> int:
         if self.by_id.pop(buffer.id, None) is not None:
+            self.freed.append(buffer)
             self.unused_places.append(buffer.id % MOST_BUFFERS)
-            self.listing.unlist_buffer(buffer.id)
+            self.end.unlist_buffer(buffer.id)
         return 0
 
     def retire_held(self) -> None:
         buffer = cython.declare(Buffer)
-        for buffer in self.by_id.values():
-            if buffer.is_lent:
-                buffer.is_retired = buffer.is_inherited = True
+        lock_end(self.end)
+        try:
+            for buffer in self.by_id.values():
+                if buffer.is_lent:
+                    buffer.is_retired = buffer.is_inherited = True
+        finally:
+            unlock_end(self.end)
 
     def close(self) -> None:
-        self.backend = None
-        self.idle, self.by_id = [], {}
+        lock_end(self.end)
+        _backend, self.backend = self.backend, None
+        try:
+            _dropped = list(self.by_id.values())
+            self.by_id.clear()
+            del self.idle[:]
+        finally:
+            unlock_end(self.end)
 
 
 def _with_headroom(size: int) -> int:

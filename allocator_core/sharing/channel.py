@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import threading
 from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
@@ -38,6 +39,8 @@ class Channel:
         self._info: TensorInfo | None = stream.info
         self._backend: Backend | None = backend
         self._stream = stream  # a `Publisher`, a `Subscriber` or a `Follower`
+        self._closing = threading.Lock()
+        self._generation, self._selecting = lifecycle.generation, threading.RLock()
         self._selector: select.epoll | None = None
 
     @staticmethod
@@ -122,32 +125,41 @@ class Channel:
     @property
     def info(self) -> TensorInfo | None:
         """What a frame is unless it brings a shape of its own. None if the writer gave none."""
-        return self._info if self._stream is _CLOSED else self._stream.info
+        stream = self._stream
+        return self._info if stream is _CLOSED else stream.info
 
     def fileno(self) -> int:
         """For `select` and asyncio: readable whenever `borrow` or `receive` needn't wait.
 
         Now and then it is readable too soon, so follow it with `timeout=0`.
         """
-        watch = self._stream.watch
-        with as_sharing_error("watch a channel"):
+        with self._selector_lock(), as_sharing_error("watch a channel"):
+            watch = self._stream.watch
             self._selector = self._selector or select.epoll()
             watch(self._selector)
-        return self._selector.fileno()
+            return self._selector.fileno()
+
+    def _selector_lock(self) -> contextlib.AbstractContextManager[object]:
+        """A forked child does without, as a thread that is gone may hold it."""
+        is_inherited = self._generation != lifecycle.generation
+        return contextlib.nullcontext() if is_inherited else self._selecting
 
     def close(self) -> None:
         """Harmless twice. Frames that are still held stay valid, and are never overwritten."""
         self._close(finished=True, wait=True)
 
     def _close(self, finished: bool, wait: bool) -> None:
-        stream, self._stream = self._stream, _CLOSED
+        stream = self._stream
         if stream is _CLOSED:
             return
-        self._info = stream.info
+        self._info, self._stream = stream.info, _CLOSED
+        if not self._closing.acquire(False):  # Another thread has got this far too.
+            return
         stream.close(finished, wait)
         self._leave(wait)
-        if self._selector is not None:
-            self._selector.close()
+        with self._selector_lock():
+            if self._selector is not None:
+                self._selector.close()
         backend, self._backend = self._backend, None
         del stream
         if wait and backend is not None:

@@ -27,9 +27,10 @@ class Frame(Tensor):
     @property
     def meta(self) -> Any:
         """What the writer gave `publish`, as JSON restores it, or None."""
-        if isinstance(self._meta, bytes):
-            self._meta = [json.loads(self._meta.decode("utf-8", "surrogatepass"))]
-        return None if self._meta is None else self._meta[0]
+        meta = self._meta
+        if isinstance(meta, bytes):
+            meta = self._meta = [json.loads(meta.decode("utf-8", "surrogatepass"))]
+        return None if meta is None else meta[0]
 
     def borrow_fileno(self) -> int:
         """The descriptor, with the frame at its start, for only as long as the frame is held.

@@ -96,7 +96,7 @@ class Follower(forks.Inheritable):
         self.info = first.info
         self._current: Subscriber | None = first
         self._successors: collections.deque[Subscriber | AllocatorError] = collections.deque()
-        self._switching = threading.RLock()
+        self._switching = threading.RLock()  # for all that changes here
         self._selector: select.epoll | None = None
         self._is_closed = self._is_inherited = False
         self._arrival, self._closing = self._new_eventfd(), self._new_eventfd()
@@ -139,10 +139,10 @@ class Follower(forks.Inheritable):
         return not self._is_closed
 
     def _hand_over(self, successor: Subscriber | AllocatorError) -> None:
-        if self._successors and isinstance(self._successors[0], AllocatorError):
-            with contextlib.suppress(IndexError):  # The error no longer holds.
-                self._successors.popleft()
-        self._successors.append(successor)
+        with self._switching:
+            if self._successors and isinstance(self._successors[0], AllocatorError):
+                self._successors.popleft()  # The error no longer holds.
+            self._successors.append(successor)
         os.eventfd_write(self._arrival, 1)
 
     def receive(self, timeout: float | None) -> Frame:
@@ -168,12 +168,15 @@ class Follower(forks.Inheritable):
     def _has_news(self) -> bool:
         return self._current is not None or bool(self._successors) or self._is_closed
 
-    def _move_on(self, ended: Subscriber | None) -> None:
+    def _require_own(self) -> None:
         if self._is_inherited:
             raise SharingError("this channel belongs to the parent process. Open it here by name.")
-        if self._is_closed:
-            raise SharingError("this channel is closed.")
+
+    def _move_on(self, ended: Subscriber | None) -> None:
+        self._require_own()
         with self._switching:
+            if self._is_closed:
+                raise SharingError("this channel is closed.")
             if ended is not self._current:
                 return
             self._watch_current(False)
@@ -192,6 +195,7 @@ class Follower(forks.Inheritable):
                 self._watch_current(True)
 
     def watch(self, selector: select.epoll) -> None:
+        self._require_own()
         with self._switching:
             if self._selector is None or self._current is not None:
                 self._selector = selector
@@ -212,9 +216,11 @@ class Follower(forks.Inheritable):
         self._is_inherited = self._is_closed = True
 
     def close(self, finished: bool, wait: bool) -> None:
-        self._is_closed = True
-        if self._current is not None:
-            self._current.close(finished, wait)
+        # A finaliser mustn't wait, and there no other thread is receiving.
+        with self._switching if wait and not self._is_inherited else contextlib.nullcontext():
+            self._is_closed, current = True, self._current
+        if current is not None:
+            current.close(finished, wait)
         if not self._is_inherited:
             os.eventfd_write(self._arrival, 1)
             os.eventfd_write(self._closing, 1)

@@ -2,12 +2,14 @@ cimport cython
 
 from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.sharing.buffers cimport Buffer, Buffers
+from allocator_core.sharing.parties cimport lock_end, unlock_end
 from allocator_core.sharing.regions cimport (
     FrameLease, finish_writes, forbid_writes, has_parts, has_writable_views, lease_of, lend,
-    revoke, unmap
+    lock_backend, revoke, unlock_backend, unmap
 )
-from allocator_core.sharing.ring cimport WritingEnd
+from allocator_core.sharing.ring cimport Peer, WritingEnd
 from allocator_core.system.clock cimport nanoseconds
+from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.waiting cimport deadline_after
 
 @cython.final
@@ -23,7 +25,7 @@ cdef class Publisher:
     cdef readonly WritingEnd end
     cdef readonly object info
     cdef Buffers buffers
-    cdef object backend, last_info, sweeping, __weakref__
+    cdef object last_info, sweeping, __weakref__
     cdef bytes last_description
     cdef Py_ssize_t last_size
     cdef list outboxes
@@ -32,13 +34,22 @@ cdef class Publisher:
 
     @cython.locals(loan=Loan, buffer=Buffer, deadline=double, slots=Py_ssize_t)
     cpdef borrow(self, object timeout, object info)
+    @cython.locals(size=Py_ssize_t)
+    cdef int _describe(self, Loan loan, object info) except -1
+    cdef bint _claim(self, Py_ssize_t slots) except -1
     @cython.locals(buffer=Buffer, following=Buffer)
     cdef int _collect(self) except -1
-    @cython.locals(region=MemoryRegion, loan=Loan, buffer=Buffer, encoded=bytes,
-                   moment=cython.longlong, number=cython.longlong)
+    @cython.locals(region=MemoryRegion, loan=Loan, encoded=bytes, moment=cython.longlong,
+                   number=cython.longlong)
     cpdef publish(self, object frame, object meta, object timestamp)
+    cdef int _finish(self, MemoryRegion region, Loan loan) except -1
+    @cython.locals(buffer=Buffer, number=cython.longlong)
+    cdef Py_ssize_t _hand_over(
+        self, MemoryRegion region, Loan loan, bytes meta, long long *moment, bint stamps
+    ) except -1
     @cython.locals(copy=Buffer)
-    cdef Buffer _cut_loose(self, MemoryRegion region, Buffer buffer)
+    cdef Buffer _cut_loose(self, MemoryRegion region, Buffer buffer, bint is_inherited)
+    cdef list _outboxes(self)
     cdef int _prepare_for_readers(self, Buffer buffer, Py_ssize_t size) except -1
     cdef int take_back(self, Buffer buffer, bint has_slot) except -1
 

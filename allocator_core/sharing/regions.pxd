@@ -7,6 +7,7 @@ from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_ac
 from allocator_core.regions.mapping cimport Claim
 from allocator_core.regions.prepared cimport PreparedLease
 from allocator_core.regions.region cimport MemoryRegion
+from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.intervals cimport Intervals
 from allocator_core.system.lock cimport Lock
 
@@ -19,13 +20,14 @@ cdef object lease_of(MemoryRegion region)
 cdef int unmap(MemoryRegion region) except -1
 @cython.locals(allocation=Allocation)
 cdef int revoke(MemoryRegion region) except -1
-@cython.locals(allocation=Allocation)
-cdef bint has_parts(MemoryRegion region, MemoryRegion whole) except -1
+@cython.locals(allocation=Allocation, holders=Py_ssize_t)
+cdef bint has_parts(MemoryRegion whole) except -1
 @cython.locals(guard=Claim, allocation=Allocation)
 cdef object forbid_writes(MemoryRegion whole)
 @cython.locals(others=Py_ssize_t)
 cdef bint has_writable_views(MemoryRegion region) except -1
-cdef int allow_writes(object guard) except -1
+@cython.locals(allocation=Allocation)
+cdef int allow_writes(MemoryRegion whole, object guard) except -1
 cdef bint may_be_busy(MemoryRegion region) noexcept
 @cython.locals(lock=Lock)
 cpdef bint poll_commands(MemoryRegion region) except -1
@@ -36,5 +38,15 @@ cpdef mark_as_snapshot(MemoryRegion region)
 cpdef keep_out_of_cache(MemoryRegion region)
 cpdef close_descriptor(MemoryRegion region)
 cpdef backend_of(MemoryRegion region)
+cpdef count_copy(MemoryRegion region, object size, object cause)
 @cython.locals(pool=Pool)
 cpdef release_dropped_soon(object backend)
+
+# The backend's lock, for a step that only the GIL keeps whole on other builds. Not for finalisers.
+cdef inline void lock_backend(MemoryRegion region) noexcept:
+    if NO_GIL:
+        region.manager.timeline.lock.enter_regardless()
+
+cdef inline void unlock_backend(MemoryRegion region) noexcept:
+    if NO_GIL:
+        region.manager.timeline.lock.leave()

@@ -21,6 +21,9 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.system.intervals import Intervals
 
+    lock_backend: Any = None
+    unlock_backend: Any = None
+
 _ADVICE_ON_A_SNAPSHOT = (
     "multiprocessing had to copy it, so its sender would never see a write. Share it with "
     "ac.send, or whole as the argument of a process or a pool's task. "
@@ -54,46 +57,60 @@ def lend(
 
 def lease_of(region: MemoryRegion) -> Any:
     """Raises if the region has been freed."""
+    with cython.critical_section(region):
+        lease = region.lease
     region.require_live()
-    return region.lease
+    return lease
 
 
 def unmap(region: MemoryRegion) -> int:
     """`region.unmap()`, which costs nothing once a `with` has done it."""
-    if region.claim is not None and region.claim.is_open:
+    lock_backend(region)
+    is_mapped = region.claim is not None and region.claim.is_open
+    unlock_backend(region)
+    if is_mapped:
         region.unmap()
     return 0
 
 
 def revoke(region: MemoryRegion) -> int:
-    """`free` for an unmapped region from `lend`. It runs no Python code before the lease's own."""
-    allocation = region.allocation
-    region.allocation = None
+    """`free` for an unmapped region from `lend`. Hold the backend's lock, and the lease."""
+    with cython.critical_section(region):
+        allocation, region.allocation = region.allocation, None
+        region.claim = region.lease = region._backend = None
     region.manager.drop(allocation)
-    region.claim = region.lease = region._backend = None
     return 0
 
 
-def has_parts(region: MemoryRegion, whole: MemoryRegion) -> bool:
-    """Whether subregions are left of a region that was lent from `whole`."""
-    allocation = region.allocation
-    # `whole`, its import if it is one, and the region itself are holders.
-    return allocation.holders - allocation.pins > 2 + (whole.lease is not None)  # type: ignore[no-any-return]
+def has_parts(whole: MemoryRegion) -> bool:
+    """Whether any region that was lent from `whole` is left, or a subregion of one."""
+    allocation = whole.allocation
+    # In this order, a pin that goes meanwhile can only raise the difference.
+    holders = allocation.holders
+    holders -= allocation.pins
+    # `whole` is a holder, and so is its import if it is one.
+    return holders > 1 + (whole.lease is not None)  # type: ignore[no-any-return]
 
 
 def has_writable_views(region: MemoryRegion) -> bool:
-    """Whether an array may still change an unmapped region from `lend`, on a writer's buffer."""
-    others = region.allocation.pins - 1  # The buffer has one array itself.
+    """Whether an array may still change an unmapped region from `lend`, on a writer's buffer.
+
+    Hold the backend's lock.
+    """
+    allocation = region.require_live()
+    # The buffer has one array itself.
+    others = allocation.pins - 1
     if others == 1 and region.claim is not None:
         return region.claim.has_writable_views()
-    return others > 0  # type: ignore[no-any-return]
+    return others > 0
 
 
 def forbid_writes(whole: MemoryRegion) -> Any:
-    """Stand in for other processes' mappings, until the result goes to `allow_writes`."""
-    allocation = whole.require_live()
+    """Stand in for other processes' mappings, until `allow_writes`. Hold the backend's lock."""
+    allocation = whole.allocation
     guard = Claim.__new__(Claim)
-    guard.allocation, guard.stop, guard.transfers = allocation, allocation.size, []
+    # It doesn't refer to the allocation, so that one which is never reused can simply be dropped.
+    guard.stop, guard.transfers = allocation.size, []
     guard.mode = "r, by the channel's readers"
     if allocation.claims is None:
         allocation.claims = Intervals()
@@ -101,13 +118,18 @@ def forbid_writes(whole: MemoryRegion) -> Any:
     return guard
 
 
-def allow_writes(guard: Any) -> int:
-    cython.cast(Claim, guard).allocation.claims.remove(cython.cast(Claim, guard))
+def allow_writes(whole: MemoryRegion, guard: Any) -> int:
+    allocation = whole.allocation
+    lock_backend(whole)
+    try:
+        allocation.claims.remove(cython.cast(Claim, guard))
+    finally:
+        unlock_backend(whole)
     return 0
 
 
 def may_be_busy(region: MemoryRegion) -> bool:
-    """Whether a command may still use it. A finaliser may ask."""
+    """Whether a command may still use memory that its user has let go of. A finaliser may ask."""
     allocation = region.allocation
     if allocation is None or region.manager.pool.closed:
         return False
@@ -135,22 +157,28 @@ def finish_writes(region: MemoryRegion) -> None:
     """Make the bytes ready for another process. Raises if some are mapped for writing."""
     allocation = region.require_live()
     timeline = region.manager.timeline
-    is_plain = allocation.segment.zero_copy and not (
-        allocation.claims or allocation.aliases or timeline.failures
-    )
-    if not is_plain or may_be_busy(region):
+    lock_backend(region)
+    try:
+        is_plain = allocation.segment.zero_copy and not (
+            allocation.claims or allocation.aliases or timeline.failures or may_be_busy(region)
+        )
+    finally:
+        unlock_backend(region)
+    if not is_plain:
         with region.subregion(0, region.size).map("r"):
             pass
 
 
 def is_in_channel(region: MemoryRegion) -> bool:
-    return isinstance(region.lease, FrameLease)
+    return isinstance(lease_of(region), FrameLease)
 
 
 def mark_as_arrival(region: MemoryRegion) -> None:
     """Let an import give out its descriptor, though the file is longer."""
     if region.lease is not None:
+        lock_backend(region)
         region.lease.extent = region.size
+        unlock_backend(region)
 
 
 def mark_as_snapshot(region: MemoryRegion) -> None:
@@ -161,7 +189,9 @@ def mark_as_snapshot(region: MemoryRegion) -> None:
 def keep_out_of_cache(region: MemoryRegion) -> None:
     """Have an import's descriptor closed once it is unused."""
     if isinstance(region.lease, ImportLease):
+        lock_backend(region)
         cython.cast(ImportLease, region.lease).entry.reusable = False
+        unlock_backend(region)
 
 
 def are_descriptors_scarce(region: MemoryRegion) -> bool:
@@ -174,9 +204,11 @@ def are_descriptors_scarce(region: MemoryRegion) -> bool:
 def close_descriptor(region: MemoryRegion) -> None:
     """For a new import. Its memory stays shared."""
     lease = region.lease
-    if isinstance(lease, ImportLease) and len(cython.cast(ImportLease, lease).entry.exports) == 1:
-        keep_out_of_cache(region)
-        region.require_live().segment.storage.memory.close_descriptor()
+    if isinstance(lease, ImportLease):
+        with region.manager.timeline.lock:
+            if len(cython.cast(ImportLease, lease).entry.exports) == 1:
+                keep_out_of_cache(region)
+                region.require_live().segment.storage.memory.close_descriptor()
 
 
 def descriptor_of_frame(region: MemoryRegion) -> int:
@@ -184,7 +216,8 @@ def descriptor_of_frame(region: MemoryRegion) -> int:
 
 
 def backend_of(region: MemoryRegion) -> Any:
-    return region._backend
+    """Raises if the region has been freed."""
+    return region._live_backend()
 
 
 def keep_alive(region: MemoryRegion) -> Any:
@@ -193,7 +226,7 @@ def keep_alive(region: MemoryRegion) -> Any:
 
 
 def count_copy(region: MemoryRegion, size: int, cause: str) -> None:
-    coherence.count_copy(backend_of(region)._manager, size, cause)
+    coherence.count_copy(region.manager, size, cause)
 
 
 def require_usable(backend: Backend) -> None:

@@ -2,8 +2,17 @@ cimport cython
 
 from allocator_core.sharing.buffers cimport Buffer
 from allocator_core.sharing.layout cimport Board, Goal, ReaderPage, Record
-from allocator_core.sharing.parties cimport SPIN_SECONDS, WAKING_SECONDS, Party, Waiter
+from allocator_core.sharing.parties cimport (
+    SPIN_SECONDS, WAKING_SECONDS, Party, Waiter, lock_end, unlock_end
+)
 from allocator_core.system.clock cimport now
+from allocator_core.system.free_threading cimport NO_GIL
+
+# What `hold_next` returns in place of an index.
+cdef enum:
+    NOT_YET = -1
+    AT_THE_END = -2
+    WRITER_LOST = -3
 
 @cython.final
 cdef class Peer:
@@ -22,15 +31,16 @@ cdef class Peer:
 @cython.final
 cdef class WritingEnd(Waiter):
     cdef Board *board
-    cdef readonly list peers, in_flight
-    cdef list departed
+    cdef list peers, in_flight, departed
     cdef Buffer returned
-    cdef readonly Py_ssize_t slots, min_readers, present, borrowed, occupied
+    cdef readonly Py_ssize_t slots, min_readers
+    cdef Py_ssize_t present, borrowed, occupied
     cdef bint skips
     cdef public bint keeps_backlog
     cdef long long published, slowest, slowest_latest, quick_fills
     cdef double claimed_at
 
+    cdef int admit(self, Peer heir, bint is_latest) except -1
     @cython.locals(peer=Peer, cursor=cython.longlong)
     cdef void _survey(self) noexcept
     @cython.locals(count=cython.longlong, number=cython.longlong, buffer=Buffer)
@@ -66,9 +76,9 @@ cdef class ReadingEnd(Waiter):
     cdef bytes description, meta
 
     @cython.locals(wanted=cython.longlong, ending=cython.longlong, published=cython.longlong)
-    cdef Py_ssize_t _next_number(self) except -1
+    cdef Py_ssize_t _next_number(self) noexcept
     @cython.locals(number=cython.longlong, index=int, slot=Py_ssize_t)
-    cdef int hold_next(self, long long known_serial) except -2
+    cdef int hold_next(self, long long known_serial) except -4
     @cython.locals(index=int, oldest=int)
     cdef void _let_oldest_go(self) noexcept
     cdef bint advance(self, long long number) noexcept

@@ -14,7 +14,8 @@ first. It logs a frame as retired before it lets go of it, so the writer looks a
 A slot is the right to have a frame borrowed, unread or held. `latest` readers use none: a frame
 that only they hold keeps its buffer, and the writer takes another.
 
-Within a process the GIL orders everything: only `wait` lets go of it.
+Within a process, an end's lock orders everything: see `Waiter`. The methods that the .pxd declares
+expect it held, and the others take it unless they say so.
 """
 
 from __future__ import annotations
@@ -49,14 +50,23 @@ from cython.cimports.allocator_core.system.bits import trailing_zeros
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.libc.string import memcpy
 
-from allocator_core.sharing.errors import EndOfStreamError, WriterLostError
+from allocator_core.sharing.deferred import StallWatch
 from allocator_core.sharing.parties import Waiter, new_party
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.sharing.buffers import Buffer
-    from allocator_core.sharing.parties import SPIN_SECONDS, WAKING_SECONDS, Party
+    from allocator_core.sharing.parties import (
+        SPIN_SECONDS,
+        WAKING_SECONDS,
+        Party,
+        lock_end,
+        unlock_end,
+    )
     from allocator_core.system.clock import now
+
+    NO_GIL = False
+    NOT_YET, AT_THE_END, WRITER_LOST = -1, -2, -3
 
 MOST_SLOTS = 64
 NOTE_LIMIT: int = MOST_NOTE_BYTES
@@ -124,13 +134,16 @@ class WritingEnd(Waiter):
         self.quick_fills = 0  # in a row
         # The sleeping thread may have another goal, and so sleep through this one's.
         self.patience = 0.002
+        if NO_GIL:
+            StallWatch(self)
 
-    def admit(self, reader: Peer, is_latest: bool) -> None:
+    def admit(self, heir: Peer, is_latest: bool) -> int:
         """It gets the frames from now on, and those that any failed reader left unread.
 
         Nothing tells whose successor it is, so the one furthest behind is the last written off.
+        `note_change` must follow.
         """
-        peer, heir = cython.declare(Peer), cython.cast(Peer, reader)
+        peer = cython.declare(Peer)
         self._survey()
         start = self.published
         if not is_latest:
@@ -147,16 +160,21 @@ class WritingEnd(Waiter):
         heir.is_latest = is_latest
         store(cython.address(heir.page.cursor), start, RELEASE)
         self.peers.append(heir)
-        self._note_change()
+        return 0
 
     def dismiss(self, reader: Peer) -> None:
+        lock_end(self)
         cython.cast(Peer, reader).is_gone = True
-        self._note_change()
+        unlock_end(self)
+        self.note_change()
 
-    def _note_change(self) -> None:
+    def note_change(self) -> None:
+        emptied: list[Peer] = []
+        lock_end(self)
         self.sweep()
         self.own.wake()
-        self.departed = []
+        emptied, self.departed = self.departed, emptied
+        unlock_end(self)
 
     def _survey(self) -> None:
         self.present = 0
@@ -325,6 +343,7 @@ class WritingEnd(Waiter):
         return False
 
     def list_buffer(self, id: int) -> None:
+        """Hold the lock, as for `unlist_buffer`."""
         store(cython.address(self.board.buffers[id % MOST_BUFFERS]), id, RELEASE)
 
     def unlist_buffer(self, id: int) -> None:
@@ -334,42 +353,65 @@ class WritingEnd(Waiter):
             store(cython.address(self.board.frees), self.board.frees + 1, RELEASE)
 
     def count_readers(self) -> int:
+        lock_end(self)
         self._survey()
-        return self.present
+        present = self.present
+        unlock_end(self)
+        return present
 
     def unread_by(self, reader: Peer) -> list[Buffer]:
         buffer, unread = cython.declare(Buffer), []
-        for buffer in self.in_flight:
-            if buffer.is_offered and buffer.number > cython.cast(Peer, reader).cursor():
-                unread.append(buffer)
+        lock_end(self)
+        try:
+            for buffer in self.in_flight:
+                if buffer.is_offered and buffer.number > cython.cast(Peer, reader).cursor():
+                    unread.append(buffer)
+        finally:
+            unlock_end(self)
         return unread
 
-    def occupants(self) -> list[tuple[int, int, int]]:
-        """For each reader that occupies slots: its process, and its held and unread frames."""
+    def occupants(self) -> tuple[list[tuple[int, int, int]], int]:
+        """The process, held and unread frames of each reader with slots; and the borrowed ones."""
         peer, buffer, found = cython.declare(Peer), cython.declare(Buffer), []
-        for peer in self.peers:
-            held, unread = 0, 0 if peer.is_written_off else len(self.unread_by(peer))
-            for buffer in self.in_flight:
-                held += peer.holds(buffer.number)
-            if (held or unread) and not peer.is_latest:
-                found.append((peer.process, held, unread))
-        return found
+        lock_end(self)
+        try:
+            for peer in self.peers:
+                held, unread = 0, 0 if peer.is_written_off else len(self.unread_by(peer))
+                for buffer in self.in_flight:
+                    held += peer.holds(buffer.number)
+                if (held or unread) and not peer.is_latest:
+                    found.append((peer.process, held, unread))
+            return found, self.borrowed
+        finally:
+            unlock_end(self)
+
+    def frames_in_hand(self) -> tuple[bool, object]:
+        """Whether it is closed, and None or a value that changes with those frames."""
+        lock_end(self)
+        is_closed, borrowed, published = self.closed, self.borrowed, self.published
+        unlock_end(self)
+        return is_closed, (borrowed, published) if borrowed and not is_closed else None
 
     def drain(self, deadline: float) -> bool:
         self.require_open()
-        return self.ready(DRAINED, 0) or self.wait(DRAINED, 0, deadline)
+        return self.look(DRAINED, 0) or self.wait(DRAINED, 0, deadline)
 
     def wait_for_readers(self, count: int, deadline: float) -> bool:
         self.require_open()
         return self.wait(JOINED, count, deadline)
 
     def close(self, finished: bool) -> None:
+        in_flight: list[Buffer] = []
+        ending = FINISHED if finished else FAILED
+        lock_end(self)
         if not self.closed:
             self.closed = True
-            store(cython.address(self.board.ending), FINISHED if finished else FAILED, RELEASE)
+            store(cython.address(self.board.ending), ending, RELEASE)
             self._wake_readers()
             self.own.wake()
-        self.in_flight, self.returned = [], None
+        in_flight, self.in_flight = self.in_flight, in_flight
+        _returned, self.returned = self.returned, None
+        unlock_end(self)
 
 
 @cython.no_gc
@@ -392,7 +434,11 @@ class ReadingEnd(Waiter):
 
     def start(self) -> None:
         """Call once the writer has admitted this reader."""
+        lock_end(self)
         self.cursor = load(cython.address(self.page.cursor), ACQUIRE)
+        unlock_end(self)
+        if NO_GIL and not self.is_latest:
+            StallWatch(self)
 
     def __dealloc__(self) -> None:
         if self.link is not None and _last_module.intact:
@@ -415,7 +461,7 @@ class ReadingEnd(Waiter):
         return self.writer.ran_on(core)
 
     def _next_number(self) -> int:
-        """The next frame, or the newest if that is gone or unwanted, or 0."""
+        """The next frame, or the newest if that is gone or unwanted, or why there is none."""
         wanted = self.cursor + 1
         listed = cython.address(self.board.records[wanted % self.slots].number)
         if not self.is_latest and load(listed, ACQUIRE) == wanted:
@@ -425,16 +471,15 @@ class ReadingEnd(Waiter):
         if published >= wanted:
             return published if self.is_latest or load(listed, ACQUIRE) != wanted else wanted
         if ending == FINISHED:
-            raise EndOfStreamError("the writer has closed the channel.")
-        if ending or self.link_broken:
-            raise WriterLostError("the channel's writer failed or died before it closed.")
-        return 0
+            return AT_THE_END
+        return WRITER_LOST if ending or self.link_broken else NOT_YET
 
     def hold_next(self, known_serial: int) -> int:
-        """Hold a frame, and copy out its record and notes. Return its index in `held`, or -1."""
-        number = self._next_number()
-        if not number:
-            return -1
+        """Hold a frame, and copy out its record and notes. Return its index in `held`."""
+        # The writer no longer follows a closed reader's cursor, and may be reusing the buffer.
+        number = NOT_YET if self.closed else self._next_number()
+        if number < 0:
+            return number
         if self.holding == ~cython.cast(cython.ulonglong, 0) >> (MOST_HELD - self.most_held):
             self._let_oldest_go()
         index = trailing_zeros(~self.holding)
@@ -455,7 +500,7 @@ class ReadingEnd(Waiter):
             if load(listed, ACQUIRE) == number:
                 return index  # type: ignore[no-any-return]
         self.release(index, number)
-        return -1
+        return NOT_YET
 
     def _let_oldest_go(self) -> None:
         oldest = 0
@@ -486,11 +531,12 @@ class ReadingEnd(Waiter):
             store(cython.address(self.page.retired_count), self.page.retired_count + 1, RELEASE)
 
     def retire_held(self) -> None:
+        lock_end(self)
         for index in range(MOST_HELD):
             self.retire(index, self.page.held[index])
+        unlock_end(self)
 
     def release(self, index: int, number: int) -> None:
-        """A finaliser may call it."""
         if self._holds(index, number):
             self.holding &= ~(_ONE << index)
             self.retired &= self.holding
@@ -500,9 +546,20 @@ class ReadingEnd(Waiter):
                 self.writer.wake()
 
     def count_held(self) -> int:
-        return int(self.holding).bit_count()
+        lock_end(self)
+        holding = self.holding
+        unlock_end(self)
+        return int(holding).bit_count()
+
+    def frames_in_hand(self) -> tuple[bool, object]:
+        """Whether it is closed, and None or a value that changes with those frames."""
+        lock_end(self)
+        is_closed, holding, cursor = self.closed, self.holding, self.cursor
+        unlock_end(self)
+        return is_closed, (holding, cursor) if holding else None
 
     def frees(self) -> int:
+        """It needs no lock, and nor do the next two."""
         return load(cython.address(self.board.frees), ACQUIRE)  # type: ignore[no-any-return]
 
     def has_buffer(self, id: int) -> bool:
@@ -514,12 +571,15 @@ class ReadingEnd(Waiter):
 
     def close(self, finished: bool) -> None:
         """Stop holding the writer back, except on the frames that are still in use."""
+        ending = FINISHED if finished else FAILED
+        lock_end(self)
         if not self.closed:
             self.closed = True
-            store(cython.address(self.page.ending), FINISHED if finished else FAILED, RELEASE)
+            store(cython.address(self.page.ending), ending, RELEASE)
             fence(SEQUENTIAL)
             self.writer.wake()
             self.own.wake()
+        unlock_end(self)
 
 
 def _note(text: bytes, size: int) -> bytes:

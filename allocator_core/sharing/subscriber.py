@@ -7,6 +7,7 @@ import contextlib
 import functools
 import select
 import time
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -14,9 +15,9 @@ from cython.cimports.allocator_core.sharing.layout import NEXT
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import SharingError
-from allocator_core.sharing import regions
+from allocator_core.sharing import deferred, regions
 from allocator_core.sharing.description import understand
-from allocator_core.sharing.errors import TimedOutError
+from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, WriterLostError
 from allocator_core.sharing.frames import Frame
 from allocator_core.sharing.payload import import_arrival
 from allocator_core.sharing.regions import FrameLease
@@ -26,10 +27,14 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.sharing.announcements import Inbox
-    from allocator_core.sharing.regions import lend, may_be_busy
-    from allocator_core.sharing.ring import ReadingEnd
+    from allocator_core.sharing.parties import lock_end, unlock_end
+    from allocator_core.sharing.regions import has_parts, lend, may_be_busy
+    from allocator_core.sharing.ring import AT_THE_END, WRITER_LOST, ReadingEnd
     from allocator_core.system.waiting import deadline_after
     from allocator_core.tensors.info import TensorInfo
+
+    NO_GIL = False
+    record: Any = None
 
 _NO_IMPORTS = cython.declare(object, MemorySource.Undefined)
 _FRAME = cython.declare(type, Frame)
@@ -48,13 +53,15 @@ class Hold(FrameLease):
         number: int
 
     def before_export(self) -> None:
+        lock_end(self.end)
         self.end.retire(self.index, self.number)
+        unlock_end(self.end)
 
     def __dealloc__(self) -> None:
         if self.end is None:
             return
         if self.whole is None or self.end.inherited or not may_be_busy(self.whole):
-            self.end.release(self.index, self.number)
+            _release(self.end, self.index, self.number)
         else:
             # The reader may be waiting for the very frame that needs this slot.
             background.call_when(
@@ -63,20 +70,26 @@ class Hold(FrameLease):
             )
 
 
-def _release(end: ReadingEnd, index: int, number: int) -> None:
-    cython.cast(ReadingEnd, end).release(index, number)
+def _release(end: ReadingEnd, index: int, number: int) -> int:
+    lock_end(end)
+    end.release(index, number)
+    unlock_end(end)
+    return 0
 
 
 @cython.no_gc
 @cython.cclass
 class Subscriber:
-    """It has imported each of the writer's buffers that it has met a frame in."""
+    """It has imported each of the writer's buffers that it has met a frame in.
+
+    Its end's lock guards what it remembers of the last frame.
+    """
 
     def __init__(
         self, backend: Backend, end: ReadingEnd, inbox: Inbox, info: TensorInfo | None
     ) -> None:
         self.backend, self.end, self.inbox, self.info = backend, end, inbox, info
-        self.imported: dict[int, MemoryRegion] = {}
+        self.imported: dict[int, MemoryRegion] = {}  # A single call on it needs no lock.
         self.is_writable, self.keeps_descriptors = False, True
         self.last_number = self.end.cursor  # `missed` counts from it
         self.last_info, self.last_size, self.serial = info, 0, -1
@@ -100,9 +113,11 @@ class Subscriber:
         while True:
             hold = Hold.__new__(Hold)
             frame._region = region = MemoryRegion.__new__(MemoryRegion)
-            frame.number = expected = self.last_number
-            while (index := self.end.hold_next(self.serial)) < 0:
-                likely = self.last_info
+            lock_end(self.end)
+            expected, likely = self.last_number, self.last_info
+            unlock_end(self.end)
+            frame.number = expected
+            while (info := self._hold_next(frame, hold, cython.address(record))) is None:
                 if hold.info is None and likely is not None and not self.is_writable:
                     frame.info = likely
                     hold.prepare(likely)
@@ -112,53 +127,81 @@ class Subscriber:
                         f"{self.end.count_held()} of {self.end.slots} slots."
                     )
                 self.end.require_open()
-            hold.end, hold.index, hold.number = self.end, index, self.end.record.number
+            # If any of this fails, the next call meets the frame again.
             try:
-                if self._fill(frame, region, hold, deadline):
+                frame.timestamp = record.timestamp
+                if type(info) is bytes:
+                    info = self._understand(info, hold, record.info_serial)
+                if info is not hold.info:
+                    frame.info = info
+                self._forget_freed(record.frees)
+                if self._fill(frame, region, hold, record.buffer, deadline):
                     if hold.number - 1 != expected:
                         frame.number = hold.number - 1
+                    hold.end = self.end
                     return frame
                 frame._meta = None
             except BaseException:
-                self.end.release(index, hold.number)
-                hold.end = None  # type: ignore[assignment]
+                _release(self.end, hold.index, hold.number)
                 raise
+            _release(self.end, hold.index, hold.number)
 
-    def _fill(self, frame: Frame, region: MemoryRegion, hold: Hold, deadline: float) -> bool:
-        """Make `frame` the one that is held. If this fails, the next call meets it again."""
-        # Another thread may overwrite the record as soon as Python code runs.
-        id, serial = self.end.record.buffer, self.end.record.info_serial
-        frame.timestamp = self.end.record.timestamp
-        if self.end.meta is not None:
-            frame._meta = self.end.meta
-        has_frees = self.end.record.frees > self.frees
-        info: Any = self.last_info
-        hold.extent = self.last_size
-        if serial != self.serial:
-            info = understand(self.end.description) if self.end.description else self.info
-            if info is None:
-                raise SharingError("the writer published a frame with no shape.")
-            hold.extent = info.nbytes
-            self.last_info, self.last_size, self.serial = info, hold.extent, serial
-        if has_frees:
-            self._forget_freed()
+    def _hold_next(self, frame: Frame, hold: Hold, record: Any) -> Any:
+        """The held frame's `TensorInfo`, or its description if that is new. None if there is none.
+
+        The end's copy of the record lasts only until another thread's call.
+        """
+        lock_end(self.end)
+        try:
+            index = self.end.hold_next(self.serial)
+            if index >= 0:
+                record[0] = self.end.record
+                hold.index, hold.number, hold.extent = index, record.number, self.last_size
+                if self.end.meta is not None:
+                    frame._meta = self.end.meta
+                return self.last_info if record.info_serial == self.serial else self.end.description
+        finally:
+            unlock_end(self.end)
+        if index == AT_THE_END:
+            raise EndOfStreamError("the writer has closed the channel.")
+        if index == WRITER_LOST:
+            raise WriterLostError("the channel's writer failed or died before it closed.")
+        return None
+
+    def _understand(self, description: bytes, hold: Hold, serial: int) -> TensorInfo:
+        info = understand(description) if description else self.info
+        if info is None:
+            raise SharingError("the writer published a frame with no shape.")
+        hold.extent = info.nbytes
+        lock_end(self.end)
+        _dropped, self.last_info = self.last_info, info
+        self.last_size, self.serial = hold.extent, serial
+        unlock_end(self.end)
+        return info
+
+    def _fill(
+        self, frame: Frame, region: MemoryRegion, hold: Hold, id: int, deadline: float
+    ) -> bool:
+        """Put `frame` on the buffer that is held. Tell whether it is this thread's."""
         whole = self.imported.get(id)
         if whole is None:
             whole = self._fetch(id, deadline)
-            if whole is None:  # It was left out as far behind, and the writer has died since.
-                self.end.advance(hold.number)
-                return False
-        if hold.extent > whole.size:
-            raise SharingError(f"the writer put {info} in a buffer of {whole.size} bytes.")
-        if info is not hold.info:
-            frame.info = info
-        lend(region, whole, hold, not self.is_writable)
-        if not self.end.advance(hold.number):
-            return False
-        if hold.number - 1 > self.last_number:
-            frame.missed = hold.number - 1 - self.last_number
-        self.last_number = hold.number
-        return True
+        # None if it was left out as far behind, and the writer has died since.
+        if whole is not None:
+            if hold.extent > whole.size:
+                raise SharingError(
+                    f"the writer put {frame.info} in a buffer of {whole.size} bytes."
+                )
+            lend(region, whole, hold, not self.is_writable)
+        lock_end(self.end)
+        is_mine = self.end.advance(hold.number) and whole is not None
+        missed = hold.number - 1 - self.last_number
+        if is_mine:
+            self.last_number = hold.number
+        unlock_end(self.end)
+        if is_mine and missed > 0:
+            frame.missed = missed
+        return is_mine
 
     def _fetch(self, id: int, deadline: float) -> MemoryRegion | None:
         inbox = self.inbox
@@ -188,21 +231,34 @@ class Subscriber:
                     regions.close_descriptor(whole)
                 self.imported[id] = whole
 
-    def _forget_freed(self) -> int:
-        self.frees = self.end.frees()
+    def _forget_freed(self, frees: int) -> int:
+        """Let go of the buffers that the writer has, if its count of those is news."""
+        lock_end(self.end)
+        is_news = frees > self.frees
+        if is_news:
+            self.frees = self.end.frees()
+        unlock_end(self.end)
+        if not is_news:
+            return 0
         for id in list(self.imported):
             if not self.end.has_buffer(id):
-                self.imported.pop(id, None)
+                self._forget(id)
         regions.release_dropped_soon(self.backend)
         return 0
+
+    def _forget(self, id: int) -> None:
+        whole = cython.cast(MemoryRegion, self.imported.pop(id, None))
+        if NO_GIL and whole is not None and not has_parts(whole):
+            dropped = weakref.ref(whole)
+            del whole
+            deferred.expect_gone(dropped)
 
     def _tidy(self) -> float | None:
         """Lets go of the buffers that the writer has, also while the reader makes no call."""
         inbox = self.inbox
-        if self.end.closed:
+        if self.end.is_closed():
             return None
-        if self.end.frees() != self.frees:
-            self._forget_freed()
+        self._forget_freed(self.end.frees())
         if inbox.lock.acquire(False):
             try:
                 with contextlib.suppress(SharingError):  # `receive` reports a full table.
@@ -216,5 +272,5 @@ class Subscriber:
 
     def close(self, finished: bool, wait: bool) -> None:
         self.end.close(finished)
-        self.imported = {}
+        self.imported.clear()
         background.remove(self._tidy)

@@ -193,6 +193,18 @@ def test_reconnect_follows_killed_writers_at_any_shape_to_a_clean_end(name, host
     ]
 
 
+def test_a_writer_that_dies_as_it_admits_a_reader_leaves_it_the_frames(name, host):
+    source = f"""
+        from allocator_core.sharing.announcements import Outbox
+        Outbox.confirm_admission = lambda outbox: time.sleep(60)
+        writer = ac.Channel.create({name!r}, backend, 3, "u1", min_readers=1)
+        writer.publish(writer.borrow())
+        os._exit(0)
+    """
+    with peer(source), ac.Channel.open(name, host, 10) as reader:
+        assert reader.receive(10).number == 0
+
+
 def test_missed_counts_what_a_new_writer_published_first(name, host):
     source = f"""
         reader = ac.Channel.open({name!r}, backend, reconnect=True)
