@@ -183,8 +183,10 @@ class Guards(Attachment):
                 if not pool.closed:
                     self._inspect_all()
         if self._faults:
-            faults, self._faults = self._faults, []
-            raise MemoryCorruptionError("\n".join(faults))
+            with self._manager.pool.lock:
+                faults, self._faults = self._faults, []
+            if faults:  # or else another thread raises them
+                raise MemoryCorruptionError("\n".join(faults))
 
     def closing(self) -> None:
         """Perhaps in a finaliser or at exit, with nobody to raise to."""

@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from allocator_core.diagnostics import MISSING_EXTRA
 from allocator_core.diagnostics.recording import Recording, Rows
+from allocator_core.system import lifecycle
 
 try:
     from matplotlib import style
@@ -35,6 +37,9 @@ _STYLE: Any = {
     "axes.formatter.useoffset": False,
 }
 
+_drawing = threading.RLock()
+"""A style is the whole process's, and two threads would put back each other's for the program's."""
+
 
 def bytes_over_time(trace: Recording) -> str:
     samples = trace.tables["samples"]
@@ -46,7 +51,7 @@ def bytes_over_time(trace: Recording) -> str:
         times = np.repeat(samples["time"], len(columns))
         return np.append(times, trace.duration_ns) / tick, np.append(values, values[-1]) / unit
 
-    with style.context(_STYLE, after_reset=True):
+    with _drawing, style.context(_STYLE, after_reset=True):
         axes = _axes(3.0)
         times, reserved = steps("most_reserved", "reserved")
         axes.fill_between(times, reserved, step="post", color=_UNUSED, linewidth=0)
@@ -71,7 +76,7 @@ def slabs_at_peak(trace: Recording, slabs: Rows, colours: Mapping[int, str]) -> 
             left, right, top, bottom = start / unit, stop / unit, row - 0.4, row + 0.4
             boxes.append([(left, top), (right, top), (right, bottom), (left, bottom)])
             fills.append(_UNUSED if site is None else colours.get(site, OTHER_SITES))
-    with style.context(_STYLE, after_reset=True):
+    with _drawing, style.context(_STYLE, after_reset=True):
         axes = _axes(0.75 + 0.2 * len(slabs))
         axes.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0))
         axes.set(xlabel=unit_name, xlim=(0, widest / unit), ylim=(len(slabs) - 0.5, -0.5))
@@ -116,3 +121,11 @@ def _svg(axes: Axes, label: str) -> str:
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     axes.get_figure(root=True).savefig(text, format="svg", metadata=no_metadata)  # type: ignore[union-attr]
     return re.sub(r"(?s).*?<svg", f'<svg role="img" aria-label="{label}"', text.getvalue(), count=1)
+
+
+def _renew_lock() -> None:
+    global _drawing
+    _drawing = threading.RLock()
+
+
+lifecycle.at_fork(in_child=_renew_lock)

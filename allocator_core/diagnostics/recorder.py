@@ -3,13 +3,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cython
-from cython.cimports.allocator_core.system.clock import nanoseconds
+from cython.cimports.allocator_core.system.clock import nanoseconds, now
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
+from cython.cimports.allocator_core.system.waiting import back_off
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
+from cython.cimports.cpython.version import PY_VERSION_HEX
 
 from allocator_core.diagnostics.call_site import calling_line
 from allocator_core.diagnostics.recording import MOST_SITES
@@ -19,8 +21,9 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.diagnostics.tables import Curve, Life, Lives, Table
     from allocator_core.pool.pool import Pool
     from allocator_core.pool.slabs import Slab
+    from allocator_core.system.lock import Lock
 
-    ALLOCATED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED, SWEPT = range(6)
+    ALLOCATED, UNTRACED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED, SWEPT = range(7)
     Block: Any = None
     int64_t: Any = None
     origin_of: Any = None
@@ -30,14 +33,17 @@ _OTHER_LINES = ("<other lines>", 0, "")
 
 
 class Recorder(Attachment):
-    """Times are nanoseconds since the start. No two events share one, so they give the order."""
+    """Times are nanoseconds since the start. No two events share one, so they give the order.
+
+    `lock` guards all that changes. Its holder runs no Python code, so a finaliser may wait for it.
+    A critical section wouldn't do, as dropping another thread's object can suspend one.
+    """
 
     observes = True
 
-    if TYPE_CHECKING:
-        pool: Any  # None once stopped
-
     def __init__(self, pool: Pool, history: int) -> None:
+        """Hold the pool's lock."""
+        self.lock = Lock()
         self.history = history
         self.sites: dict[tuple[str, int, str], int] = {}
         self.causes: dict[str, int] = {}
@@ -48,32 +54,52 @@ class Recorder(Attachment):
         self.copies = Table(4 * 8)
         self.copy_totals = Table(4 * 8)
         self.curve = Curve()
-        self.failed = False
+        self.failed = self.is_stopped = self.was_collecting = False
         self.origin = self.now = self.peak_time = self.slabs_seen = 0
         self._tick()
         self.origin, self.now = self.now, 0
         self.pool = pool
         for slab in self.pool.all_slabs():
             self._add_slab(slab)
-        self.peak_bytes = self.live_bytes = pool.figures()["live_bytes"]
-        self.curve.add(0, self.live_bytes, self.pool.reserved_bytes)
+        figures = self.pool.accounts.read()
+        self.peak_bytes = self.untraced_bytes = figures.live_bytes
+        self.traced_bytes = 0
+        self.curve.add(0, figures.live_bytes, figures.reserved_bytes)
         self.pool.attach(self)
 
     def stop(self) -> None:
-        if self.pool is not None:
+        """Safe in a finaliser."""
+        self._enter()
+        was_stopped, self.is_stopped = self.is_stopped, True
+        if not was_stopped:
             self._tick()
-            self.pool.detach(self)
-            self.pool = None
             self.regions.rows.clear()
             self.slabs.rows.clear()
+        self._leave()
+        if self.pool.lock.try_enter():
+            try:
+                self.pool.detach(self)
+            finally:
+                self.pool.lock.leave()
+        elif not was_stopped:
+            self.pool.ask_for_attention()
+
+    def collect(self, wait: bool) -> bool:
+        self._enter()
+        is_stopped = self.is_stopped
+        self._leave()
+        if is_stopped:
+            self.pool.detach(self)
+            self.pool.ask_for_attention()  # The attachment that moves up misses this round.
+        return False
 
     def contents(self) -> dict[str, Any]:
         """Copies of everything, all from one moment."""
-        if self.failed:
-            raise MemoryError("the trace is incomplete: there was no memory left to record it in")
-        collecting = PyGC_Disable()
+        self._enter()
         try:
-            if self.pool is not None:
+            if self.failed:
+                raise MemoryError("the trace is incomplete: no memory was left to record it in")
+            if not self.is_stopped:
                 self._tick()
             return {
                 "duration": self.now,
@@ -88,21 +114,20 @@ class Recorder(Attachment):
                 "samples": self.curve.contents(),
             }
         finally:
-            if collecting:
-                PyGC_Enable()
+            self._leave()
 
     def allocated(self, block: Any) -> int:
         key = cython.cast(cython.size_t, block)
         try:
             line = calling_line()
         except BaseException:
-            self.live_bytes += place_of(block).size  # The pool goes on to say that it was freed.
+            self._record(UNTRACED, key, 0, None)  # The pool goes on to say that it was freed.
             raise
-        self._record(ALLOCATED, key, place_of(block).size, line)
+        self._record(ALLOCATED, key, 0, line)
         return 0
 
     def freed(self, block: Any) -> None:
-        self._record(FREED, cython.cast(cython.size_t, block), place_of(block).size, None)
+        self._record(FREED, cython.cast(cython.size_t, block), 0, None)
 
     def slab_added(self, slab: Slab) -> None:
         self._record(SLAB_ADDED, slab, 0, None)
@@ -121,44 +146,81 @@ class Recorder(Attachment):
         # What close is about to free is what the program left behind.
         self.stop()
 
+    def enter_child(self) -> None:
+        self.lock.renew()
+
+    def _enter(self) -> None:
+        if not self.lock.try_enter():
+            started = now()
+            # `Lock.enter` can succeed while other threads are stopped for a fork. The child's first
+            # finalisers would then wait for ever.
+            while not self.lock.try_enter():
+                with cython.nogil:
+                    back_off(now() - started, 100e-6)
+        # Later versions collect only between bytecodes.
+        self.was_collecting = PY_VERSION_HEX < 0x030C0000 and PyGC_Disable()
+
+    def _leave(self) -> None:
+        if self.was_collecting:
+            PyGC_Enable()
+        self.lock.leave()
+
     def _tick(self) -> None:
         self.now = max(self.now + 1, nanoseconds() - self.origin)
 
     def _record(self, event: int, subject: Any, size: int, line: Any) -> None:
-        if self.pool is None:  # Another thread has stopped it, while `line` was being found.
-            return
         # NumPy allocates and frees while an exception is on its way.
         kind = cython.declare(cython.pointer[PyObject])
         value = cython.declare(cython.pointer[PyObject])
         traceback = cython.declare(cython.pointer[PyObject])
         PyErr_Fetch(cython.address(kind), cython.address(value), cython.address(traceback))
-        collecting = PyGC_Disable()
-        self._tick()
+        self._enter()
         try:
-            if event == ALLOCATED:
-                self.live_bytes += size
-                block = cython.cast(cython.pointer[Block], cython.cast(cython.size_t, subject))
-                self._add_region(block, line)
-            elif event == FREED:
-                self.live_bytes -= size
-                self.regions.end(subject, self.now, self.peak_time)
-            elif event == SLAB_ADDED:
-                self._add_slab(subject)
-            elif event == SLAB_RELEASED:
-                self.slabs.end(subject, self.now, self.peak_time)
-            elif event == COPIED:
-                self._add_copy(subject, size, line)
-            self.curve.add(self.now, self.live_bytes, self.pool.reserved_bytes)
+            if not self.is_stopped:
+                self._add(event, subject, size, line)
         except MemoryError:
             self.failed = True
-        if collecting:
-            PyGC_Enable()
+        finally:
+            self._leave()
         PyErr_Restore(kind, value, traceback)
 
-    def _add_region(self, block: Any, line: tuple[str, int, str]) -> int:
+    def _add(self, event: int, subject: Any, size: int, line: Any) -> int:
+        self._tick()
+        figures = self.pool.accounts.read()
+        if event in (ALLOCATED, UNTRACED, FREED):
+            block = cython.cast(cython.pointer[Block], cython.cast(cython.size_t, subject))
+            size = place_of(block).size
+        if event == ALLOCATED:
+            self.traced_bytes += size
+        elif event == UNTRACED:
+            self.untraced_bytes += size
+        elif event == FREED:
+            figures.live_bytes -= size
+            if self.regions.end(subject, self.now, self.peak_time):
+                self.traced_bytes -= size
+            else:
+                self.untraced_bytes -= size
+        elif event == SLAB_ADDED:
+            self._add_slab(subject)
+        elif event == SLAB_RELEASED:
+            self.slabs.end(subject, self.now, self.peak_time)
+        elif event == COPIED:
+            self._add_copy(subject, size, line)
+        # Other threads may have taken or freed a block unheard, just as tracing began.
+        most = figures.live_bytes - self.traced_bytes
+        self.untraced_bytes = max(0, min(self.untraced_bytes, most))
+        live_bytes = self.traced_bytes + self.untraced_bytes
+        if event == ALLOCATED:
+            self._add_region(block, line, live_bytes)
+        return self.curve.add(self.now, live_bytes, figures.reserved_bytes)
+
+    def _add_region(self, block: Any, line: tuple[str, int, str], live_bytes: int) -> int:
+        # `close` may take the block's slab, but not before it has stopped the recorder.
         place, origin = place_of(block), origin_of(block)
-        if self.live_bytes > self.peak_bytes:
-            self.peak_bytes = self.live_bytes
+        # Other threads can take blocks from a new slab before the recorder hears of it.
+        row = self._add_slab(cython.cast(object, origin.slab))
+        if live_bytes > self.peak_bytes:
+            self.peak_bytes = live_bytes
             self.peak_time = self.now
             self.regions.new_peak()
             self.slabs.new_peak()
@@ -170,19 +232,21 @@ class Recorder(Attachment):
         life.size = place.size
         life.site = site
         life.offset = origin.offset
-        row = self.slabs.rows[cython.cast(object, origin.slab)]
         slab = cython.cast(cython.pointer[Life], self.slabs.at(row))
         life.slab = slab.slab
         slab.size = max(slab.size, origin.offset + place.size)
         return 0
 
     def _add_slab(self, slab: Slab) -> int:
+        """Return its row."""
+        if (row := self.slabs.rows.get(slab)) is not None:
+            return row
         life = self.slabs.begin(slab, self.now)
         # One that starts out purged is mostly addresses, and counts as far as it gets used.
         life.size = slab.reserved_bytes
         life.slab = self.slabs_seen
         self.slabs_seen += 1
-        return 0
+        return self.slabs.rows[slab]
 
     def _add_copy(self, cause: str, size: int, line: tuple[str, int, str]) -> int:
         site = self._site(line)

@@ -24,7 +24,7 @@ cdef class Lives(Table):
 
     @cython.locals(index=Py_ssize_t)
     cdef Life *begin(self, object owner, int64_t now) except NULL
-    cdef int end(self, object owner, int64_t now, int64_t peak_time) except -1
+    cdef bint end(self, object owner, int64_t now, int64_t peak_time) except -1
     cdef int new_peak(self) except -1
 
 @cython.final

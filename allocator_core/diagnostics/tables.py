@@ -63,7 +63,8 @@ class Lives(Table):
         life.site = life.slab = life.offset = 0
         return life
 
-    def end(self, owner: object, now: int, peak_time: int) -> int:
+    def end(self, owner: object, now: int, peak_time: int) -> bool:
+        """Tell whether it had begun."""
         index = self.rows.pop(owner, None)
         if index is not None:
             life = cython.cast(cython.pointer[Life], self.at(index))
@@ -75,7 +76,7 @@ class Lives(Table):
             else:
                 life.start = -1
                 self.spare.append(index)
-        return 0
+        return index is not None
 
     def new_peak(self) -> int:
         while self.ended_since_peak:

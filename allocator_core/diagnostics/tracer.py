@@ -57,8 +57,9 @@ class Tracer:
 
     def stop(self) -> None:
         """Harmless twice. Regions that are live now stay so in every later snapshot."""
-        self._pool.catch_up()
-        self._recorder.stop()
+        with self._pool.lock:
+            self._pool.catch_up()
+            self._recorder.stop()
 
     def __enter__(self) -> Self:
         return self
