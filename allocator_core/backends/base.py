@@ -182,7 +182,8 @@ class Backend(Importer):
         from allocator_core.planning.planner import Planner
         from allocator_core.tensors.group import MemoryGroup
 
-        return MemoryGroup(self.allocate, Planner(self.alignment, strategy, time_limit))
+        planner = Planner(self.alignment, strategy, time_limit)
+        return MemoryGroup(self.allocate, planner, self._pool.lock)
 
     def kernel(self, source: Any, name: str) -> Callable[..., None]:
         """A callable `kernel(global_size, *args, local_size=None)`, the size in work items.
@@ -193,16 +194,18 @@ class Backend(Importer):
 
     def stats(self) -> Stats:
         """The figures as they are now. It also works after `close`."""
-        self._pool.catch_up()
-        figures = self._pool.figures()
+        with self._pool.lock:
+            self._pool.catch_up()
+            figures = self._pool.figures()
+            allocations, copied_bytes = self._pool.upstream.allocations, self._manager.copied_bytes
         return Stats(
             figures["live_bytes"],
             figures["peak_bytes"],
             figures["reserved_bytes"],
             figures["peak_reserved_bytes"],
             figures["live_blocks"],
-            self._pool.upstream.allocations,
-            self._manager.copied_bytes,
+            allocations,
+            copied_bytes,
         )
 
     def finish(self) -> None:

@@ -6,6 +6,7 @@ from typing import Generic, Protocol, SupportsIndex, TypeVar
 from numpy.typing import DTypeLike
 
 from allocator_core.regions.region import MemoryRegion
+from allocator_core.system.lock import Lock
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.tensor import Tensor
@@ -33,14 +34,17 @@ class MemoryGroup(Generic[_Plan]):
     Outside its lifetime a tensor's bytes belong to others, and its contents are unspecified.
     """
 
-    def __init__(self, allocate: Callable[[int], MemoryRegion], planner: _Planner[_Plan]) -> None:
+    def __init__(
+        self, allocate: Callable[[int], MemoryRegion], planner: _Planner[_Plan], lock: Lock
+    ) -> None:
         self._allocate = allocate
         self._planner = planner
+        self._lock = lock  # guards the rest, and is never held while a strategy runs
         self._infos: dict[Hashable, TensorInfo] = {}
         self._lower: dict[Hashable, int] = {}
         self._upper: dict[Hashable, int] = {}
         self._is_managed = False
-        self._plan: _Plan | None = None
+        self._planned: tuple[dict[Hashable, TensorInfo], _Plan] | None = None
 
     def declare(
         self,
@@ -57,8 +61,9 @@ class MemoryGroup(Generic[_Plan]):
         except (TypeError, ValueError) as error:
             raise type(error)(f"lifetime must be (lower, upper), not {lifetime!r}") from None
         lower, upper = self._planner.checked_steps(first, last)
-        self._add(name, info, lower, is_managed=False)
-        self._upper[name] = upper
+        with self._lock:
+            self._add(name, info, lower, is_managed=False)
+            self._upper[name] = upper
 
     def manage(
         self,
@@ -67,40 +72,52 @@ class MemoryGroup(Generic[_Plan]):
         dtype: DataType | DTypeLike | None = None,
     ) -> None:
         """Add a tensor that is in use from now until `end(name)`, or to the last if never ended."""
-        self._add(name, info_from(shape, dtype), len(self._infos), is_managed=True)
+        info = info_from(shape, dtype)
+        with self._lock:
+            self._add(name, info, len(self._infos), is_managed=True)
 
     def end(self, name: Hashable) -> None:
         """End a managed tensor's life: those managed from now on may take its bytes."""
-        if name not in self._infos:
-            raise ValueError(f"the group has no tensor named {name!r}")
-        if name in self._upper:
-            raise ValueError(f"the lifetime of {name!r} already has its end")
-        self._upper[name] = len(self._infos)
+        with self._lock:
+            if name not in self._infos:
+                raise ValueError(f"the group has no tensor named {name!r}")
+            if name in self._upper:
+                raise ValueError(f"the lifetime of {name!r} already has its end")
+            self._upper[name] = len(self._infos)
 
     @property
     def plan(self) -> _Plan:
         """The `Plan` of the tensors so far, with offsets in the order that they were added."""
-        if self._plan is None:
-            lifetimes = [
-                (self._lower[name], self._upper.get(name, len(self._infos)), info.nbytes)
-                for name, info in self._infos.items()
-            ]
-            self._plan = self._planner.plan(lifetimes)
-        return self._plan
+        return self._infos_and_plan()[1]
 
     def allocate(self) -> dict[Hashable, Tensor]:
         """The tensors by name, on one new allocation that lasts until the last of them is freed."""
-        plan = self.plan
+        infos, plan = self._infos_and_plan()
         # A tensor that spanned the whole allocation could export its descriptor.
-        largest = max((info.nbytes for info in self._infos.values()), default=0)
+        largest = max((info.nbytes for info in infos.values()), default=0)
         region = self._allocate(max(plan.size, largest + 1))
         try:
             return {
                 name: Tensor(info, region.subregion(offset, info.nbytes))
-                for (name, info), offset in zip(self._infos.items(), plan.offsets, strict=True)
+                for (name, info), offset in zip(infos.items(), plan.offsets, strict=True)
             }
         finally:
             region.free()
+
+    def _infos_and_plan(self) -> tuple[dict[Hashable, TensorInfo], _Plan]:
+        with self._lock:
+            if self._planned is not None:
+                return self._planned
+            infos = self._infos.copy()
+            lifetimes = [
+                (self._lower[name], self._upper.get(name, len(infos)), info.nbytes)
+                for name, info in infos.items()
+            ]
+        planned = infos, self._planner.plan(lifetimes)
+        with self._lock:
+            if len(self._infos) == len(infos):
+                planned = self._planned = self._planned or planned
+        return planned
 
     def _add(self, name: Hashable, info: TensorInfo, lower: int, *, is_managed: bool) -> None:
         if name in self._infos:
@@ -110,4 +127,4 @@ class MemoryGroup(Generic[_Plan]):
         self._infos[name] = info
         self._lower[name] = lower
         self._is_managed = is_managed
-        self._plan = None
+        self._planned = None

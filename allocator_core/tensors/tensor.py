@@ -36,7 +36,11 @@ class Tensor(BufferExporter):
     `np.asarray`, `from_dlpack` and `memoryview` give a view: a map that ends with its last holder.
     """
 
-    __slots__ = ("__weakref__", "_backend", "_flags", "_parts", "_region", "info", "parent")
+    # Under the backend's lock, `_parts` is made, a live part leaves it, and parts change memory.
+    __slots__ = (
+        "__weakref__", "_backend", "_flags", "_offset", "_parts", "_region", "info", "parent",
+    )  # fmt: skip
+    _offset: int  # of a sub-tensor, in its parent's bytes
 
     def __init__(self, info: TensorInfo, region: MemoryRegion) -> None:
         if not isinstance(info, TensorInfo) or not isinstance(region, MemoryRegion):
@@ -50,7 +54,7 @@ class Tensor(BufferExporter):
         self._region: MemoryRegion | None = region
         self._backend = region._backend
         self._flags = _EVERY_SOURCE
-        self._parts: dict[weakref.ref[Tensor], int] | None = None  # with their offsets
+        self._parts: set[weakref.ref[Tensor]] | None = None
         self.parent: Tensor | None = None
         """The tensor that this one was cut from, if it is a sub-tensor."""
 
@@ -147,13 +151,17 @@ class Tensor(BufferExporter):
     def _part(self, info: TensorInfo, offset: int) -> "Tensor":
         part = Tensor.__new__(Tensor)
         part.info, part.parent, part._backend = info, self, self._backend
-        part._flags, part._parts = _NO_SOURCE, None
+        part._flags, part._parts, part._offset = _NO_SOURCE, None, offset
         region, parts = self._region, self._parts
         part._region = None if region is None else region.subregion(offset, info.nbytes)
         if parts is None:
-            parts = self._parts = {}
+            with self._backend._pool.lock:
+                parts = self._parts = set() if self._parts is None else self._parts
         # A `WeakKeyDictionary` would take as long as all the rest.
-        parts[weakref.ref(part, parts.pop)] = offset
+        parts.add(weakref.ref(part, parts.discard))
+        if self._region is not region:  # Another thread's import may have missed the part.
+            with self._backend._pool.lock:
+                part._region = self.region.subregion(offset, info.nbytes)
         return part
 
     @property
@@ -178,7 +186,11 @@ class Tensor(BufferExporter):
         """
         memory = self._importable(memory, source, offset)
         size = self.info.nbytes
-        self._bind(self._backend.import_memory(memory, source, size=size, offset=offset))
+        region = self._backend.import_memory(memory, source, size=size, offset=offset)
+        if self._parts is None:
+            self._region = region
+        if self._parts is not None:  # Another thread may have cut the first part just now.
+            self._bind(region)
 
     def can_import(
         self, memory: Any, source: MemorySource | None = None, *, offset: int = 0
@@ -206,17 +218,23 @@ class Tensor(BufferExporter):
     def _is_mapped(self) -> bool:
         if self._region is not None and self._region.address is not None:
             return True
-        return bool(self._parts) and any(part._is_mapped() for part, _ in self._live_parts())
+        return bool(self._parts) and any(part._is_mapped() for part in self._live_parts())
 
-    def _live_parts(self) -> list[tuple["Tensor", int]]:
-        parts = (self._parts or {}).copy().items()
-        return [(part, offset) for alive, offset in parts if (part := alive()) is not None]
+    def _live_parts(self) -> list["Tensor"]:
+        parts = (self._parts or set()).copy()
+        return [part for alive in parts if (part := alive()) is not None]
 
     def _bind(self, region: MemoryRegion) -> None:
+        replaced: list[object] = []  # Kept past the lock, as dropping them may run an owner's code.
+        with self._backend._pool.lock:
+            self._move(region, replaced)
+
+    def _move(self, region: MemoryRegion, replaced: list[object]) -> None:
+        replaced.append((self, self._region))
         self._region = region
         if self._parts:
-            for part, offset in self._live_parts():
-                part._bind(region.subregion(offset, part.info.nbytes))
+            for part in self._live_parts():
+                part._move(region.subregion(part._offset, part.info.nbytes), replaced)
 
     def copy_from(self, array: ArrayLike) -> None:
         """Overwrite every element. A wrong shape or a lossy type raises, and writes nothing.
@@ -272,7 +290,8 @@ class Tensor(BufferExporter):
     def free(self) -> None:
         """Free the region."""
         if self.parent is not None and self.parent._parts is not None:
-            self.parent._parts.pop(weakref.ref(self), None)
+            with self._backend._pool.lock:
+                self.parent._parts.discard(weakref.ref(self))
         if self._region is not None:
             self._region.free()
 
