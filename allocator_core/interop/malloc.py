@@ -49,7 +49,7 @@ class Malloc:
         self.pool.prepare()
         # The collector can't see through the library, so a strong reference could leak a cycle.
         self.backend = weakref.ref(backend)
-        private_fork.pools.add(self.pool)
+        private_fork.watch(self.pool)
 
     def allocate(self, size: int) -> Pointer:
         """At least one byte that no command uses, or NULL at exhaustion."""

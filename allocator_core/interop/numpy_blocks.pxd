@@ -7,4 +7,4 @@ cdef class Entry:
 
 cdef class NumPyBlock:
     cdef object backend
-    cdef list entries
+    cdef dict entries

@@ -32,21 +32,23 @@ class NumPyBlock:
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
-        self.entries: list[Entry] = []
+        self.entries: dict[Entry, bool] = {}
 
     def __enter__(self) -> None:
         entry = Entry(Handler(self.backend))
         original, others = _open_entries.get()
         replaced = install(entry.capsule)
         entry.token = _open_entries.set((original if others else replaced, (*others, entry)))
-        self.entries.append(entry)
+        self.entries[entry] = True
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         original, entries = _open_entries.get()
         # Several threads or tasks may be in this one block, and each leaves by its own entry.
-        own = [each for each in entries if each in self.entries]
-        entry = (own or self.entries)[-1]
-        self.entries.remove(entry)
+        for entry in reversed(entries):
+            if self.entries.pop(entry, False):
+                break
+        else:
+            entry, _ = self.entries.popitem()
         token, entry.token = entry.token, None
         try:
             _open_entries.reset(token)

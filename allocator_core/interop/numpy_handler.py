@@ -32,6 +32,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.pages import is_resident, zero_lazily
 
     Pointer = Any
+    atomics: Any = None
     place_of: Any = None
     raise_later: Any = None
 
@@ -51,7 +52,10 @@ _numpy = cython.address(
 
 
 class Handler(Malloc):
-    """Serves one backend's arrays, each of which keeps it alive through a capsule."""
+    """Serves one backend's arrays, each of which keeps it alive through a capsule.
+
+    Any thread may call it. Only `retired` and `may_drop_pages` change, atomically and once.
+    """
 
     if TYPE_CHECKING:
         callbacks: Any
@@ -61,7 +65,7 @@ class Handler(Malloc):
         self.has_device = backend.name != "host"
         self.has_margins = self.pool.settings.margin > 0
         self.may_drop_pages = self.pool.upstream.can_purge and not self.has_device
-        self.is_retired = False
+        self.retired = False
         strcpy(self.callbacks.name, b"allocator_core")
         self.callbacks.version = 1
         self.callbacks.allocator.ctx = cython.cast(cython.p_void, self)
@@ -83,18 +87,26 @@ class Handler(Malloc):
         """
         Py_INCREF(self)
         default = cython.cast(object, PyDataMem_DefaultHandler)
+        atomics.fence(atomics.RELEASE)
         PyCapsule_SetPointer(default, cython.address(self.callbacks))
 
     def retire(self) -> None:
         """Leave new arrays to NumPy, in a context from which this can't be uninstalled."""
-        self.is_retired = True
+        atomics.store(cython.address(self.retired), True, atomics.RELAXED)
         strcpy(self.callbacks.name, b"default_allocator")
+
+    @property
+    def is_retired(self) -> bool:
+        return self._is_retired()
+
+    def _is_retired(self) -> bool:
+        return bool(atomics.load(cython.address(self.retired), atomics.RELAXED))
 
     def allocate_elsewhere(self, size: int) -> Pointer:
         return _numpy.malloc(_numpy.ctx, size)
 
     def release_elsewhere(self, data: Pointer, size: int) -> None:
-        with cython.gil:  # NumPy's own cache has no other lock.
+        with cython.gil:  # It guards NumPy's own cache, which a free-threaded NumPy doesn't share.
             _numpy.free(_numpy.ctx, data, size)
 
     def zero(self, data: Pointer, size: int) -> None:
@@ -105,10 +117,11 @@ class Handler(Malloc):
         lazy = not is_resident(address + size // 2)
         # Dropping pages that a plugin or a driver has pinned would cut its device off from them.
         # Those are always resident, so one absent page clears the plugin.
-        if lazy and not self.has_device and not self.may_drop_pages:
-            self.may_drop_pages = True
+        may_drop_pages = atomics.load(cython.address(self.may_drop_pages), atomics.RELAXED)
+        if lazy and not self.has_device and not may_drop_pages:
+            atomics.store(cython.address(self.may_drop_pages), True, atomics.RELAXED)
         # Clearing pages that are there is cheaper than faulting them in again, up to a point.
-        lazy = lazy or (self.may_drop_pages and size >= _ALWAYS_MAPPED_BY_MALLOC)
+        lazy = lazy or (may_drop_pages != 0 and size >= _ALWAYS_MAPPED_BY_MALLOC)
         least = _WORTH_A_FILE_LOOKUP if lazy else _ALWAYS_MAPPED_BY_MALLOC
         may_ask_file = size >= least and not self.has_device
         block = self.pool.block_at(address)
@@ -166,7 +179,7 @@ def _zero_through_file(address: int, size: int) -> bool:
 
 
 def _malloc(handler: Pointer, size: int) -> Pointer:
-    if cython.cast(Handler, handler).is_retired:
+    if cython.cast(Handler, handler)._is_retired():
         with cython.gil:
             return _numpy.malloc(_numpy.ctx, size)
     return cython.cast(Handler, handler).allocate(size)

@@ -19,15 +19,19 @@ from allocator_core.system.unraisable import call_unraisably
 if TYPE_CHECKING:
     from allocator_core.interop.file_pages import DiskCopy, MemoryCopy
 
-pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-"""Those whose arrays a fork must keep apart."""
-
+# Not a `WeakSet`, which can't be listed while another thread adds to it.
+_pools: set[weakref.ref[Pool]] = set()
 _copies: dict[int, list[DiskCopy | MemoryCopy]] = {}  # by the thread that is forking
+
+
+def watch(pool: Pool) -> None:
+    """Have each fork keep this pool's arrays apart."""
+    _pools.add(weakref.ref(pool, _pools.discard))
 
 
 def _copy_shared_slabs() -> None:
     copies = _copies[threading.get_ident()] = []
-    for pool in list(pools):
+    for pool in filter(None, [alive() for alive in _pools.copy()]):
         with pool.lock:  # It keeps the slabs from going back to the plugin.
             if slabs := pool.shared_memory_by_address():
                 _copy([memory.host for memory in slabs], copies)

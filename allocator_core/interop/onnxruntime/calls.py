@@ -62,8 +62,8 @@ class Call:
         self._reason = self._reason or reason
         if self.options is not None:
             self.options.terminate = True
-        if self not in _calls:  # It has ended meanwhile.
-            self.end()
+            if self not in _calls:  # It has ended meanwhile.
+                self.options.terminate = False
 
     def end(self) -> BaseException | None:
         """Return what stopped it, if anything."""
