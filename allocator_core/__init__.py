@@ -90,12 +90,16 @@ _ON_DEMAND: dict[str, str] = {
     "send": ".sharing.transfer",
     "use_for_numpy": ".interop.numpy_arrays",
 }
+_WITHOUT_NUMPY = "hookimpl", "list_plugins", "load_allocator", "require_memory"
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _ON_DEMAND:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _WITHOUT_NUMPY:
+            # Waits if another thread is importing it. Starting on `numpy.typing` would fail both.
+            importlib.import_module("numpy")
         value = globals()[name] = getattr(importlib.import_module(_ON_DEMAND[name], __name__), name)
         return value
 

@@ -210,7 +210,8 @@ def _installed() -> list[Offer]:
 
 
 def _rescan() -> list[Offer]:
-    importlib.invalidate_caches()
+    with contextlib.suppress(KeyError):  # Another thread is doing the same, and is ahead.
+        importlib.invalidate_caches()
     _declared.cache_clear()
     _offers_of.cache_clear()
     return _installed()

@@ -33,10 +33,10 @@ def watch_for_leaks() -> Iterator[list[str]]:
         with mock.patch.object(Backend, "__init__", initialise_and_watch):
             yield leaks
         gc.collect()
-        for pool, tracer in tracers.items():
+        for pool, tracer in tracers.copy().items():
             leaks.extend(_describe(pool, tracer))
     finally:
-        for tracer in tracers.values():
+        for tracer in tracers.copy().values():
             tracer.stop()
 
 

@@ -65,14 +65,21 @@ def _once_whole(packages: "set[str]", action: "Callable[[], object]") -> None:
         action()
         return
     plain: Any = type(spec)
+    turn = {"go on": True}
+
+    def go_on() -> None:
+        if turn.pop("go on", False):
+            plain.__setattr__(spec, "__class__", plain)
+            _once_whole(packages, action)
 
     def notice_the_end(spec: "Any", attribute: str, value: object) -> None:
         plain.__setattr__(spec, attribute, value)
         if attribute == "_initializing":
-            plain.__setattr__(spec, "__class__", plain)
-            _once_whole(packages, action)
+            go_on()
 
     spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": notice_the_end})
+    if not spec._initializing:  # It was another thread's import, and has ended meanwhile.
+        go_on()
 
 
 def after_numpy(action: "Callable[[], object]", plugin_packages: "Iterable[str]") -> None:
