@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: freethreading_compatible=False
 """Matches the arguments of a launch to a kernel's parameters, and packs numbers as declared."""
 
 import inspect

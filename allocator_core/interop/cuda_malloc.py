@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: freethreading_compatible=False
 """`cudaMalloc` and `cudaFree` on a backend, as the two C functions that PyTorch's pools take.
 
 PyTorch frees while it holds its allocator's lock, for which another thread may be waiting with the

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=True
+# cython: freethreading_compatible=False
 """Makes `pyopencl.array` allocate from a backend."""
 
 from __future__ import annotations

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: freethreading_compatible=False
 # cython: auto_pickle=False
 """A backend's GL context. It is current only for the length of a call, so any thread can use it.
 

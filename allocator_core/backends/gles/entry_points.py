@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False
+# cython: freethreading_compatible=False
 """The functions that commands and switches call, as C pointers: those run no Python code."""
 
 from typing import Any

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: freethreading_compatible=False
 """Makes a context current on this thread, and afterwards gives the thread back what it had."""
 
 import ctypes

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: freethreading_compatible=False
 """Hears from the driver that a command has ended or that a buffer is gone.
 
 The callbacks run on the driver's threads, perhaps while the process exits, so they are C alone.

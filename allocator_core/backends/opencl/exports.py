@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=True
+# cython: freethreading_compatible=False
 """The buffers that callers get. They, their slices and their maps keep the memory."""
 
 from typing import Any

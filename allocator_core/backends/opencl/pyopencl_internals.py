@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: freethreading_compatible=False
 """What this package takes from pyopencl beyond its documented interface.
 
 pyopencl tells nobody of a new queue, a map or a release. Replacing its functions wouldn't either:

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=True
+# cython: freethreading_compatible=False
 """Plugin memory as OpenCL buffers.
 
 Commands use sub-buffers only. Using a root buffer would conflict with every sub-buffer of it.
