@@ -21,7 +21,9 @@ _libc.madvise.argtypes = _size, _size, _int
 _libc.fallocate.argtypes = _int, _int, _long, _long
 _libc.mmap.argtypes = _size, _size, _int, _int, _int, _long
 _libc.mremap.argtypes = _size, _size, _size, _int, _size
-_libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
+# Conda's Pythons are built against a glibc that is too old for `os` to have this.
+_libc.copy_file_range.argtypes = *(_int, ctypes.POINTER(_long)) * 2, _size, ctypes.c_uint
+_libc.mmap.restype = _libc.mremap.restype = _libc.copy_file_range.restype = ctypes.c_ssize_t
 
 
 def zero(address: int, size: int) -> bool:
@@ -116,7 +118,10 @@ class DiskCopy:
         for part in parts:
             at = part.start
             while at < part.stop:
-                count = os.copy_file_range(original, copy, part.stop - at, at, at - offset)
+                source, target = _long(at), _long(at - offset)
+                count = _libc.copy_file_range(original, source, copy, target, part.stop - at, 0)
+                if count < 0:
+                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
                 at = at + count if count else part.stop
 
     def _copy_through_mapping(self, copy: int) -> None:
