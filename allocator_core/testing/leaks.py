@@ -10,6 +10,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.diagnostics.tracer import Tracer
 from allocator_core.errors import BackendUnavailableError, format_bytes
 from allocator_core.pool.pool import Pool
+from allocator_core.system.cpython import collect_until
 
 
 @contextlib.contextmanager
@@ -28,13 +29,15 @@ def watch_for_leaks() -> Iterator[list[str]]:
         initialise(backend, *arguments, **options)
         watch(backend)
 
+    def finds_none() -> bool:
+        leaks[:] = [line for each in tracers.copy().items() for line in _describe(*each)]
+        return not leaks
+
     try:
         _for_each_backend(watch)
         with mock.patch.object(Backend, "__init__", initialise_and_watch):
             yield leaks
-        gc.collect()
-        for pool, tracer in tracers.copy().items():
-            leaks.extend(_describe(pool, tracer))
+        collect_until(finds_none)
     finally:
         for tracer in tracers.copy().values():
             tracer.stop()
