@@ -194,18 +194,16 @@ class Backend(Importer):
 
     def stats(self) -> Stats:
         """The figures as they are now. It also works after `close`."""
-        with self._pool.lock:
-            self._pool.catch_up()
-            figures = self._pool.figures()
-            allocations, copied_bytes = self._pool.upstream.allocations, self._manager.copied_bytes
+        self._pool.catch_up()
+        figures = self._pool.figures()
         return Stats(
             figures["live_bytes"],
             figures["peak_bytes"],
             figures["reserved_bytes"],
             figures["peak_reserved_bytes"],
             figures["live_blocks"],
-            allocations,
-            copied_bytes,
+            self._pool.upstream.allocations,
+            self._manager.copied_bytes,
         )
 
     def finish(self) -> None:

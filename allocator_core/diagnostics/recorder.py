@@ -70,28 +70,13 @@ class Recorder(Attachment):
     def stop(self) -> None:
         """Safe in a finaliser."""
         self._enter()
-        was_stopped, self.is_stopped = self.is_stopped, True
-        if not was_stopped:
+        if not self.is_stopped:
+            self.is_stopped = True
             self._tick()
             self.regions.rows.clear()
             self.slabs.rows.clear()
         self._leave()
-        if self.pool.lock.try_enter():
-            try:
-                self.pool.detach(self)
-            finally:
-                self.pool.lock.leave()
-        elif not was_stopped:
-            self.pool.ask_for_attention()
-
-    def collect(self, wait: bool) -> bool:
-        self._enter()
-        is_stopped = self.is_stopped
-        self._leave()
-        if is_stopped:
-            self.pool.detach(self)
-            self.pool.ask_for_attention()  # The attachment that moves up misses this round.
-        return False
+        self.pool.detach(self)
 
     def contents(self) -> dict[str, Any]:
         """Copies of everything, all from one moment."""

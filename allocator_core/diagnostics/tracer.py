@@ -57,9 +57,8 @@ class Tracer:
 
     def stop(self) -> None:
         """Harmless twice. Regions that are live now stay so in every later snapshot."""
-        with self._pool.lock:
-            self._pool.catch_up()
-            self._recorder.stop()
+        self._pool.catch_up()
+        self._recorder.stop()
 
     def __enter__(self) -> Self:
         return self

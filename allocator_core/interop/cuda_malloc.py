@@ -14,8 +14,8 @@ import weakref
 from typing import Any
 
 import cython
-from cython.cimports.allocator_core.interop.malloc import raise_later
 from cython.cimports.allocator_core.system.background import wake_within
+from cython.cimports.allocator_core.system.interrupts import raise_later
 from cython.cimports.libc.stdlib import calloc, free
 
 from allocator_core.errors import OutOfMemoryError

@@ -22,6 +22,3 @@ cdef class Malloc:
     cdef void *refuse(self, size_t size, object error) noexcept
     cdef void *allocate_elsewhere(self, size_t size) noexcept
     cdef void release_elsewhere(self, void *data, size_t size) noexcept nogil
-
-cdef void raise_later(object interrupt) noexcept
-cdef int _raise(void *error) except -1

@@ -7,10 +7,9 @@ import weakref
 from typing import Any
 
 import cython
-from cython.cimports.allocator_core.system.python_api import Py_AddPendingCall
+from cython.cimports.allocator_core.system.interrupts import raise_later
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
-from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import BackendUnavailableError
@@ -117,15 +116,3 @@ class Malloc:
 
     def release_elsewhere(self, data: Pointer, size: int) -> None:
         pass
-
-
-def raise_later(interrupt: BaseException) -> None:
-    """Deliver the Ctrl-C or the exit that a signal handler raised inside a callback."""
-    Py_INCREF(interrupt)
-    Py_AddPendingCall(_raise, cython.cast(cython.p_void, interrupt))
-
-
-def _raise(error: Pointer) -> int:
-    interrupt = cython.cast(object, error)
-    Py_DECREF(interrupt)
-    raise interrupt

@@ -1,10 +1,12 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from allocator_core.interop.malloc cimport Malloc, raise_later
+from allocator_core.interop.malloc cimport Malloc
 from allocator_core.interop.numpy_api cimport PyDataMem_Handler, PyDataMemAllocator
 from allocator_core.pool.blocks cimport Block, place_of
 from allocator_core.system cimport atomics
+from allocator_core.system.atomics cimport Flag
+from allocator_core.system.interrupts cimport raise_later
 from allocator_core.system.pages cimport is_resident, zero_lazily
 
 cdef size_t _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC, _WORTH_A_FILE_LOOKUP
@@ -13,9 +15,10 @@ cdef PyDataMemAllocator *_numpy
 @cython.final
 cdef class Handler(Malloc):
     cdef PyDataMem_Handler callbacks
-    cdef bint has_device, has_margins, may_drop_pages, retired
+    cdef bint has_device, has_margins
+    cdef Flag may_drop_pages
+    cdef readonly Flag is_retired
 
-    cdef inline bint _is_retired(self) noexcept nogil
     @cython.locals(address=size_t, capacity=size_t, least=size_t, lazy=bint, may_ask_file=bint)
     cdef void zero(self, void *data, size_t size) noexcept nogil
     @cython.locals(held=size_t, roomy=size_t)

@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """NumPy's four allocation callbacks (NEP 49), served from a pool."""
 
 from __future__ import annotations
@@ -52,10 +53,7 @@ _numpy = cython.address(
 
 
 class Handler(Malloc):
-    """Serves one backend's arrays, each of which keeps it alive through a capsule.
-
-    Any thread may call it. Only `retired` and `may_drop_pages` change, atomically and once.
-    """
+    """Serves one backend's arrays, each of which keeps it alive through a capsule."""
 
     if TYPE_CHECKING:
         callbacks: Any
@@ -64,8 +62,9 @@ class Handler(Malloc):
         Malloc.__init__(self, backend, "NumPy")
         self.has_device = backend.name != "host"
         self.has_margins = self.pool.settings.margin > 0
-        self.may_drop_pages = self.pool.upstream.can_purge and not self.has_device
-        self.retired = False
+        may_drop_pages = cython.declare(cython.bint, self.pool.upstream.can_purge)
+        self.may_drop_pages = may_drop_pages and not self.has_device
+        self.is_retired = False
         strcpy(self.callbacks.name, b"allocator_core")
         self.callbacks.version = 1
         self.callbacks.allocator.ctx = cython.cast(cython.p_void, self)
@@ -92,15 +91,8 @@ class Handler(Malloc):
 
     def retire(self) -> None:
         """Leave new arrays to NumPy, in a context from which this can't be uninstalled."""
-        atomics.store(cython.address(self.retired), True, atomics.RELAXED)
+        self.is_retired = True
         strcpy(self.callbacks.name, b"default_allocator")
-
-    @property
-    def is_retired(self) -> bool:
-        return self._is_retired()
-
-    def _is_retired(self) -> bool:
-        return bool(atomics.load(cython.address(self.retired), atomics.RELAXED))
 
     def allocate_elsewhere(self, size: int) -> Pointer:
         return _numpy.malloc(_numpy.ctx, size)
@@ -117,11 +109,10 @@ class Handler(Malloc):
         lazy = not is_resident(address + size // 2)
         # Dropping pages that a plugin or a driver has pinned would cut its device off from them.
         # Those are always resident, so one absent page clears the plugin.
-        may_drop_pages = atomics.load(cython.address(self.may_drop_pages), atomics.RELAXED)
-        if lazy and not self.has_device and not may_drop_pages:
-            atomics.store(cython.address(self.may_drop_pages), True, atomics.RELAXED)
+        if lazy and not self.has_device and not self.may_drop_pages:
+            self.may_drop_pages = True
         # Clearing pages that are there is cheaper than faulting them in again, up to a point.
-        lazy = lazy or (may_drop_pages != 0 and size >= _ALWAYS_MAPPED_BY_MALLOC)
+        lazy = lazy or (self.may_drop_pages and size >= _ALWAYS_MAPPED_BY_MALLOC)
         least = _WORTH_A_FILE_LOOKUP if lazy else _ALWAYS_MAPPED_BY_MALLOC
         may_ask_file = size >= least and not self.has_device
         block = self.pool.block_at(address)
@@ -179,7 +170,7 @@ def _zero_through_file(address: int, size: int) -> bool:
 
 
 def _malloc(handler: Pointer, size: int) -> Pointer:
-    if cython.cast(Handler, handler)._is_retired():
+    if cython.cast(Handler, handler).is_retired:
         with cython.gil:
             return _numpy.malloc(_numpy.ctx, size)
     return cython.cast(Handler, handler).allocate(size)

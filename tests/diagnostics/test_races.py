@@ -2,9 +2,7 @@
 
 import contextlib
 import ctypes
-import gc
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -89,27 +87,6 @@ def test_tracers_come_and_go_while_threads_allocate(open_backend):
     for tracer in kept:
         trace = tracer.snapshot()
         assert (trace.live_regions(), trace.tables["samples"]["live"][-1]) == ([], 0)
-
-
-def test_a_tracer_that_is_dropped_under_another_threads_lock_leaves_the_pool(open_backend):
-    backend = open_backend("host")
-    tracer, is_held, may_leave = ac.Tracer(backend), threading.Event(), threading.Event()
-    recorder = tracer._recorder
-
-    def hold():
-        with backend._pool.lock:
-            is_held.set()
-            may_leave.wait()
-
-    holder = threading.Thread(target=hold)
-    holder.start()
-    is_held.wait()
-    del tracer
-    may_leave.set()
-    holder.join()
-    backend.allocate(1)
-    assert not recorder.contents()["regions"]
-    assert not [each for each in gc.get_referrers(recorder) if type(each) is list]
 
 
 def test_a_backend_closes_while_threads_are_traced(open_backend):

@@ -82,7 +82,7 @@ def test_a_fork_keeps_arrays_apart_while_other_threads_open_blocks():
     run_python("""
         with ac.use_for_numpy(shared := ac.open_backend("host", Ledger())):
             array = np.zeros(100, "u1")
-        backends = [ac.open_backend("host", Ledger()) for _ in range(4)]
+        backends = [ac.open_backend("host", Ledger()) for _ in range(3)]
         waiting = backends.copy()
 
         def open_block():

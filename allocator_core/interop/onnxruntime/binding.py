@@ -84,9 +84,7 @@ class _Argument:
 
     def count_copy(self, reason: str) -> None:
         cause = f"for ONNX Runtime's {self}, {reason}"
-        manager = self._tensor.region._backend._manager
-        with manager.pool.lock:
-            count_copy(manager, self.elements.nbytes, cause)
+        count_copy(self._tensor.region._backend._manager, self.elements.nbytes, cause)
 
     def place(self) -> tuple[Any, ...]:
         """As `IOBinding` takes it."""

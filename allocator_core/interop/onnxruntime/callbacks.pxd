@@ -1,9 +1,10 @@
 cimport cython
 from libc.stdint cimport uint32_t
 
-from allocator_core.interop.malloc cimport Malloc, raise_later
+from allocator_core.interop.malloc cimport Malloc
 from allocator_core.pool.attachment cimport Attachment
 from allocator_core.system cimport atomics
+from allocator_core.system.interrupts cimport raise_later
 
 cdef enum:
     _ALIGNMENT = 64

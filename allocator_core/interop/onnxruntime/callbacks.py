@@ -23,7 +23,7 @@ if not cython.compiled:  # the .pxd has these
     from collections.abc import Callable
 
     from allocator_core.backends.base import Backend
-    from allocator_core.interop.malloc import raise_later
+    from allocator_core.system.interrupts import raise_later
 
     Pointer = Any
     OrtAllocator: Any = None

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
+from allocator_core.system.cpython import IS_FREE_THREADED
 from support import KIB, MIB, Ledger, eventually, run_python
 
 ort = pytest.importorskip("onnxruntime")
@@ -337,6 +338,7 @@ def test_the_runtimes_threads_allocate_beside_python_threads():
     """)
 
 
+@pytest.mark.skipif(IS_FREE_THREADED, reason="there is no GIL to hold")
 def test_a_warm_run_needs_no_gil():
     run_python(f"""{PRELUDE}
         import ctypes
