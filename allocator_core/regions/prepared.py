@@ -7,6 +7,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.system.free_threading import NO_GIL
+from cython.cimports.allocator_core.system.variables import is_counted_here
 from cython.cimports.cpython.ref import Py_INCREF
 
 from allocator_core.regions.allocation import Lease
@@ -24,6 +26,7 @@ _PLACEHOLDER = cython.declare(cython.Py_ssize_t, 64)
 
 
 @cython.no_gc
+@cython.no_gc_clear
 @cython.cclass
 class PreparedLease(Lease):
     """A lease on read-only memory whose layout is known before its address."""
@@ -44,6 +47,8 @@ class PreparedLease(Lease):
             return None
         with cython.critical_section(self):
             array, self.blank = self.blank, None
+        if NO_GIL and not is_counted_here(array):
+            return None  # Its end would wait for the thread that made it, and then for this one.
         if array is not None:
             cython.cast(cython.pointer[PyArrayObject_fields], array).data += address - _PLACEHOLDER
             Py_INCREF(base)

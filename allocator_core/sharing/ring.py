@@ -115,6 +115,7 @@ class Peer:
 
 
 @cython.no_gc
+@cython.no_gc_clear
 @cython.cclass
 class WritingEnd(Waiter):
     def __init__(self, slots: int, skips: bool, min_readers: int) -> None:
@@ -415,6 +416,7 @@ class WritingEnd(Waiter):
 
 
 @cython.no_gc
+@cython.no_gc_clear
 @cython.cclass
 class ReadingEnd(Waiter):
     """The writer counts its holds for as long as `link` is open, which is as long as this lives."""

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
+from allocator_core.sharing import deferred
 from sharing.streams import WORDS, put
 from support import eventually, open_descriptors
 
@@ -325,8 +326,11 @@ def test_a_tensor_that_is_freed_while_it_is_sent_arrives_as_itself_or_not_at_all
     tensors.clear()
 
 
-def test_frames_that_a_worker_drops_come_back_while_their_receiver_waits(name, backends):
+def test_frames_that_a_worker_drops_come_back_while_their_receiver_waits(
+    name, backends, monkeypatch
+):
     """With no GIL, their finalisers are left to the thread that waits in `receive`."""
+    monkeypatch.setattr(deferred, "collect_until", lambda is_done: False)
     writer = ac.Channel.create(name, backends[0], WORDS, "u4", slots=2)
     reader, tasks = ac.Channel.open(name, backends[1]), queue.SimpleQueue()
 
@@ -343,10 +347,10 @@ def test_frames_that_a_worker_drops_come_back_while_their_receiver_waits(name, b
 
     def work(chance):
         values = []
-        while task := tasks.get():
+        while (first := tasks.get()) and (second := tasks.get()):
             time.sleep(0.002)
-            values.append(value_of(task[0]))
-            del task
+            values += value_of(first[0]), value_of(second[0])
+            del first, second
         return values
 
     with reader:
@@ -363,7 +367,7 @@ def test_frames_come_back_while_the_thread_that_got_them_is_blocked_elsewhere(na
         if side == "received":
             put(writer, 1, 2)
         get = reader.receive if side == "received" else writer.borrow
-        tasks.put([np.asarray(get(PATIENCE)) for _ in range(2)])
+        tasks.put([get(PATIENCE), np.asarray(get(PATIENCE))])
         finished.wait()
 
     def drop(chance):
@@ -371,7 +375,9 @@ def test_frames_come_back_while_the_thread_that_got_them_is_blocked_elsewhere(na
             task = tasks.get(timeout=PATIENCE)
             time.sleep(0.05)
             del task
-            put(writer, 3, timeout=PATIENCE)
+            for frame in [writer.borrow(PATIENCE) for _ in range(2)]:
+                fill(frame, 3)
+                writer.publish(frame)
         finally:
             finished.set()
 
