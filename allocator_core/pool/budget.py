@@ -13,7 +13,7 @@ class _Slack(NamedTuple):
     size: int
 
 
-_WITH_PURGE = _Slack(6, 8, 3 << 20)
+_WITH_PURGE = _Slack(6, 8, 2 << 20)
 _WITHOUT_PURGE = _Slack(20, 25, 1 << 20)
 _WHEN_SCARCE = _Slack(2, 2, 0)
 _MOST_PERCENT_FOR_A_CYCLE = 300
