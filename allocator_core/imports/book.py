@@ -164,7 +164,7 @@ class Imports(Attachment):
         allocation = allocation_on(Segment(storage, self.manager.segments), 0, storage.memory.size)
         allocation.segment.is_callers = space is None
         # A device buffer's owner uses it in commands, and any other owner through its bytes.
-        allocation.exposed = storage.memory.source == MemorySource.Gralloc
+        allocation.exposed = storage.memory.source is MemorySource.Gralloc
         allocation.shared = not allocation.exposed
         allocation.aliases = []
         self._link_aliases(space, start, allocation)
