@@ -9,6 +9,8 @@ cdef class Export:
     cdef object base
     cdef bint is_numpys, is_on_heap
 
+    cdef int take(self, object owner, int flags) except -1
+
 @cython.locals(export=Export, layout=bytes)
 cdef Export export_of(object owner)
 

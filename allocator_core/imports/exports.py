@@ -46,8 +46,17 @@ class Export:
         is_numpys: bool  # NumPy allocated the memory
         is_on_heap: bool  # so no file lies under it
 
+    def take(self, owner: object, flags: int) -> int:
+        # With no GIL, an `mmap` may count its exports under no lock of its own.
+        with cython.critical_section(owner):
+            PyObject_GetBuffer(owner, cython.address(self.view), flags)
+        return 0
+
     def __dealloc__(self) -> None:
-        PyBuffer_Release(cython.address(self.view))
+        if cython.cast(cython.p_void, self.view.obj):
+            owner = self.view.obj
+            with cython.critical_section(owner):
+                PyBuffer_Release(cython.address(self.view))
 
 
 def export_of(owner: Any) -> Export:
@@ -57,7 +66,7 @@ def export_of(owner: Any) -> Export:
     try:
         # NumPy has no format to give for some types, such as bfloat16.
         flags = PyBUF_STRIDES if is_array else PyBUF_STRIDES | PyBUF_FORMAT
-        PyObject_GetBuffer(owner, cython.address(export.view), flags)
+        export.take(owner, flags)
         base = owner
         while True:
             if isinstance(base, _ARRAY) and base.base is not None:
@@ -74,7 +83,7 @@ def export_of(owner: Any) -> Export:
         if base is not owner and not export.is_numpys and PyObject_CheckBuffer(base):
             # An array doesn't keep the object that it lies on from being closed.
             export.beneath = Export.__new__(Export)
-            PyObject_GetBuffer(base, cython.address(export.beneath.view), PyBUF_STRIDES)
+            export.beneath.take(base, PyBUF_STRIDES)
     except (BufferError, ValueError) as error:
         fault = f"it gives no access to its memory ({error})"
     else:
