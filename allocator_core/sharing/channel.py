@@ -40,7 +40,8 @@ class Channel:
         self._backend: Backend | None = backend
         self._stream = stream  # a `Publisher`, a `Subscriber` or a `Follower`
         self._closing = threading.Lock()
-        self._generation, self._selecting = lifecycle.generation, threading.RLock()
+        self._generation = lifecycle.generation
+        self._process, self._selecting = os.getpid(), threading.RLock()
         self._selector: select.epoll | None = None
 
     @staticmethod
@@ -141,8 +142,7 @@ class Channel:
 
     def _selector_lock(self) -> contextlib.AbstractContextManager[object]:
         """A forked child does without, as a thread that is gone may hold it."""
-        is_inherited = self._generation != lifecycle.generation
-        return contextlib.nullcontext() if is_inherited else self._selecting
+        return self._selecting if self._process == os.getpid() else contextlib.nullcontext()
 
     def close(self) -> None:
         """Harmless twice. Frames that are still held stay valid, and are never overwritten."""
@@ -177,7 +177,10 @@ class Channel:
     def __del__(self, last_module: Any = lifecycle.last_module) -> None:
         # Once an exiting interpreter has wiped the modules, the kernel does the closing.
         if last_module.intact and hasattr(self, "_selector"):
-            self._close(finished=False, wait=False)
+            # A child drops what the other threads had before the hooks that disown it have run.
+            is_too_soon = self._generation == lifecycle.generation and self._process != os.getpid()
+            if not is_too_soon:
+                self._close(finished=False, wait=False)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Channel can't be pickled or copied: open it by name")

@@ -51,10 +51,13 @@ cdef void _count_fork() noexcept nogil
 cdef double _next_look(double started, double deadline) noexcept
 
 # Inline, as they are on the hand-off's path.
-cdef inline void lock_end(Waiter end) noexcept:
+cdef inline void notice_any_fork(Waiter end) noexcept:
     if end.forks != forks:
         end.notice_fork()
+
+cdef inline void lock_end(Waiter end) noexcept:
     if NO_GIL:
+        notice_any_fork(end)
         end.lock.enter_regardless()
 
 cdef inline void unlock_end(Waiter end) noexcept:

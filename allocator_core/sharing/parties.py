@@ -47,6 +47,7 @@ if not cython.compiled:  # the .pxd imports these
 
     NO_GIL = False
     lock_end: Any = None
+    notice_any_fork: Any = None
     unlock_end: Any = None
 
 SPIN_SECONDS = 50e-6
@@ -61,7 +62,7 @@ def _count_fork() -> None:
     forks += 1
 
 
-# Python's own hooks are too late: a child first drops what the other threads had.
+# Python's own hooks are too late for finalisers: a child first drops what the other threads had.
 pthread_atfork(cython.NULL, cython.NULL, _count_fork)
 
 

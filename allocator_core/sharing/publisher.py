@@ -28,7 +28,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.sharing.announcements import Outbox
     from allocator_core.sharing.buffers import Buffer, Buffers
-    from allocator_core.sharing.parties import lock_end, unlock_end
+    from allocator_core.sharing.parties import lock_end, notice_any_fork, unlock_end
     from allocator_core.sharing.regions import (
         finish_writes,
         forbid_writes,
@@ -72,6 +72,7 @@ class Loan(FrameLease):
 
     def __dealloc__(self) -> None:
         if self.buffer is not None:
+            notice_any_fork(self.publisher.end)
             self.publisher.take_back(self.buffer, self.has_slot)
 
 

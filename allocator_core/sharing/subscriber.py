@@ -27,7 +27,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.sharing.announcements import Inbox
-    from allocator_core.sharing.parties import lock_end, unlock_end
+    from allocator_core.sharing.parties import lock_end, notice_any_fork, unlock_end
     from allocator_core.sharing.regions import has_parts, lend, may_be_busy
     from allocator_core.sharing.ring import AT_THE_END, WRITER_LOST, ReadingEnd
     from allocator_core.system.waiting import deadline_after
@@ -61,6 +61,7 @@ class Hold(FrameLease):
     def __dealloc__(self) -> None:
         if self.end is None:
             return
+        notice_any_fork(self.end)
         if self.whole is None or self.end.inherited or not may_be_busy(self.whole):
             _release(self.end, self.index, self.number)
         else:
@@ -115,7 +116,7 @@ class Subscriber:
             hold = Hold.__new__(Hold)
             frame._region = region = MemoryRegion.__new__(MemoryRegion)
             lock_end(self.end)
-            expected, likely = self.last_number, self.last_info
+            expected, likely, frees = self.last_number, self.last_info, self.frees
             unlock_end(self.end)
             frame.number = expected
             while (info := self._hold_next(frame, hold, cython.address(record))) is None:
@@ -135,7 +136,8 @@ class Subscriber:
                     info = self._understand(info, hold, record.info_serial)
                 if info is not hold.info:
                     frame.info = info
-                self._forget_freed(record.frees)
+                if record.frees > frees:
+                    self._forget_freed(record.frees)
                 if self._fill(frame, region, hold, record.buffer, deadline):
                     if hold.number - 1 != expected:
                         frame.number = hold.number - 1

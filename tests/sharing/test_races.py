@@ -10,7 +10,6 @@ import random
 import sys
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,6 +23,7 @@ from support import eventually, open_descriptors
 THREADS = 8
 PATIENCE = 30
 LOST = ac.RegionFreedError, ac.MappingError
+FORKS = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
 
 def together(*jobs):
@@ -437,6 +437,18 @@ def test_a_map_ends_while_another_thread_adds_globals(name, backends):
     names.clear()
 
 
+def in_a_child(action):
+    if not (child := os.fork()):
+        status = 1
+        try:
+            action()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@FORKS
 def test_a_child_forked_amid_the_threads_leaves_their_frames_alone(name, backends):
     writer = ac.Channel.create(name, backends[0], WORDS, "u4", slots=16)
     reader, own = ac.Channel.open(name, backends[1]), threading.local()
@@ -454,15 +466,29 @@ def test_a_child_forked_amid_the_threads_leaves_their_frames_alone(name, backend
         try:
             for _ in range(5):
                 time.sleep(0.005)
-                if not (child := os.fork()):
-                    try:
-                        reader.close()
-                        writer.close()
-                    finally:
-                        os._exit(0)
-                assert os.waitpid(child, 0)[1] == 0
+                in_a_child(lambda: (reader.close(), writer.close()))
         finally:
             running.clear()
 
-    with writer, reader, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    with writer, reader:
         together(*[work] * (THREADS - 1), fork)
+
+
+@FORKS
+def test_a_child_leaves_a_channel_that_only_another_thread_had_open(name, backends):
+    own, turn = threading.local(), threading.Barrier(2, timeout=PATIENCE)
+
+    def write(chance):
+        own.writer = ac.Channel.create(name, backends[0], WORDS, "u4")
+        turn.wait()
+        turn.wait()
+        with own.writer, ac.Channel.open(name, backends[1]) as reader:
+            put(own.writer, 7)
+            assert value_of(reader.receive(0)) == 7
+
+    def fork(chance):
+        turn.wait()
+        in_a_child(lambda: None)
+        turn.wait()
+
+    together(write, fork)
