@@ -32,7 +32,7 @@ cdef class Buffers:
     cdef long long serial
 
     @cython.locals(freed=list)
-    cdef int unlock(self) except -1
+    cdef int unlock(self, bint is_sweep) except -1
     cdef object open_backend(self)
     @cython.locals(buffer=Buffer, best=Buffer, index=Py_ssize_t, found=Py_ssize_t)
     cdef Buffer _find(self, Py_ssize_t size)

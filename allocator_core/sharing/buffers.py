@@ -17,7 +17,6 @@ from cython.cimports.allocator_core.sharing.layout import MOST_BUFFERS
 from allocator_core.errors import OutOfMemoryError, SharingError
 from allocator_core.sharing import deferred, regions, seals
 from allocator_core.sharing.payload import import_arrival
-from allocator_core.system import lifecycle
 from allocator_core.system.interrupts import uninterrupted
 
 if not cython.compiled:  # the .pxd imports these
@@ -30,7 +29,6 @@ if not cython.compiled:  # the .pxd imports these
 
 _SMALLEST_BYTES = 64 << 10
 _ALWAYS_FITS_BYTES = cython.declare(cython.Py_ssize_t, 256 << 10)
-_last_module = lifecycle.last_module
 
 
 @cython.no_gc
@@ -90,8 +88,11 @@ class Buffers:
         self.unused_places: list[int] = []  # in the end's listing
         self.serial = self.usual_size = 0
 
-    def unlock(self) -> int:
-        """`unlock_end`, and then drop the buffers that were freed, which may run Python code."""
+    def unlock(self, is_sweep: bool) -> int:
+        """`unlock_end`, and then drop the buffers that were freed, which may run Python code.
+
+        At a sweep, the thread that made them may be idle for good.
+        """
         if not self.freed:
             unlock_end(self.end)
             return 0
@@ -99,7 +100,7 @@ class Buffers:
             freed, self.freed = self.freed, []
         finally:
             unlock_end(self.end)
-        while NO_GIL and freed and _last_module.intact:
+        while NO_GIL and is_sweep and freed:
             dropped = weakref.ref(freed.pop().region)
             deferred.expect_gone(dropped)
         return 0
@@ -140,7 +141,7 @@ class Buffers:
             try:
                 self._free(buffer)
             finally:
-                self.unlock()
+                self.unlock(False)
             raise
         buffer.filled = max(buffer.filled, size)
         return buffer
@@ -182,7 +183,7 @@ class Buffers:
                 self._evict(buffer)
             return None
         finally:
-            self.unlock()
+            self.unlock(False)
 
     def _add(self, backend: Backend, capacity: int) -> Buffer:
         region = _shareable_region(backend, capacity)
@@ -231,7 +232,7 @@ class Buffers:
             for buffer in self.by_id.values():
                 has_spares = has_spares or not buffer.is_reserved
         finally:
-            self.unlock()
+            self.unlock(True)
         return has_spares
 
     def _evict(self, buffer: Buffer) -> None:

@@ -22,7 +22,7 @@ def start_giving(backend: Backend) -> Writer:
     """Under a new name. What is published waits for the reader to come."""
     name = f"handover/{secrets.token_hex(16)}"
     writer = Channel.create(name, backend, dtype=np.uint8, slots=MOST_SLOTS, trust_readers=True)
-    writer._stream.end.keeps_backlog = True
+    writer._stream.end.keep_backlog()
     return writer
 
 

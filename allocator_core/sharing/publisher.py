@@ -177,7 +177,7 @@ class Publisher:
                 self._collect()
             return has_slot
         finally:
-            self.buffers.unlock()
+            self.buffers.unlock(False)
 
     def _will_return(self, size: int) -> bool:
         """Whether readers will soon give back memory. One that waits may keep its last frame."""
@@ -233,7 +233,7 @@ class Publisher:
             if has_slot:
                 self.end.unclaim()
         finally:
-            self.buffers.unlock()
+            self.buffers.unlock(False)
         return 0
 
     def publish(self, frame: Frame, meta: object, timestamp: int | None) -> None:
@@ -404,7 +404,7 @@ class Publisher:
                 self._collect()
             self.is_swept = False  # A `borrow` that comes in meanwhile plans the next sweep itself.
         finally:
-            self.buffers.unlock()
+            self.buffers.unlock(True)
         return self.buffers.expire(everything)
 
     def watch(self, selector: select.epoll) -> None:

@@ -35,8 +35,7 @@ cdef class WritingEnd(Waiter):
     cdef Buffer returned
     cdef readonly Py_ssize_t slots, min_readers
     cdef Py_ssize_t present, borrowed, occupied
-    cdef bint skips
-    cdef public bint keeps_backlog
+    cdef bint skips, keeps_backlog
     cdef long long published, slowest, slowest_latest, quick_fills
     cdef double claimed_at
 

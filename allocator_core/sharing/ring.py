@@ -123,7 +123,7 @@ class WritingEnd(Waiter):
         self.board = cython.cast("Board *", self.own.page)
         self.slots = self.watched_count = slots
         self.skips, self.min_readers = skips, min_readers
-        self.keeps_backlog = False  # The first reader gets what was published before it came.
+        self.keeps_backlog = False
         self.peers: list[Peer] = []
         self.departed: list[Peer] = []  # Dropping one runs Python code, which a sweep mustn't.
         self.in_flight: list[Buffer] = []  # oldest first
@@ -137,6 +137,12 @@ class WritingEnd(Waiter):
         self.patience = 0.002
         if NO_GIL:
             StallWatch(self)
+
+    def keep_backlog(self) -> None:
+        """Have the first reader get what was published before it came."""
+        lock_end(self)
+        self.keeps_backlog = True
+        unlock_end(self)
 
     def admit(self, heir: Peer, is_latest: bool) -> int:
         """It gets the frames from now on, and those that any failed reader left unread.

@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from allocator_core.errors import SharingError
-from allocator_core.sharing import forks, names
+from allocator_core.sharing import deferred, forks, names
 from allocator_core.sharing.errors import as_sharing_error
 from allocator_core.sharing.wire import Kind, Message, Wire
 from allocator_core.system import lifecycle
+from allocator_core.system.cpython import IS_FREE_THREADED
 
 Ticket = tuple[bytes, bytes]
 """The address to call, and the address to call from."""
@@ -78,6 +79,8 @@ class _Server(forks.Inheritable):
     def _discard(self, key: bytes, holder: object) -> None:
         """Until this call, its finaliser keeps `self` and `holder` alive."""
         self._contents.pop(key, None)
+        if IS_FREE_THREADED:  # The pool's feeding thread made it, and may have no more tasks.
+            deferred.expect_gone(weakref.ref(holder))
 
     def disown(self) -> None:
         self._listener.close()

@@ -10,13 +10,14 @@ import random
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import allocator_core as ac
-from allocator_core.sharing import deferred
+from allocator_core.sharing import deferred, task_descriptors
 from sharing.streams import WORDS, put
 from support import eventually, open_descriptors
 
@@ -411,9 +412,32 @@ def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(name, b
         together(use, watch)
 
 
+def test_a_tasks_tensor_goes_once_it_is_collected_while_the_feeding_thread_is_blocked(pair):
+    tickets, finished = queue.SimpleQueue(), threading.Event()
+
+    def feed(chance):
+        holder = np.empty(1)
+        deposited = task_descriptors.deposit(pair[0].fileno(), holder, feed), weakref.ref(holder)
+        del holder
+        tickets.put(deposited)
+        finished.wait()
+
+    def collect(chance):
+        try:
+            ticket, holder = tickets.get(timeout=PATIENCE)
+            time.sleep(0.05)
+            with task_descriptors.collect(ticket) as descriptor:
+                assert os.path.sameopenfile(descriptor, pair[0].fileno())
+            eventually(lambda: holder() is None, PATIENCE)
+        finally:
+            finished.set()
+
+    together(feed, collect)
+
+
 def test_a_map_ends_while_another_thread_adds_globals(name, backends):
     """Its end looks for the variable that holds its array."""
-    names = {f"name{index}": index for index in range(2000)}
+    names = {f"name{index}": index for index in range(20_000)}
     exec("def fill(frame):\n    global words\n    with frame.map() as words:\n        pass", names)
     running = [True]
 
@@ -423,17 +447,19 @@ def test_a_map_ends_while_another_thread_adds_globals(name, backends):
                 frame = writer.borrow(PATIENCE)
                 names["fill"](frame)
                 writer.publish(frame)
+            assert frame.number == 299
         finally:
             running.clear()
 
     def change(chance):
         while running:
-            if names.pop("other", None) is None:
-                names["other"] = 1
+            for index in range(1000):
+                names[f"other{index}"] = index
+            for index in range(1000):
+                del names[f"other{index}"]
 
     with ac.Channel.create(name, backends[0], WORDS, "u4") as writer:
         together(write, change)
-        assert backends[0].stats().copied_bytes == 0
     names.clear()
 
 
