@@ -387,24 +387,44 @@ def test_frames_come_back_while_the_thread_that_got_them_is_blocked_elsewhere(na
         assert value_of(reader.receive(0)) == 3
 
 
-def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(name, backends):
-    finished = threading.Event()
+@pytest.mark.parametrize("side", ["writer"])
+def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(name, backends, side):
+    used, finished = threading.Event(), threading.Event()
     writer = ac.Channel.create(name, backends[0], dtype="u4")
     reader = ac.Channel.open(name, backends[1])
-    before, used = open_descriptors(), threading.Event()
+    files = []
+
+    def is_open():
+        for number in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.stat(f"/proc/self/fd/{number}"), files[0]):
+                    return True
+        return False
+
+    def write():
+        frame = writer.borrow(shape=WORDS)
+        files.append(os.fstat(frame.borrow_fileno()))
+        assert is_open()
+        writer.publish(frame)
 
     def use(chance):
-        writer.publish(writer.borrow(shape=WORDS))
-        frame = reader.receive(PATIENCE)
-        assert open_descriptors() > before
-        del frame
+        if side == "writer":
+            write()
+        else:
+            used.wait(PATIENCE)
+            reader.receive(PATIENCE)
         used.set()
         finished.wait()
 
     def watch(chance):
         try:
-            assert used.wait(PATIENCE)
-            eventually(lambda: open_descriptors() <= before, PATIENCE)
+            if side == "writer":
+                used.wait(PATIENCE)
+                reader.receive(PATIENCE)
+            else:
+                write()
+                used.set()
+            eventually(lambda: not is_open(), PATIENCE)
         finally:
             finished.set()
 
