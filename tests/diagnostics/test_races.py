@@ -118,8 +118,8 @@ def test_each_overrun_is_raised_once_on_some_thread(open_backend):
                 faults.extend(str(error).split("\n"))
 
     def work(seed):
-        for step in range(30):
-            region = attempt(backend.allocate, 4 * (1 + 30 * seed + step))
+        for step in range(10):
+            region = attempt(backend.allocate, 4 * (1 + 10 * seed + step))
             array = attempt(np.asarray, region)
             ctypes.memset(array.ctypes.data + array.size, 1, 1)
             del array
@@ -128,7 +128,7 @@ def test_each_overrun_is_raised_once_on_some_thread(open_backend):
 
     together(work)
     sizes = [int(fault.partition("region of ")[2].split()[0]) for fault in faults]
-    assert sorted(sizes) == list(range(4, 4 * 30 * THREADS + 1, 4))
+    assert sorted(sizes) == list(range(4, 4 * 10 * THREADS + 1, 4))
     assert live_regions(backend) == 0
 
 

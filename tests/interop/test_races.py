@@ -129,3 +129,45 @@ def test_runs_of_one_session_overlap_and_outlive_the_backend(open_backend):
     together(work)
     assert others.stats().copied_bytes == THREADS * 100 * 64 * 4
     assert live_regions(backend) == live_regions(others) == 0
+
+
+def test_the_runtimes_callbacks_serve_threads_while_their_pool_goes():
+    """Calls the struct as the runtime does, as that has no build for a sanitizer."""
+    run_python("""
+        import ctypes, types
+        from together import live_regions, together
+
+        package = types.ModuleType("allocator_core.interop.onnxruntime")
+        package.__path__ = [str(Path(ac.__file__).parent / "interop" / "onnxruntime")]
+        sys.modules[package.__name__] = package
+        from allocator_core.interop.onnxruntime.callbacks import Allocator
+
+        ledger, shared, word = Ledger(), {}, ctypes.c_size_t
+        backend = ac.open_backend("host", ledger, cache_seconds=0.002)
+        struct = Allocator(backend, 0, lambda size, error: False).address
+        _, allocate, free = (word * 3).from_address(struct)
+        allocate = ctypes.CFUNCTYPE(word, word, word)(allocate)
+        free = ctypes.CFUNCTYPE(None, word, word)(free)
+
+        def check_and_free(address, size, seed):
+            assert ctypes.string_at(address, size) == bytes([seed]) * size
+            free(struct, address)
+
+        def work(seed):
+            rng = random.Random(seed)
+            for step in range(300):
+                size = rng.choice([64, 4 * KIB, 100 * KIB])
+                block = ctypes.memset(allocate(struct, size), seed, size), size, seed
+                if shared.setdefault(rng.randrange(8), block) is not block:
+                    check_and_free(*block)
+                if block := shared.pop(rng.randrange(8), None):
+                    check_and_free(*block)
+                if (seed, step) == (0, 150):
+                    backend.close()
+
+        together(work)
+        for block in shared.values():
+            check_and_free(*block)
+        assert ledger.requests and live_regions(backend) == 0
+        eventually(lambda: not ledger.live)
+    """)

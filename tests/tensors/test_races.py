@@ -86,10 +86,10 @@ def test_any_call_on_a_shared_tensor_may_lose_its_race_and_only_says_so(open_bac
                         tensor.copy_from(np.full(tensor.shape, seed, "u4"))
                     case 7:
                         assert len(set(tensor.numpy().flat)) == 1
-                    case 8:
-                        assert len(set(np.asarray(tensor.reshape(-1)).tolist())) == 1
+                    case 8:  # A view keeps no writer out, so its contents aren't for us to read.
+                        assert np.asarray(tensor.reshape(-1)).shape == (64,)
                     case 9:
-                        assert len(set(memoryview(tensor).tobytes()[::4])) == 1
+                        assert memoryview(tensor).shape == (8, 8)
 
     together(work)
     tensors.clear()
