@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from allocator_core.cli.commands import app
 from installing import COMMAND, run
+from solver import needs_solver
 
 BLOCKS = "id,lower,upper,size\nkept,0,4,100\n=early,0,2,60\nlate,2,4,60\n"
 
@@ -64,7 +65,7 @@ def test_a_full_disk_leaves_the_earlier_offsets():
     assert Path("net.offsets.csv").read_text() == "earlier"
 
 
-@pytest.mark.parametrize("strategy", ["greedy", "exact"])
+@pytest.mark.parametrize("strategy", ["greedy", pytest.param("exact", marks=needs_solver)])
 def test_alignments_and_filled_offsets_are_obeyed(strategy):
     Path("net.csv").write_text(
         "buffer,start,end,size,offset,alignment\na,0,1,10,0,\nb,1,2,70,,48\nc,2,2,10,200\n"

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from allocator_core import plan_offsets
 from allocator_core.planning import exact
+from solver import needs_solver
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 
@@ -66,6 +67,7 @@ def test_greedy_obeys_every_constraint(common, data):
     obeyed_plan(*data.draw(problems(25, 20, common)), common)
 
 
+@needs_solver
 def test_exact_finds_the_smallest_plan_under_constraints(monkeypatch):
     # The solver only suggests an order here, and would take a process for each example.
     monkeypatch.setattr(exact, "_run_search", lambda *_: b"")

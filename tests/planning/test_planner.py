@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from allocator_core import plan_offsets
 from allocator_core.planning import exact
 from allocator_core.planning.lifetimes import MAX_BLOCKS
+from solver import needs_solver
 
 lifetime_lists = st.lists(
     st.builds(
@@ -121,7 +122,7 @@ def test_bad_offsets_from_a_callable_are_named(offsets, error, message):
         plan_offsets([(0, 1, 8), (0, 1, 8)], 8, lambda _: offsets)
 
 
-@pytest.mark.parametrize("strategy", ["greedy", "exact"])
+@pytest.mark.parametrize("strategy", ["greedy", pytest.param("exact", marks=needs_solver)])
 @pytest.mark.parametrize("lifetimes", [[], [(0, 1, 0)], np.empty((0, 3))])
 def test_nothing_to_place_needs_no_bytes(lifetimes, strategy):
     plan = plan_offsets(lifetimes, 64, strategy)
@@ -176,6 +177,7 @@ def test_greedy_is_repeatable_and_close_to_the_bound():
     assert plan.size < 1.1 * plan.lower_bound
 
 
+@needs_solver
 def test_exact_finds_a_plan_that_greedy_misses():
     lifetimes = tiling(200, seed=0)
     plan = plan_offsets(lifetimes, strategy="exact", time_limit=60)
@@ -183,6 +185,7 @@ def test_exact_finds_a_plan_that_greedy_misses():
     assert not collides(lifetimes, plan.offsets)
 
 
+@needs_solver
 def test_exact_keeps_the_solvers_gain_under_alignments(monkeypatch):
     monkeypatch.setattr(exact, "_MOST_BLOCKS_TO_PERMUTE", 0)
     lifetimes = tiling(200, seed=0)
@@ -191,6 +194,7 @@ def test_exact_keeps_the_solvers_gain_under_alignments(monkeypatch):
     assert plan.size == 4096 < plan_offsets(lifetimes, alignments=alignments).size
 
 
+@needs_solver
 def test_exact_stops_at_its_time_limit_no_worse_than_greedy():
     lifetimes, start = crowded(2000), time.monotonic()
     plan = plan_offsets(lifetimes, strategy="exact", time_limit=1)
@@ -198,6 +202,7 @@ def test_exact_stops_at_its_time_limit_no_worse_than_greedy():
     assert plan.lower_bound < plan.size <= plan_offsets(lifetimes).size
 
 
+@needs_solver
 def test_a_search_that_dies_leaves_the_greedy_plan(monkeypatch, tmp_path):
     (tmp_path / "search.py").write_text("print('[0, 0', end=''); raise MemoryError")
     monkeypatch.setattr(exact, "_SEARCH", tmp_path / "search.py")
