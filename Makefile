@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-threads test-oclgrind test-rusticl lint docs bench clean
+.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-threads test-tsan test-oclgrind test-rusticl lint docs bench clean
 
 COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
 
@@ -70,13 +70,24 @@ test-asan: driver
 		$(BIN)/pytest --capture=sys -m "not slow" \
 		-k "not ($(MEASURE_MEMORY))" $(ARGS)
 
-# Forces the GIL off, which the package doesn't yet declare safe, and nor does pyopencl.
+RACES := $(shell find tests -name test_races.py) tests/test_soak.py tests/test_state_machine.py \
+	-k "test_races or (stay_flat and host) or eight_threads"
+
+# PYTHON_GIL=0 keeps a stray import from turning the GIL on, which would hide every race.
 FREE_THREADED ?= python3.14t
 test-threads:
 	$(MAKE) --no-print-directory PYTHON=$(FREE_THREADED) VENV=build/threads build/threads/compiled
 	build/threads/bin/python -m pip install --quiet hypothesis pytest pytest-timeout
-	PYTHON_GIL=0 build/threads/bin/pytest -k "test_races or (stay_flat and host) or eight_threads" \
-		tests/test_races.py tests/test_soak.py tests/test_state_machine.py $(ARGS)
+	PYTHON_GIL=0 build/threads/bin/pytest $(RACES) $(ARGS)
+	build/threads/bin/pytest tests/test_free_threading.py
+
+# TSAN_PYTHON is free-threaded, and both it and its NumPy were built with ThreadSanitizer. It passes
+# those flags on to our build, and has Cython, setuptools, pytest and our other dependencies.
+test-tsan: export TSAN_OPTIONS += suppressions=$(CURDIR)/tests/tsan.supp halt_on_error=1 die_after_fork=0
+test-tsan:
+	setarch -R $(TSAN_PYTHON) -m pip install --quiet --no-deps --no-build-isolation --upgrade --target build/tsan .
+	PYTHONPATH="$(CURDIR)/build/tsan" PYTHONSAFEPATH=1 PYTHON_GIL=0 \
+		setarch -R $(TSAN_PYTHON) -m pytest --capture=sys $(RACES) $(ARGS)
 
 # tests/oclgrind.py turns reports into failures, and says which tests can't run there.
 test-oclgrind: install

@@ -30,7 +30,12 @@ if __name__ == "__main__":  # Cython's worker processes may import this file.
     cores = os.cpu_count()
     setup(
         ext_modules=cythonize(
-            extensions, build_dir="build/cython", include_path=["."], nthreads=cores
+            extensions,
+            build_dir="build/cython",
+            include_path=["."],
+            nthreads=cores,
+            # The modules that talk to a device say otherwise.
+            compiler_directives={"freethreading_compatible": True},
         ),
         options={"build_ext": {"parallel": cores}},
     )

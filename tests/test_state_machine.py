@@ -29,7 +29,6 @@ from hypothesis.stateful import (
 
 import allocator_core as ac
 from model import UNKNOWN, Handle, Owner, Side, Whole, assert_matches
-from profiles import PROFILES
 from support import placed, sealed_memfd
 
 pytestmark = pytest.mark.profiles
@@ -565,13 +564,16 @@ class Program(RuleBasedStateMachine):
         assert open_memfds() <= self.memfds
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _no_search_for_queues(monkeypatch):
     """Each side's context is new, and a pass over the suite's heap would take most of the time."""
     monkeypatch.setattr("allocator_core.backends.opencl.queue_watch.notice_existing", id)
 
 
+@pytest.mark.usefixtures("_no_search_for_queues")
 def test_random_programs_keep_every_promise(open_backend, setup):
+    from profiles import PROFILES  # Not at the top, as pyopencl would turn the GIL on.
+
     examples = int(os.environ.get("CAMPAIGN_EXAMPLES", "0"))
     on_profile = any(name in setup for name in PROFILES)
     on_dma_bufs = setup.endswith("dmabuf")
