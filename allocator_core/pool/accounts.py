@@ -85,6 +85,12 @@ class Accounts:
         self.cache.bounds.cached_bytes, self.cache.bounds.idle_slabs = values[0], values[1]
         let_go(cython.address(self.cache.mutex))
 
+    def tighten(self) -> None:
+        """From now on, add no slab only to make hits likelier."""
+        hold(cython.address(self.cache.mutex))
+        self.cache.bounds.is_tight = True
+        let_go(cython.address(self.cache.mutex))
+
     def note_peak(self) -> None:
         figures = cython.address(self.cache.figures)
         hold(cython.address(self.cache.mutex))

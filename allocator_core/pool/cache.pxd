@@ -37,7 +37,7 @@ cdef struct Figures:
     Py_ssize_t used_bytes  # the capacity of the LIVE blocks
     Py_ssize_t demand  # the recent peak of that
     Py_ssize_t reserved_bytes, peak_reserved_bytes
-    Py_ssize_t idle_bytes, idle_slabs
+    Py_ssize_t idle_bytes, idle_slabs, small_slab_bytes
     unsigned long long served_bytes  # all that was ever handed out
     long long idlings  # how often a slab has fallen idle
 
@@ -45,6 +45,7 @@ cdef struct Bounds:
     Py_ssize_t limit, cached_bytes, idle_slabs
     Py_ssize_t slack_percent, slack_bytes  # the budget, over the demand
     int inspections
+    bint is_tight  # so that small slabs are added only when those there are full
 
 @cython.final
 cdef class Bins:

@@ -130,7 +130,8 @@ class Cache:
             self.merge(self.first_large_class, CLASS_COUNT, effort != QUICK)
             return self._carve_from(self.large, size, alignment, effort)
         block = self.small.take(size, alignment, False, False)
-        if block:
+        # With room for only a few, each request would merge the bins of all other sizes.
+        if block or (8 * size > self.figures.small_slab_bytes and not self.bounds.is_tight):
             return block
         self.merge(0, self.first_large_class, effort != QUICK)
         return self._carve_from(self.small, size, alignment, effort)

@@ -67,13 +67,13 @@ class Growth:
             most = _LARGEST_SMALL_SLAB
         else:
             most = max(_HOSTAGE_RATIO * needed, math.isqrt(needed * _HOSTAGE_SCALE) * 9 // 10)
-        most = min(most, max(room, _SMALLEST_SLAB), self._much_of_the_limit)
         figures = self._accounts.figures()
+        # Small slabs that held only a few blocks each would pack differently in every round.
+        least = max(_SMALLEST_SLAB, 16 * needed if is_small and figures["reserved_bytes"] else 0)
+        most = min(most, max(room, least), self._much_of_the_limit)
         in_use = figures["reserved_bytes"] - figures["idle_bytes"]
         # A program that is only allocating will soon fill a large slab. One that also frees won't.
         is_filling = figures["served_bytes"] - figures["used_bytes"] == self._freed_bytes
-        # Small slabs that held only a few blocks each would pack differently in every round.
-        least = max(_SMALLEST_SLAB, 16 * needed if is_small and in_use else 0)
         wanted = min(most, max(least, in_use // (5 if is_filling else 32)))
         return max(needed, wanted - wanted % needed, min(replaced, most) & -self._settings.unit)
 

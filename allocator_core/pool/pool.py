@@ -69,6 +69,8 @@ class Pool:
         # Purged memory comes back in whole pages, so the last one may be only partly allowed.
         limit = min(settings.most_bytes + -settings.most_bytes % PAGE, UNBOUNDED)
         self.accounts = accounts = Accounts(cache, limit, settings.cache_seconds)
+        if settings.limit is not None or not settings.divisible:
+            accounts.tighten()
         self.slabs = slabs = Slabs(cache)
         purger, attachments = Purger(cache, upstream.plugin.purge), self.attachments
         self.giving_back = giving_back = GivingBack(

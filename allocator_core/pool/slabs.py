@@ -128,6 +128,7 @@ class Slabs:
         hold(cython.address(cache.mutex))
         record.purged_bytes = record.size if is_purged else 0
         cache.figures.reserved_bytes += record.size - record.purged_bytes
+        cache.figures.small_slab_bytes += record.size if record.small else 0
         record.live = 1
         cache.leave_slab(record)
         block = heap.add_slab(record, 0 if record.divisible else lead)
@@ -189,6 +190,7 @@ class Slabs:
                 link = cython.address(link[0].next_candidate)
 
     def _dismantle(self, slab: Slab) -> None:
+        self.cache.figures.small_slab_bytes -= slab.record.size if slab.record.small else 0
         if not slab.record.live:
             self.cache.figures.idle_bytes -= slab.record.size
             self.cache.figures.idle_slabs -= 1

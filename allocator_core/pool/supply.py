@@ -61,6 +61,8 @@ class Supply:
         if request.take_free():
             return
         refusal = self._grow(request, frugally=False)
+        if refusal is not None:
+            self._accounts.tighten()
         for make_way in (None, self._trim_sharers, functools.partial(self._collect, request)):
             if refusal is None:
                 return
@@ -155,6 +157,7 @@ class Supply:
         if is_scarce != self._was_scarce:
             self._was_scarce = is_scarce
             self._budget.choose_slack(is_scarce)
+            self._accounts.tighten()
             for slab in list(self._slabs.members):
                 least_block = self._growth.least_block(slab.size, slab.is_small, False)
                 self._slabs.restrict(slab, least_block)

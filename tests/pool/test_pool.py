@@ -355,3 +355,14 @@ def test_sets_of_sizes_that_cannot_share_slabs_stop_calling_the_plugin(open_back
             regions.clear()
         calls.append(backend.stats().upstream_allocations)
     assert calls[3] == calls[4]
+
+
+def test_small_sizes_that_take_turns_each_keep_a_block(open_backend):
+    backend = open_backend("host", Ledger())
+
+    def addresses():
+        return [np.asarray(backend.allocate(size * KIB)).ctypes.data for size in (1, 20, 30, 50)]
+
+    addresses()
+    assert len(set(addresses())) == 4
+    assert backend.stats().reserved_bytes <= MIB + 128 * KIB
