@@ -63,6 +63,7 @@ class Import(Interval):
 
 
 @cython.no_gc
+@cython.no_gc_clear
 @cython.cclass
 class ImportLease(Lease):
     """One call's use of an import. Its regions, and the arrays on them, refer to it."""

@@ -387,7 +387,7 @@ def test_frames_come_back_while_the_thread_that_got_them_is_blocked_elsewhere(na
         assert value_of(reader.receive(0)) == 3
 
 
-@pytest.mark.parametrize("side", ["writer"])
+@pytest.mark.parametrize("side", ["writer", "reader"])
 def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(name, backends, side):
     used, finished = threading.Event(), threading.Event()
     writer = ac.Channel.create(name, backends[0], dtype="u4")
