@@ -39,7 +39,7 @@ class Purging(Pages):
 
 class PurgingLazily(Pages):
     def purge(self, handle, offset, size):
-        handle.madvise(mmap.MADV_FREE, offset, size)
+        handle.madvise(8, offset, size)  # MADV_FREE, which a conda build of `mmap` lacks
 
 
 class Mimalloc(Pages):

@@ -189,7 +189,8 @@ def run_python(source, timeout=120, noise=""):
     """Run a program that would take pytest down if it failed. It must end well and quietly."""
     prelude = "import gc, os, numpy as np, allocator_core as ac\nfrom support import *\n"
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    python = sys.executable, "-W", "ignore::DeprecationWarning", "-c"
+    ignored = "-Wignore::DeprecationWarning", "-Wignore:The global interpreter lock:RuntimeWarning"
+    python = sys.executable, *ignored, "-c"
     result = run(*python, prelude + textwrap.dedent(source), timeout=timeout, PYTHONPATH=path)
     assert (result.returncode, re.sub(noise, "", result.stderr)) == (0, ""), result.stderr
     return result.stdout

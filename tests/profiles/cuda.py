@@ -108,7 +108,10 @@ class Cuda:
     def cuMemExportToShareableHandle(self, memory, kind, flags):
         descriptor, length = -1, HEADER + memory.size + _TAIL
         try:
-            descriptor = os.memfd_create("device")
+            # A conda build of `os` lacks this call.
+            descriptor = ctypes.CDLL(None).memfd_create(b"device", 1)  # MFD_CLOEXEC
+            if descriptor < 0:
+                raise OSError("no memfd could be made")
             os.ftruncate(descriptor, length)
         except OSError:
             if descriptor >= 0:

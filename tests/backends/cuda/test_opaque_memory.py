@@ -1,6 +1,5 @@
 """`OpaqueFd` memory in both backends, with no library beside them."""
 
-import os
 import pickle
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.system import machine
+from allocator_core.system.memfd import empty_memfd
 from allocator_core.testing import process
 from allocator_core_cuda import CudaAllocator
 from support import KIB, MIB, kernel, open_descriptors, read, write
@@ -117,7 +117,7 @@ def test_a_handle_of_another_kind_is_named(open_gpu, allocator):
 
 @pytest.mark.parametrize("api", ["opencl"])
 def test_a_descriptor_that_the_driver_refuses_is_closed(open_gpu, allocator):
-    allocator.allocate = lambda *_: os.memfd_create("plain")
+    allocator.allocate = lambda *_: empty_memfd()
     gpu, before = open_gpu(allocator), open_descriptors()
     with pytest.raises(ac.PluginError, match="refused the allocator's descriptor"):
         gpu.allocate(1)
