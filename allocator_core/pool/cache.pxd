@@ -4,7 +4,7 @@ from allocator_core.pool.blocks cimport (
     CACHED, FREE, HELD, INSPECT, LIVE, LOST, RECYCLE, Block, SlabRecord
 )
 from allocator_core.pool.heap cimport Heap
-from allocator_core.pool.size_classes cimport CLASS_COUNT, ClassSet, floor_class
+from allocator_core.pool.size_classes cimport CLASS_COUNT, floor_class
 from allocator_core.pool.table cimport AddressTable
 from allocator_core.system.atomics cimport Count, Flag
 from allocator_core.system.background cimport wake_within
@@ -49,10 +49,13 @@ cdef struct Bounds:
 
 @cython.final
 cdef class Bins:
-    cdef ClassSet filled
+    cdef int first_large_class
+    cdef int counts[2]
+    cdef short filled[2][CLASS_COUNT]
     cdef Block *heads[CLASS_COUNT]
     cdef bint listed[CLASS_COUNT]
 
+    @cython.locals(is_large=bint)
     cdef inline void push(self, Block *block) noexcept nogil
     cdef inline Block *pop(self, int size_class, Py_ssize_t size, Py_ssize_t alignment) noexcept nogil
 
@@ -62,7 +65,7 @@ cdef class Cache:
     cdef Figures figures
     cdef Bounds bounds
     cdef readonly Py_ssize_t unit
-    cdef int shift, first_large_class
+    cdef int shift
     cdef Flag attention, observed
     cdef readonly bint closed
     cdef Flag purges
@@ -86,7 +89,10 @@ cdef class Cache:
     cdef inline void hand_out(self, Block *block, Py_ssize_t size) noexcept nogil
     @cython.locals(demand=Py_ssize_t)
     cdef Py_ssize_t budget(self, Py_ssize_t size) noexcept nogil
-    cdef void merge(self, int first_class, int last_class, bint even_busy) noexcept nogil
+    cdef void merge(self, bint even_busy) noexcept nogil
+    @cython.locals(index=int, kept=int, size_class=int)
+    cdef inline void _merge_bins(self, bint large, bint even_busy) noexcept nogil
+    cdef inline void _merge_bin(self, int size_class, bint even_busy) noexcept nogil
     cdef void list_as(self, Block *block, int state) noexcept nogil
     cdef void unlist(self, Block *block) noexcept nogil
     cdef void retain(self, Block *block) noexcept nogil

@@ -17,7 +17,7 @@ from allocator_core.system.host import PAGE
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.heap import Heap
-    from allocator_core.pool.size_classes import ClassSet, floor_class
+    from allocator_core.pool.size_classes import floor_class
     from allocator_core.pool.table import AddressTable
     from allocator_core.system.background import wake_within
     from allocator_core.system.clock import now
@@ -25,7 +25,7 @@ if not cython.compiled:  # the .pxd has these
 
     Pointer = Any
     CACHED = FREE = HELD = INSPECT = LIVE = LOST = RECYCLE = 0
-    CLASS_COUNT = SMALL_BLOCK = _INSPECTED_BLOCK = 0
+    SMALL_BLOCK = _INSPECTED_BLOCK = 0
     QUICK, THOROUGH, OVER_BUDGET, ANYWHERE = range(4)
     KEPT, RECYCLED, OVERFLOWED, WITHHELD, UNPINNED, UNKNOWN, DEFERRED = range(7)
 
@@ -35,10 +35,12 @@ class Bins:
 
     if TYPE_CHECKING:
         heads: Pointer
-        listed: Pointer  # whether each class is in `filled`, which may list empty bins too
+        filled: Pointer  # the small classes, then the large, that got a block since their merge
+        counts: Pointer  # of each of those
+        listed: Pointer  # whether each class is in `filled`
 
-    def __init__(self) -> None:
-        self.filled = ClassSet()
+    def __init__(self, first_large_class: int) -> None:
+        self.first_large_class = first_large_class
 
     def push(self, block: Pointer) -> None:
         block.state = CACHED
@@ -46,7 +48,9 @@ class Bins:
         self.heads[block.size_class] = block
         if not self.listed[block.size_class]:
             self.listed[block.size_class] = True
-            self.filled.add(block.size_class)
+            is_large = block.size_class >= self.first_large_class
+            self.filled[is_large][self.counts[is_large]] = block.size_class
+            self.counts[is_large] += 1
 
     def pop(self, size_class: int, size: int, alignment: int) -> Pointer:
         block = self.heads[size_class]
@@ -79,8 +83,7 @@ class Cache:
     def __init__(self, unit: int) -> None:
         self.unit = unit
         self.shift = unit.bit_length() - 1
-        self.first_large_class = self.class_of(SMALL_BLOCK)
-        self.bins = Bins()
+        self.bins = Bins(self.class_of(SMALL_BLOCK))
         self.small, self.large = Heap(unit, PAGE), Heap(unit, PAGE)
         self.table = AddressTable()
 
@@ -122,18 +125,19 @@ class Cache:
 
     def _carve(self, size: int, alignment: int, effort: int) -> Pointer:
         if effort == ANYWHERE:
-            self.merge(0, CLASS_COUNT, True)
+            self.merge(True)
             block = self._carve_from(self.small, size, alignment, effort)
             return block if block else self._carve_from(self.large, size, alignment, effort)
         if size >= SMALL_BLOCK:
             # Carving around cached blocks would scatter what should lie together.
-            self.merge(self.first_large_class, CLASS_COUNT, effort != QUICK)
+            self._merge_bins(True, effort != QUICK)
             return self._carve_from(self.large, size, alignment, effort)
         block = self.small.take(size, alignment, False, False)
         # With room for only a few, each request would merge the bins of all other sizes.
         if block or (8 * size > self.figures.small_slab_bytes and not self.bounds.is_tight):
             return block
-        self.merge(0, self.first_large_class, effort != QUICK)
+        self._merge_bins(False, effort != QUICK)
+        self._merge_bin(self.bins.first_large_class, effort != QUICK)  # It has small blocks too.
         return self._carve_from(self.small, size, alignment, effort)
 
     def _carve_from(self, heap: Heap, size: int, alignment: int, effort: int) -> Pointer:
@@ -178,26 +182,35 @@ class Cache:
         demand = max(self.figures.demand, self.figures.used_bytes + size)
         return demand + demand * self.bounds.slack_percent // 100 + self.bounds.slack_bytes  # type: ignore[no-any-return]
 
-    def merge(self, first_class: int, last_class: int, even_busy: bool) -> None:
-        """Empty bins into the heaps. What is cut from a busy block waits in its place."""
-        size_class = self.bins.filled.first_from(first_class)
-        while 0 <= size_class <= last_class:
-            link = cython.address(self.bins.heads[size_class])
-            while link[0]:
-                block = link[0]
-                if even_busy or self.is_idle(block) or block.slab.retired:
-                    link[0] = block.following
-                    if block.listed:
-                        self.table.remove(block)
-                    block.used_start = block.address
-                    block.used_stop = block.address + block.capacity
-                    self.list_as(block, FREE)
-                else:
-                    link = cython.address(block.following)
-            if not self.bins.heads[size_class]:
+    def merge(self, even_busy: bool) -> None:
+        """Empty the bins into the heaps. What is cut from a busy block waits in its place."""
+        self._merge_bins(False, even_busy)
+        self._merge_bins(True, even_busy)
+
+    def _merge_bins(self, large: bool, even_busy: bool) -> None:
+        filled, kept = cython.address(self.bins.filled[large][0]), 0
+        for index in range(self.bins.counts[large]):
+            size_class = filled[index]
+            self._merge_bin(size_class, even_busy)
+            if self.bins.heads[size_class]:
+                filled[kept] = size_class
+                kept += 1
+            else:
                 self.bins.listed[size_class] = False
-                self.bins.filled.discard(size_class)
-            size_class = self.bins.filled.first_from(size_class + 1)
+        self.bins.counts[large] = kept
+
+    def _merge_bin(self, size_class: int, even_busy: bool) -> None:
+        link = cython.address(self.bins.heads[size_class])
+        while link[0]:
+            block = link[0]
+            if even_busy or self.is_idle(block) or block.slab.retired:
+                link[0] = block.following
+                if block.listed:
+                    self.table.remove(block)
+                block.used_start, block.used_stop = block.address, block.address + block.capacity
+                self.list_as(block, FREE)
+            else:
+                link = cython.address(block.following)
 
     def list_as(self, block: Pointer, state: int) -> None:
         if block.slab.small:

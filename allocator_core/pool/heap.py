@@ -55,8 +55,9 @@ class Heap:
             if not block:
                 return cython.NULL
         rest = self._split(block, (size + self.unit - 1) & -self.unit)
-        if rest:
-            self.add(rest, FREE)
+        if rest:  # Its neighbours aren't free, so there is nothing to merge.
+            rest.state = FREE
+            self.free.add(rest)
         return block
 
     def add(self, block: Pointer, state: int) -> None:

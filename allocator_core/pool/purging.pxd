@@ -3,7 +3,6 @@ cimport cython
 from allocator_core.pool.blocks cimport FREE, PURGED, Block
 from allocator_core.pool.cache cimport Cache
 from allocator_core.pool.heap cimport Heap
-from allocator_core.pool.size_classes cimport CLASS_COUNT
 from allocator_core.pool.slabs cimport Slab
 from allocator_core.system.mutex cimport hold, let_go
 

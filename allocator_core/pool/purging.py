@@ -16,7 +16,7 @@ if not cython.compiled:  # the .pxd has these
 
     Pointer = Any
     Block: Any = None
-    FREE = PURGED = CLASS_COUNT = 0
+    FREE = PURGED = 0
 
 
 class Purger:
@@ -39,7 +39,7 @@ class Purger:
         Best fit takes those last, and they need the fewest calls. Return how many it purged.
         """
         hold(cython.address(self.cache.mutex))
-        self.cache.merge(0, CLASS_COUNT, False)
+        self.cache.merge(False)
         self.chosen_bytes = 0
         self._choose_largest(self.cache.large, wanted)
         self._choose_largest(self.cache.small, wanted)
@@ -49,8 +49,8 @@ class Purger:
     def purge_stale(self) -> bool:
         """Purge what nobody has used since the last call. Tell whether that leaves any."""
         hold(cython.address(self.cache.mutex))
-        self.cache.merge(0, CLASS_COUNT, False)
-        self.has_more = self.cache.bins.filled.first_from(0) >= 0
+        self.cache.merge(False)
+        self.has_more = self.cache.bins.counts[0] + self.cache.bins.counts[1] > 0
         self._choose_stale(self.cache.large)
         self._choose_stale(self.cache.small)
         let_go(cython.address(self.cache.mutex))
@@ -60,7 +60,7 @@ class Purger:
     def last_ticket(self) -> int:
         """Once this is over, every block that is free now may be purged."""
         hold(cython.address(self.cache.mutex))
-        self.cache.merge(0, CLASS_COUNT, True)
+        self.cache.merge(True)
         ticket = max(_last_ticket(self.cache.small), _last_ticket(self.cache.large))
         let_go(cython.address(self.cache.mutex))
         return ticket

@@ -5,7 +5,6 @@ from allocator_core.pool.blocks cimport (
 )
 from allocator_core.pool.cache cimport ANYWHERE, OVER_BUDGET, QUICK, SMALL_BLOCK, THOROUGH, Cache
 from allocator_core.pool.heap cimport Heap
-from allocator_core.pool.size_classes cimport CLASS_COUNT
 from allocator_core.system.mutex cimport hold, let_go
 
 @cython.final

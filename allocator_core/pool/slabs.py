@@ -17,7 +17,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.system.mutex import hold, let_go
 
     Pointer = Any
-    DISCARD = FREE = HELD = LIVE = LOST = PURGED = RECYCLE = SHARED = CLASS_COUNT = 0
+    DISCARD = FREE = HELD = LIVE = LOST = PURGED = RECYCLE = SHARED = 0
 
 
 @cython.no_gc
@@ -173,7 +173,7 @@ class Slabs:
                     detached.append(slab)
                     slab.record.leaving = slab.record.retired = True
             if detached:
-                self.cache.merge(0, CLASS_COUNT, False)
+                self.cache.merge(False)
                 self._withdraw_leaving()
             for slab in detached:
                 self._dismantle(slab)
@@ -240,7 +240,7 @@ class Slabs:
         """Use nothing of it again, as another process does."""
         hold(cython.address(self.cache.mutex))
         slab.record.retired, slab.record.purgeable = True, False
-        self.cache.merge(0, CLASS_COUNT, False)
+        self.cache.merge(False)
         block = slab.record.first
         while block:
             if block.state in (FREE, PURGED):
