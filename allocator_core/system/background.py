@@ -173,6 +173,10 @@ def _stop() -> None:
 
 def _resume_in_parent() -> None:
     """Python counts the threads for its warning after the last hook, so the restart comes later."""
+    # Python 3.11 doesn't warn, and would never start a traced frame while the call renews itself.
+    if sys.version_info < (3, 12):
+        _change(INFINITY, -1)
+        return
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_globals is not vars(lifecycle):
         frame = frame.f_back

@@ -186,3 +186,18 @@ def test_ctrl_c_while_the_last_array_of_a_closed_backend_goes_is_not_lost():
             time.sleep(0.1)
         eventually(lambda: not ledger.live)
     """)
+
+
+@pytest.mark.parametrize("hook", ["settrace", "setprofile"])
+def test_a_fork_ends_under_a_debugger_or_a_profiler(hook):
+    run_python(
+        f"""
+        import sys
+        backend = ac.open_backend("host", cache_seconds=0.05)
+        backend.allocate(MIB)
+        sys.{hook}(lambda *_: None)
+        os.waitpid(os.fork() or os._exit(0), 0)
+        eventually(lambda: not backend.stats().reserved_bytes)
+        """,
+        timeout=30,
+    )
