@@ -45,8 +45,11 @@ def test_import_loads_no_pluggy_and_listing_loads_no_opencl():
         assert "pluggy" not in sys.modules
         import pluggy
         before = set(sys.modules)
+        assert ac.load_allocator("aligned_malloc")
+        # A listing may load it: from Python 3.11.9 on, `importlib.invalidate_caches` does.
+        assert "importlib.metadata" not in set(sys.modules) - before
         assert ac.list_plugins()
-        assert not {"pyopencl", "importlib.metadata"} & (set(sys.modules) - before)
+        assert "pyopencl" not in sys.modules
     """)
 
 
