@@ -59,6 +59,7 @@ class Attachment:
     """Whether it hears `guard`, `check` and `check_access`."""
 
     def allocated(self, block: Pointer) -> int:
+        """Without the lock. After `closing`, the block may have lost its slab."""
         return 0
 
     def freed(self, block: Pointer) -> None:

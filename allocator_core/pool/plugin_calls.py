@@ -57,7 +57,7 @@ class PluginCalls:
 
     @property
     def held_bytes(self) -> int:
-        return sum(self._held_by_pool.copy().values())
+        return sum(list(self._held_by_pool.values()))  # `list` takes them in one step.
 
     def note_held(self, pool: int, size: int) -> None:
         """Pools share no lock, so each has an entry of its own."""

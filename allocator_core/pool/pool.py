@@ -136,12 +136,8 @@ class Pool:
         with cython.critical_section(self):
             observers = self.observers
         try:
-            self.lock.enter()  # or `close` could take the block's slab meanwhile
-            try:
-                for observer in observers:
-                    observer.allocated(block)
-            finally:
-                self.lock.leave()
+            for observer in observers:
+                observer.allocated(block)
         except BaseException:
             self.release(block, False, 0, False)
             raise

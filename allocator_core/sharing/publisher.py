@@ -374,7 +374,7 @@ class Publisher:
             unlock_end(self.end)
         self.end.note_change()
         self._announce_unread(outbox)
-        for buffer in self.buffers.by_id.copy().values():
+        for buffer in list(self.buffers.by_id.values()):
             if buffer.is_reserved and not outbox.knows(buffer):
                 outbox.announce(buffer)
 
