@@ -14,8 +14,6 @@ cdef class Import(Interval):
     cdef bint read_only, reusable, is_own, is_stale
     cdef dict exports
 
-cdef bint _needs_lock
-
 cdef class ImportLease(Lease):
     cdef Imports book
     cdef Import entry

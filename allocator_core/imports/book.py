@@ -17,13 +17,13 @@ import resource
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.system.free_threading import NO_GIL
 
 from allocator_core.contract import MemorySource
 from allocator_core.pool.attachment import Attachment
 from allocator_core.regions.allocation import Lease
 from allocator_core.system.address_space import AddressSpace
 from allocator_core.system.background import call_when
-from allocator_core.system.cpython import IS_FREE_THREADED
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
 from allocator_core.system.unraisable import call_unraisably
@@ -39,8 +39,6 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.intervals import Intervals
 
 _MOST_CACHED = 64
-# With the GIL, `end_lease` is one step to any other thread.
-_needs_lock = IS_FREE_THREADED
 _DRIVER_PATIENCE_SECONDS = 0.01
 
 
@@ -95,14 +93,15 @@ class ImportLease(Lease):
             return
         manager, allocation = self.book.manager, self.entry.allocation
         is_busy = allocation.ticket > self.ticket and allocation.ticket > manager.timeline.completed
-        if is_busy or allocation.exposed or (_needs_lock and not manager.timeline.lock.try_enter()):
+        # With the GIL, `end_lease` is one step to any other thread.
+        if is_busy or allocation.exposed or (NO_GIL and not manager.timeline.lock.try_enter()):
             self.book.ended.append((self.entry, self.number))
             manager.pool.ask_for_attention()
             return
         try:
             _exports = self.book.end_lease(self.entry, self.number)
         finally:
-            if _needs_lock:
+            if NO_GIL:
                 manager.timeline.lock.leave()
 
 

@@ -4,7 +4,8 @@ from allocator_core.regions.allocation cimport Allocation, Segment
 from allocator_core.imports.exports cimport Export, array_of, export_of, is_on_a_device
 from allocator_core.imports.book cimport Import, Imports
 from allocator_core.regions.buffers cimport BufferExporter
-from allocator_core.regions.mapping cimport Claim, Pin, claim_around
+from allocator_core.regions.claims cimport Claim, claim_around
+from allocator_core.regions.pins cimport Pin
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.region cimport MemoryRegion, RegionSource, make_region, manager_of, small_count
 

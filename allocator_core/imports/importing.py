@@ -33,8 +33,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.imports.exports import Export, array_of, export_of, is_on_a_device
     from allocator_core.regions.allocation import Allocation, Segment
     from allocator_core.regions.buffers import BufferExporter
+    from allocator_core.regions.claims import claim_around
     from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.mapping import claim_around
     from allocator_core.regions.region import MemoryRegion, make_region, manager_of, small_count
     from allocator_core.regions.storage import Storage
 

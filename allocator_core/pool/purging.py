@@ -50,7 +50,7 @@ class Purger:
         """Purge what nobody has used since the last call. Tell whether that leaves any."""
         hold(cython.address(self.cache.mutex))
         self.cache.merge(False)
-        self.has_more = self.cache.bins.counts[0] + self.cache.bins.counts[1] > 0
+        self.has_more = bool(self.cache.bins.counts[0] or self.cache.bins.counts[1])
         self._choose_stale(self.cache.large)
         self._choose_stale(self.cache.small)
         let_go(cython.address(self.cache.mutex))

@@ -6,7 +6,7 @@ from allocator_core.regions.coherence cimport (
     catch_up_with_owner, count_copy, follow_events, last_event, mark_newer, publish, track
 )
 from allocator_core.regions.manager cimport MemoryManager
-from allocator_core.regions.mapping cimport Pin
+from allocator_core.regions.pins cimport Pin
 from allocator_core.regions.region cimport MemoryRegion
 
 @cython.locals(allocation=Allocation)

@@ -22,7 +22,7 @@ if not cython.compiled:  # the .pxd imports these
         publish,
         track,
     )
-    from allocator_core.regions.mapping import Pin
+    from allocator_core.regions.pins import Pin
     from allocator_core.regions.region import MemoryRegion
 
 LEAST_BYTES = 512 << 10

@@ -16,13 +16,14 @@ from allocator_core.pool.upstream import DESCRIPTOR_SOURCES
 from allocator_core.system.interrupts import uninterrupted
 
 if not cython.compiled:  # the .pxd imports these
+    from allocator_core.regions.claims import is_kept_from_device
     from allocator_core.regions.coherence import (
         catch_up_with_owner,
         end_device_access,
         publish,
         write_back,
     )
-    from allocator_core.regions.mapping import Pin, is_kept_from_device
+    from allocator_core.regions.pins import Pin
 
     increase: Any = None
 

@@ -6,7 +6,7 @@ from allocator_core.regions.coherence cimport (
     mark_newer, set_ticket, upload, write_back
 )
 from allocator_core.regions.host_launches cimport Use
-from allocator_core.regions.mapping cimport is_kept_from_device, refuse_overlap
+from allocator_core.regions.claims cimport is_kept_from_device, refuse_overlap
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.region cimport MemoryRegion
 

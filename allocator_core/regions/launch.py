@@ -17,6 +17,7 @@ if not cython.compiled:  # the .pxd imports these
 
     from allocator_core.ordering.timeline import Event
     from allocator_core.regions.allocation import Allocation
+    from allocator_core.regions.claims import is_kept_from_device, refuse_overlap
     from allocator_core.regions.coherence import (
         await_alias_caches,
         begin_device_access,
@@ -29,7 +30,6 @@ if not cython.compiled:  # the .pxd imports these
     )
     from allocator_core.regions.host_launches import Use
     from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.mapping import is_kept_from_device, refuse_overlap
     from allocator_core.regions.region import MemoryRegion
 
 

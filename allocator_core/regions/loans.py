@@ -26,6 +26,7 @@ from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.allocation import Allocation
+    from allocator_core.regions.claims import refuse_overlap
     from allocator_core.regions.coherence import (
         catch_up_with_owner,
         count_copy,
@@ -35,7 +36,7 @@ if not cython.compiled:  # the .pxd imports these
         upload,
     )
     from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.mapping import Pin, make_pin, refuse_overlap
+    from allocator_core.regions.pins import Pin, make_pin
     from allocator_core.regions.region import MemoryRegion, make_region
     from allocator_core.regions.storage import Borrower
     from allocator_core.system.interrupts import raise_later

@@ -1,7 +1,7 @@
 cimport cython
 
 from allocator_core.regions.coherence cimport count_copy
-from allocator_core.regions.mapping cimport Pin
+from allocator_core.regions.pins cimport Pin
 from allocator_core.system.arrays cimport array_on
 
 @cython.final

@@ -15,7 +15,7 @@ if not cython.compiled:  # the .pxd imports these
     from numpy.typing import NDArray
 
     from allocator_core.regions.coherence import count_copy
-    from allocator_core.regions.mapping import Pin
+    from allocator_core.regions.pins import Pin
     from allocator_core.system.arrays import array_on
 
 

@@ -6,9 +6,9 @@ from allocator_core.regions.allocation cimport Allocation, Lease, Segment
 from allocator_core.regions.buffers cimport export_buffer
 from allocator_core.regions.fingerprints cimport take_fingerprints
 from allocator_core.regions.exporting cimport expose, share_descriptor
-from allocator_core.regions.mapping cimport (
-    Claim, Mapping, Pin, abandon, make_array, make_pin, open_claim, open_claims, safety_net
-)
+from allocator_core.regions.claims cimport Claim, abandon, open_claim, open_claims
+from allocator_core.regions.mapping cimport Mapping, safety_net
+from allocator_core.regions.pins cimport Pin, make_array, make_pin
 from allocator_core.regions.tracked cimport show_in_tracemalloc
 from allocator_core.regions.manager cimport MemoryManager
 

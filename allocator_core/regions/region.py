@@ -22,20 +22,12 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.pool.pool import Pool
     from allocator_core.regions.allocation import Allocation, Segment
     from allocator_core.regions.buffers import export_buffer
+    from allocator_core.regions.claims import Claim, abandon, open_claim, open_claims
     from allocator_core.regions.exporting import expose, share_descriptor
     from allocator_core.regions.fingerprints import take_fingerprints
     from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.mapping import (
-        Claim,
-        Mapping,
-        Pin,
-        abandon,
-        make_array,
-        make_pin,
-        open_claim,
-        open_claims,
-        safety_net,
-    )
+    from allocator_core.regions.mapping import Mapping, safety_net
+    from allocator_core.regions.pins import Pin, make_array, make_pin
     from allocator_core.regions.tracked import show_in_tracemalloc
 
 _MODES = ("rw", "r", "discard")

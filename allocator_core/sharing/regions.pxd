@@ -4,7 +4,7 @@ from allocator_core.imports.book cimport ImportLease
 from allocator_core.pool.pool cimport Pool
 from allocator_core.regions.allocation cimport Allocation, Lease
 from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
-from allocator_core.regions.mapping cimport Claim
+from allocator_core.regions.claims cimport Claim
 from allocator_core.regions.prepared cimport PreparedLease
 from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.system.free_threading cimport NO_GIL

@@ -16,8 +16,8 @@ from allocator_core.regions.prepared import PreparedLease
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.imports.book import ImportLease
+    from allocator_core.regions.claims import Claim
     from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
-    from allocator_core.regions.mapping import Claim
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.system.intervals import Intervals
 
