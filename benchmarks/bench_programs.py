@@ -12,7 +12,7 @@ import numpy as np
 import mallocs
 from harness import Row
 
-ROUNDS = 3
+ROUNDS = 7
 WARM_UP_SCALE = 0.02
 
 

@@ -9,6 +9,7 @@ import ctypes.util
 import functools
 import importlib
 import json
+import mmap
 import os
 import re
 import subprocess
@@ -60,11 +61,23 @@ def sample(
     for _ in range(rounds):
         for name, settings in sides.items():
             call = json.dumps([measure.__module__, measure.__name__, name == OURS, *arguments])
+            _warm_free_pages()
             printed = subprocess.check_output(
                 [sys.executable, __file__], input=call.encode(), env=plain | _ONE_THREAD | settings
             )
             samples[name].append(json.loads(printed.splitlines()[-1]))
     return samples
+
+
+def _warm_free_pages() -> None:
+    """A virtual machine's host takes back free pages, and their first user then pays for all sides.
+
+    Without this, a sample's time depends on how many pages of its kind the one before it has freed.
+    """
+    with mmap.mmap(-1, 1 << 30, flags=mmap.MAP_PRIVATE) as pages:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, len(pages), mmap.PAGESIZE):
+            pages[offset] = 1
 
 
 def row(work: str, samples: Samples, figure: str, unit: str = "s") -> Row:
