@@ -9,6 +9,7 @@ import queue
 import random
 import threading
 import tracemalloc
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -92,11 +93,11 @@ def race(backend, fill, regions, mappings, seed, closes):
                     mappings[slot] = region.map(rng.choice(["r", "rw"]))
                 case 5:
                     with mapping as array:
-                        assert array.size >= 64
+                        zlib.crc32(array.base)  # It crashes if the memory has gone.
                 case 6:
                     region.unmap()
                 case 7:
-                    assert np.asarray(region)[:64].size == 64
+                    zlib.crc32(np.asarray(region)[:64])
                 case 8:
                     fill(16, region, step)
                 case 9:
