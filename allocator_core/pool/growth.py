@@ -64,7 +64,8 @@ class Growth:
         if self.is_scarce(needed):
             most = _SMALLEST_SLAB if is_small else needed
         elif is_small:
-            most = _LARGEST_SMALL_SLAB
+            bound = min(self._settings.most_bytes, self._ceiling.size)
+            most = min(_LARGEST_SMALL_SLAB, max(_SMALLEST_SLAB, bound // 16 & -PAGE))
         else:
             most = max(_HOSTAGE_RATIO * needed, math.isqrt(needed * _HOSTAGE_SCALE) * 9 // 10)
         figures = self._accounts.figures()

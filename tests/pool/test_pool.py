@@ -156,6 +156,13 @@ def test_the_cache_is_bounded_by_default(open_backend, ledger):
     assert 0 < backend.stats().reserved_bytes == ledger.live_bytes <= 1 << 30
 
 
+def test_one_small_block_leaves_most_of_a_small_limit(open_backend, ledger):
+    backend = open_backend("host", ledger, limit=2 * MIB)
+    backend.allocate(100 * KIB).free()
+    _small = backend.allocate(60 * KIB)
+    assert backend.allocate(2 * MIB * 9 // 10).size
+
+
 def test_cache_limit_bounds_the_cache(open_backend, ledger):
     backend = open_backend("host", ledger, cache_limit=0)
     backend.allocate(MIB).free()
