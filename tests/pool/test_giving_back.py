@@ -140,8 +140,13 @@ def test_the_thread_exists_only_while_something_is_cached():
 
 def test_the_thread_is_gone_during_a_fork_and_back_after_it():
     run("""
+        from allocator_core.system import lifecycle
         backend, counts = ac.open_backend("host", cache_seconds=0.2), []
-        os.register_at_fork(after_in_parent=lambda: (time.sleep(0.01), counts.append(threads())))
+        count = lambda: (time.sleep(0.01), counts.append(threads()))
+        if sys.version_info >= (3, 12):  # These count the threads for a warning, after every hook.
+            os.register_at_fork(after_in_parent=count)
+        else:
+            lifecycle.at_fork(before=count)
         for _ in range(2):  # The first may also stop another library's threads.
             backend.allocate(MIB)
             if not os.fork():
