@@ -2,6 +2,6 @@
 
 import pytest
 
-from allocator_core.system.cpython import IS_FREE_THREADED
+from support import IS_FREE_THREADED
 
 needs_solver = pytest.mark.skipif(IS_FREE_THREADED, reason="omnimalloc has no such wheels")

@@ -20,6 +20,7 @@ import allocator_core as ac
 from allocator_core.system import memfd
 from installing import run
 
+IS_FREE_THREADED = "t" in sys.abiflags
 KIB = 1 << 10
 MIB = 1 << 20
 PAGE = mmap.PAGESIZE

@@ -1,17 +1,15 @@
 """What turns a free-threaded Python's GIL on, and first uses from many threads at once."""
 
 import sys
-import sysconfig
 
 import pytest
 
 from installing import ROOT, output_of, run
+from support import IS_FREE_THREADED
 
 TESTS = ROOT / "tests"
 
-free_threaded = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="the GIL is always on"
-)
+free_threaded = pytest.mark.skipif(not IS_FREE_THREADED, reason="the GIL is always on")
 
 HOST_WORK = """
 import sys

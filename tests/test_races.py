@@ -8,6 +8,7 @@ import os
 import queue
 import random
 import threading
+import time
 import tracemalloc
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,17 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from support import KIB, MIB, Ledger, eventually, kernel, read, sealed_memfd, write
+from support import (
+    IS_FREE_THREADED,
+    KIB,
+    MIB,
+    Ledger,
+    eventually,
+    kernel,
+    read,
+    sealed_memfd,
+    write,
+)
 
 THREADS = 8
 LOST = ac.RegionFreedError, ac.MappingError, ac.BackendUnavailableError, BufferError
@@ -256,6 +267,77 @@ def test_memory_that_is_dropped_on_another_thread_counts_before_exhaustion(open_
     backend = open_backend("host", limit=MIB)
     with dropped_here(lambda: np.asarray(backend.allocate(MIB))[4:]):
         assert backend.allocate(MIB).size == MIB
+
+
+def test_free_gives_an_import_back_while_the_thread_that_made_it_is_blocked(open_backend):
+    backend, theirs = open_backend("host"), bytearray(4096)
+    with ThreadPoolExecutor(1) as maker:
+        region = maker.submit(backend.import_memory, theirs).result()
+        part = region.subregion(0, 64)
+        time.sleep(0.02)
+        region.free()
+        with pytest.raises(BufferError):
+            theirs.clear()
+        part.free()
+        theirs.clear()
+
+
+class Cycle:
+    """Garbage whose finaliser is `action`."""
+
+    def __init__(self, action):
+        self.action, self.cycle = action, self
+
+    def __del__(self):
+        self.action()
+
+
+@pytest.fixture
+def no_automatic_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_exhaustion_waits_for_a_collection_that_is_under_way(open_backend, no_automatic_collection):
+    backend, is_inside = open_backend("host", limit=MIB), threading.Event()
+    Cycle(lambda: (is_inside.set(), time.sleep(0.1)))
+    collector = threading.Thread(target=gc.collect)
+    collector.start()
+    is_inside.wait()
+    Cycle(backend.allocate(MIB).unmap)
+    assert backend.allocate(MIB).size == MIB
+    collector.join()
+
+
+@pytest.mark.parametrize("call", ["allocate", "array", "launch"])
+def test_the_garbage_that_a_refusal_collects_is_finalised_with_no_lock_held(
+    open_backend, no_automatic_collection, call
+):
+    if call == "launch" and not IS_FREE_THREADED:
+        pytest.skip("a dropped view has ended")
+    backend, seen = open_backend("host", limit=MIB), []
+    region, fill = backend.allocate(MIB), kernel(backend, "fill")
+    calls = {
+        "allocate": lambda: backend.allocate(MIB),
+        "array": lambda: np.empty(MIB, "u1"),
+        "launch": lambda: fill(16, region, 7),
+    }
+    with ThreadPoolExecutor(1) as other:
+        _view = other.submit(np.asarray, region).result()
+        Cycle(lambda: seen.append(other.submit(backend.trim).exception(1)))
+        with pytest.raises((MemoryError, ac.MappingError)), ac.use_for_numpy(backend):
+            calls[call]()
+        assert seen == [None]
+
+
+def test_a_backend_may_close_while_a_refusal_collects(open_backend, no_automatic_collection):
+    backend = open_backend("host", limit=MIB)
+    _region = backend.allocate(MIB)
+    with ThreadPoolExecutor(1) as other:
+        Cycle(lambda: other.submit(backend.close).result(1))
+        with pytest.raises(ac.BackendUnavailableError):
+            backend.allocate(MIB)
 
 
 def test_nothing_jumps_out_of_a_critical_section():

@@ -18,6 +18,9 @@ cdef class ImportLease(Lease):
     cdef Imports book
     cdef Import entry
     cdef long long number, ticket
+    cdef bint has_ended
+
+    cdef void _end(self) noexcept
 
 cdef class Imports(Attachment):
     cdef MemoryManager manager

@@ -71,6 +71,7 @@ class ImportLease(Lease):
         entry: Import
         number: int
         ticket: int  # the allocation's, when the lease began
+        has_ended: bool
 
     def wait(self) -> None:
         """Wait until the device is done with the caller's memory."""
@@ -88,9 +89,23 @@ class ImportLease(Lease):
                 _follow_owner(manager, allocation)
         manager.timeline.settle(allocation.ticket)
 
+    def after_free(self) -> None:
+        """With no GIL, its finaliser may be left to the thread that made it, which may be idle."""
+        entry = self.entry
+        if NO_GIL and not entry.is_own and entry.allocation.holders == 1:  # the book alone
+            export: Any = entry.exports.get(self.number)
+            self._end()
+            is_kept = self.number in entry.exports or entry.founder is export
+            if export is not None and not is_kept:
+                export.release()
+
     def __dealloc__(self) -> None:
-        if self.book is None or self.book.manager.pool.closed:
+        self._end()
+
+    def _end(self) -> None:
+        if self.has_ended or self.book is None or self.book.manager.pool.closed:
             return
+        self.has_ended = True
         manager, allocation = self.book.manager, self.entry.allocation
         is_busy = allocation.ticket > self.ticket and allocation.ticket > manager.timeline.completed
         # With the GIL, `end_lease` is one step to any other thread.
@@ -342,5 +357,8 @@ class Imports(Attachment):
 
 def _give_back(memory: Memory, entry: Any) -> None:
     memory.release()
+    founder: Any = cython.cast(Import, entry).founder
+    if NO_GIL and founder is not None:
+        founder.release()
     cython.cast(Import, entry).founder = None
     cython.cast(Import, entry).exports.clear()

@@ -10,6 +10,7 @@ cdef class Export:
     cdef bint is_numpys, is_on_heap
 
     cdef int take(self, object owner, int flags) except -1
+    cdef void _release_view(self) noexcept
 
 @cython.locals(export=Export, layout=bytes)
 cdef Export export_of(object owner)

@@ -52,7 +52,16 @@ class Export:
             PyObject_GetBuffer(owner, cython.address(self.view), flags)
         return 0
 
+    def release(self) -> None:
+        """End it ahead of its finaliser, which with no GIL may be left to an idle thread."""
+        self._release_view()
+        if self.beneath is not None:
+            self.beneath._release_view()
+
     def __dealloc__(self) -> None:
+        self._release_view()
+
+    def _release_view(self) -> None:
         if cython.cast(cython.p_void, self.view.obj):
             owner = self.view.obj
             with cython.critical_section(owner):

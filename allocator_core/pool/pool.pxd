@@ -34,8 +34,9 @@ cdef class Pool:
 
     cdef Block *take(self, Py_ssize_t size) noexcept
     cdef Block *acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner) except NULL
+    cdef Block *_acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL
     @cython.locals(request=Request, held=HeldBlock)
-    cdef Block *_miss(self, Py_ssize_t size, Py_ssize_t alignment, object owner) except NULL
+    cdef Block *_miss(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL
     @cython.locals(observer=Attachment)
     cdef int _announce(self, Block *block) except -1
     cdef Block *take_pinned(self, size_t size) noexcept nogil

@@ -93,20 +93,23 @@ class Pool:
 
     def acquire(self, size: int, alignment: int, owner: Owner) -> Pointer:
         """A block, by any means. `alignment` is a power of two."""
+        return self._acquire(size, alignment, owner, self.lock.is_mine())
+
+    def _acquire(self, size: int, alignment: int, owner: Owner, is_nested: bool) -> Pointer:
         self._admit()
         alignment = max(alignment, self.unit)
         block = self.cache.take(size, alignment) if size <= self.largest else cython.NULL
         if not block:
-            block = self._miss(size, alignment, owner)
+            block = self._miss(size, alignment, owner, is_nested)
         if self.cache.observed:
             self._announce(block)
         return block
 
-    def _miss(self, size: int, alignment: int, owner: Owner) -> Pointer:
+    def _miss(self, size: int, alignment: int, owner: Owner, is_nested: bool) -> Pointer:
         self.supply.refuse_impossible(size)
         request = Request.__new__(Request)
         request.cache, request.size, request.alignment = self.cache, size, alignment
-        request.owner = owner
+        request.owner, request.is_nested = owner, is_nested
         self.lock.enter()
         try:
             while not request.block:
@@ -152,8 +155,9 @@ class Pool:
     def acquire_pinned(self, size: int, owner: Owner) -> Pointer:
         """`acquire`, likewise. The block's one holder is a pin."""
         self.supply.refuse_impossible(size)
+        is_nested = self.lock.is_mine()
         with self.lock:  # Until it is pinned, `close` would take the block's slab.
-            block = self.acquire(size, 1, owner)
+            block = self._acquire(size, 1, owner, is_nested)
             self.cache.hand_to_pin(block)
         return block
 

@@ -23,6 +23,7 @@ cdef class Request:
     cdef Block *block
     cdef readonly Py_ssize_t size, alignment
     cdef readonly object owner
+    cdef readonly bint is_nested
 
     cdef bint _take(self, int effort) except -1
 

@@ -86,6 +86,7 @@ class Request:
         size: int
         alignment: int
         owner: Owner
+        is_nested: bool  # in a step that holds the pool's lock, and can't be left halfway
 
     @property
     def is_small(self) -> bool:

@@ -17,7 +17,7 @@ from allocator_core.pool.reclaim import Reclaimer
 from allocator_core.pool.settings import Settings
 from allocator_core.pool.slabs import Request, Slab, Slabs
 from allocator_core.pool.upstream import Upstream
-from allocator_core.system.cpython import collect_until
+from allocator_core.system.garbage import collect_until
 from allocator_core.system.host import PAGE
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
@@ -68,6 +68,8 @@ class Supply:
                 return
             if make_way is not None:
                 make_way()
+                if not self._reclaimer.is_active:
+                    return
             self._reclaimer.reclaim(True)
             if request.take_free():
                 return
@@ -81,7 +83,13 @@ class Supply:
 
     def _collect(self, request: Request) -> None:
         target = self._accounts.figures()["used_bytes"] - request.size
-        collect_until(lambda: self._accounts.figures()["used_bytes"] <= target)
+        collect = functools.partial(
+            collect_until, lambda: self._accounts.figures()["used_bytes"] <= target
+        )
+        if request.is_nested:
+            collect()
+        else:
+            self._progress.lock.call_without(collect)
 
     def _grow(self, request: Request, frugally: bool) -> str | None:
         """Reserve more, for `request`. Or else say what refused."""

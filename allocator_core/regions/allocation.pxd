@@ -42,3 +42,4 @@ cdef class Lease:
     cdef bint counts_views
 
     cpdef wait(self)
+    cpdef after_free(self)

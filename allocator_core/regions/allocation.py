@@ -136,5 +136,8 @@ class Lease:
     def wait(self) -> None:
         """`free` calls this before it lets go."""
 
+    def after_free(self) -> None:
+        """`free` calls this once it has let go, with the lock."""
+
     def before_export(self) -> None:
         """`fileno` calls this before it gives out the descriptor."""

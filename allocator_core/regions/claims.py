@@ -13,7 +13,7 @@ from cython.cimports.allocator_core.system.variables import references
 
 from allocator_core.errors import MappingError
 from allocator_core.regions.storage import Storage
-from allocator_core.system.cpython import collect_until
+from allocator_core.system.garbage import collect_until
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
 from allocator_core.system.unraisable import report_unraisable
@@ -334,9 +334,14 @@ def is_kept_from_device(allocation: Allocation, writes: bool) -> bool:
 
 
 def refuse_overlap(allocation: Allocation, start: int, stop: int, writes: bool, action: str) -> int:
+    """Return 1 where it has ended a dropped view instead: check again, as the lock was let go.
+
+    That is never so for a map or a view.
+    """
     if allocation.aliases:
         for alias, shift in allocation.aliases:
-            _refuse_claimed(alias, start - shift, stop - shift, writes, action)
+            if _refuse_claimed(alias, start - shift, stop - shift, writes, action):
+                return 1
     return _refuse_claimed(allocation, start, stop, writes, action)
 
 
@@ -347,13 +352,17 @@ def _was_dropped(view: Claim) -> bool:
     has_ended = functools.partial(_end_abandoned, view)
     if has_ended():
         return True
-    return NO_GIL and view.thread != pthread_self() and collect_until(has_ended)
+    if not NO_GIL or view.thread == pthread_self():
+        return False
+    lock = view.manager.timeline.lock
+    return bool(lock.call_without(functools.partial(collect_until, has_ended)))
 
 
 def _end_abandoned(view: Any) -> bool:
     claim = cython.cast(Claim, view)
-    claim.manager.collect(False)
-    return not claim.is_open
+    with claim.manager.timeline.lock:
+        claim.manager.collect(False)
+        return not claim.is_open
 
 
 def _refuse_claimed(
@@ -366,7 +375,7 @@ def _refuse_claimed(
                 continue
             if writes or claim.writes:
                 if _was_dropped(claim):
-                    return _refuse_claimed(allocation, start, stop, writes, action)
+                    return 1
                 advice = _DROP_THE_VIEW if claim.is_view else "Unmap them first."
                 raise MappingError(
                     f"cannot {action} bytes {start} to {stop}: bytes {claim.start} to {claim.stop} "

@@ -4,7 +4,6 @@ from allocator_core.regions.allocation cimport Allocation, Segment
 from allocator_core.system.atomics cimport Flag
 from allocator_core.system.lock cimport Lock
 from allocator_core.system.threads cimport pthread_self
-from allocator_core.system.waiting cimport wait_until
 
 @cython.final
 cdef class Use:

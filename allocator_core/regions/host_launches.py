@@ -4,14 +4,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import cython
 
+from allocator_core.system.waiting import wait_until
+
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.allocation import Allocation, Segment
     from allocator_core.system.lock import Lock
-    from allocator_core.system.waiting import wait_until
 
     pthread_self = int
 
@@ -75,11 +77,7 @@ class HostLaunches:
         """Wait for a kernel that is in the way, if any. The lock was then let go meanwhile."""
         for use in self.uses:
             if use.conflicts(allocation, start, stop, writes):
-                depth = self.lock.leave_all()
-                try:
-                    wait_until(use.is_over)
-                finally:
-                    self.lock.enter_again(depth)
+                self.lock.call_without(functools.partial(wait_until, use.is_over))
                 return True
         return False
 

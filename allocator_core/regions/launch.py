@@ -66,7 +66,8 @@ def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: l
         if region.manager is not manager:
             raise ValueError(f"{region} belongs to another backend")
         stop = region.start + region.size
-        refuse_overlap(allocation, region.start, stop, writes[index], "launch on")
+        if refuse_overlap(allocation, region.start, stop, writes[index], "launch on"):
+            return check_regions(manager, regions, writes)
         if region.read_only and writes[index]:
             raise MappingError(
                 f"cannot launch with {region}: it is read-only, and the kernel may write to it. "

@@ -114,7 +114,9 @@ class Loans(Attachment):
                 self._is_over(self.returned[0], True)
                 self.collect(False)
             allocation = region.require_live()
-            refuse_overlap(allocation, region.start, region.start + size, True, "export")
+            while refuse_overlap(allocation, region.start, region.start + size, True, "export"):
+                self.manager.pool.prepare()
+                allocation = region.require_live()
             loan = self._open(allocation, region.start, size)
             loan.record.pin.lease = region.lease
             if allocation in self.originals:

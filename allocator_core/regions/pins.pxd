@@ -20,6 +20,9 @@ cdef class Pin:
     @cython.locals(pin=Pin)
     cpdef Pin _without_view(self)
 
+@cython.locals(allocation=Allocation)
+cdef void unpin(Pin pin) noexcept
+
 @cython.locals(pin=Pin)
 cdef Pin make_pin(MemoryManager manager, Allocation allocation, Py_ssize_t start, Py_ssize_t size)
 

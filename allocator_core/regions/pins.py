@@ -56,20 +56,25 @@ class Pin:
         return pin
 
     def __dealloc__(self) -> None:
-        allocation = self.allocation
-        if allocation is None:
-            return
-        pool = self.manager.pool
-        pins = increase(cython.address(allocation.pins), -1) - 1
-        if self.is_device_export:
-            increase(cython.address(allocation.device_exports), -1)
-        if pool.closed and allocation.exposed:
-            pool.expect_work()
-        if allocation.block:
-            pool.release(allocation.block, True, 0, False)
-        elif pool.closed and not pins:
-            pool.unpinned_after_close()
-        self.manager.drop(allocation)
+        unpin(self)
+
+
+def unpin(pin: Pin) -> None:
+    """For its finaliser, or for the only user of its array."""
+    allocation, pin.allocation = pin.allocation, None  # type: ignore[assignment]
+    if allocation is None:
+        return
+    pool = pin.manager.pool
+    pins = increase(cython.address(allocation.pins), -1) - 1
+    if pin.is_device_export:
+        increase(cython.address(allocation.device_exports), -1)
+    if pool.closed and allocation.exposed:
+        pool.expect_work()
+    if allocation.block:
+        pool.release(allocation.block, True, 0, False)
+    elif pool.closed and not pins:
+        pool.unpinned_after_close()
+    pin.manager.drop(allocation)
 
 
 def make_pin(manager: MemoryManager, allocation: Allocation, start: int, size: int) -> Pin:

@@ -340,6 +340,8 @@ class MemoryRegion:
                 self.manager.drop(allocation)
             with cython.critical_section(self):
                 self.claim = self.lease = None
+            if lease is not None:
+                lease.after_free()
             lease = None
             self.manager.pool.drain()
         with cython.critical_section(self):

@@ -4,6 +4,7 @@ from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.sharing.parties cimport Waiter, lock_end, unlock_end
 from allocator_core.sharing.regions cimport allow_writes, may_be_busy, poll_commands
 from allocator_core.system.free_threading cimport NO_GIL
+from allocator_core.system.lock cimport Lock
 
 @cython.final
 cdef class Buffer:
@@ -23,6 +24,7 @@ cdef class Buffer:
 
 @cython.final
 cdef class Buffers:
+    cdef Lock announcing
     cdef object backend
     cdef Waiter end
     cdef bint seals_writing

@@ -8,14 +8,13 @@ does know, so it keeps such regions here for its next frames, until the pool ask
 
 from __future__ import annotations
 
-import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.allocator_core.sharing.layout import MOST_BUFFERS
 
 from allocator_core.errors import OutOfMemoryError, SharingError
-from allocator_core.sharing import deferred, regions, seals
+from allocator_core.sharing import regions, seals
 from allocator_core.sharing.payload import import_arrival
 from allocator_core.system.interrupts import uninterrupted
 
@@ -24,6 +23,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.sharing.parties import lock_end, unlock_end
     from allocator_core.sharing.regions import allow_writes, may_be_busy, poll_commands
+    from allocator_core.system.lock import Lock
 
     NO_GIL = False
 
@@ -72,6 +72,12 @@ class Buffer:
                 self.is_diverted = False
         return 0
 
+    def let_go(self) -> None:
+        """Give up the memory of one that was freed, without waiting for this object's end."""
+        self.end_diversion()
+        regions.stop_keeping(self.stored)
+        regions.try_to_free(self.region)
+
 
 @cython.no_gc
 @cython.cclass
@@ -87,6 +93,8 @@ class Buffers:
         self.most_idle = 2 * slots + 24
         self.unused_places: list[int] = []  # in the end's listing
         self.serial = self.usual_size = 0
+        self.announcing = Lock()
+        """Held to send the descriptor of a buffer that is not in hand, which a sweep may close."""
 
     def unlock(self, is_sweep: bool) -> int:
         """`unlock_end`, and then drop the buffers that were freed, which may run Python code.
@@ -100,9 +108,12 @@ class Buffers:
             freed, self.freed = self.freed, []
         finally:
             unlock_end(self.end)
-        while NO_GIL and is_sweep and freed:
-            dropped = weakref.ref(freed.pop().region)
-            deferred.expect_gone(dropped)
+        if NO_GIL and is_sweep and not self.announcing.is_mine() and self.announcing.try_enter():
+            try:
+                for buffer in freed:
+                    buffer.let_go()
+            finally:
+                self.announcing.leave()
         return 0
 
     def open_backend(self) -> Any:

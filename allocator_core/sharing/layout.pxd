@@ -40,7 +40,8 @@ cdef struct Board:
     Presence presence
     long long published, ending
     long long frees  # rises after each entry of `buffers` that is cleared
-    long long[13] gap
+    long long is_starved  # its last look found no slot, or frames that it waits to see read
+    long long[12] gap
     Record[64] records  # frame n is at n % slots
     long long[65536] buffers  # MOST_BUFFERS: the id of each that exists, at id % MOST_BUFFERS
     Notes[1] notes  # one for each slot

@@ -374,18 +374,21 @@ class Publisher:
             unlock_end(self.end)
         self.end.note_change()
         self._announce_unread(outbox)
-        for buffer in list(self.buffers.by_id.values()):
-            if buffer.is_reserved and not outbox.knows(buffer):
-                outbox.announce(buffer)
+        with self.buffers.announcing:
+            for buffer in list(self.buffers.by_id.values()):
+                if buffer.is_reserved and not outbox.knows(buffer):
+                    outbox.announce(buffer)
 
     def _announce_unread(self, outbox: Outbox) -> None:
-        for buffer in self.end.unread_by(outbox.peer):
-            if not outbox.knows(buffer):
-                outbox.announce(buffer)
+        with self.buffers.announcing:
+            for buffer in self.end.unread_by(outbox.peer):
+                if not outbox.knows(buffer):
+                    outbox.announce(buffer)
 
     def announce(self, outbox: Outbox, id: int) -> None:
-        if (buffer := self.buffers.by_id.get(id)) is not None:
-            outbox.announce(buffer)
+        with self.buffers.announcing:
+            if (buffer := self.buffers.by_id.get(id)) is not None:
+                outbox.announce(buffer)
 
     def dismiss(self, outbox: Outbox) -> None:
         self.end.dismiss(outbox.peer)

@@ -5,6 +5,7 @@ from allocator_core.pool.pool cimport Pool
 from allocator_core.regions.allocation cimport Allocation, Lease
 from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
 from allocator_core.regions.claims cimport Claim
+from allocator_core.regions.pins cimport Pin, unpin
 from allocator_core.regions.prepared cimport PreparedLease
 from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.system.free_threading cimport NO_GIL
@@ -38,6 +39,10 @@ cpdef mark_as_snapshot(MemoryRegion region)
 cpdef keep_out_of_cache(MemoryRegion region)
 cpdef close_descriptor(MemoryRegion region)
 cpdef backend_of(MemoryRegion region)
+@cython.locals(pin=Pin)
+cpdef stop_keeping(object stored)
+@cython.locals(lock=Lock)
+cpdef bint try_to_free(MemoryRegion whole) except -1
 cpdef count_copy(MemoryRegion region, object size, object cause)
 @cython.locals(pool=Pool)
 cpdef release_dropped_soon(object backend)

@@ -18,6 +18,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.imports.book import ImportLease
     from allocator_core.regions.claims import Claim
     from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
+    from allocator_core.regions.pins import unpin
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.system.intervals import Intervals
 
@@ -227,6 +228,32 @@ def backend_of(region: MemoryRegion) -> Any:
 def keep_alive(region: MemoryRegion) -> Any:
     """An array of the bytes, with no map. It keeps them and their descriptor past `close`."""
     return region._array(None)
+
+
+def stop_keeping(stored: Any) -> None:
+    """End a `keep_alive` that nothing will use again.
+
+    With no GIL, dropping it isn't enough: its finaliser waits for the thread that made it to run.
+    """
+    pin = stored.base
+    unpin(pin)
+    pin.lease = None
+
+
+def try_to_free(whole: MemoryRegion) -> bool:
+    """Likewise for a channel's region, unless a frame needs it. False if it would have to wait."""
+    lock = whole.manager.timeline.lock
+    if not lock.try_enter():
+        return False
+    try:
+        if whole.is_freed() or has_parts(whole):
+            return True
+        if may_be_busy(whole) and not poll_commands(whole):
+            return False
+        whole.free()
+        return True
+    finally:
+        lock.leave()
 
 
 def count_copy(region: MemoryRegion, size: int, cause: str) -> None:

@@ -51,6 +51,7 @@ cdef class WritingEnd(Waiter):
     cdef void sweep(self) noexcept
     @cython.locals(buffer=Buffer)
     cdef Buffer _skippable(self)
+    cdef bint _note_starved(self, bint is_starved) noexcept
     @cython.locals(buffer=Buffer, peer=Peer, core=cython.longlong)
     cdef bint claim(self, Py_ssize_t slots) noexcept
     cdef void unclaim(self) noexcept

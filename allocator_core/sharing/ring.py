@@ -272,14 +272,20 @@ class WritingEnd(Waiter):
         """`count` is of readers, or for `NEXT` of the slots that may be in use."""
         self.sweep()
         if goal == DRAINED:
-            return not self.occupied
+            return not self._note_starved(self.occupied > 0)
         if goal == JOINED:
             return self.present >= count
         if self.present < self.min_readers:
             return False
-        if self.borrowed + self.occupied < count:
-            return True
-        return self.skips and self._skippable() is not None
+        is_full = self.borrowed + self.occupied >= count
+        if is_full and self.skips:
+            is_full = self._skippable() is None
+        return not self._note_starved(is_full)
+
+    def _note_starved(self, is_starved: bool) -> bool:
+        if self.board.is_starved != is_starved and not self.inherited:
+            store(cython.address(self.board.is_starved), is_starved, RELEASE)
+        return is_starved
 
     def claim(self, slots: int) -> bool:
         """Take a slot, unless that many are in use."""
@@ -289,9 +295,10 @@ class WritingEnd(Waiter):
         while self.borrowed + self.occupied >= slots:
             buffer = self._skippable() if self.skips else None
             if buffer is None:
-                return False
+                return not self._note_starved(True)
             self._withdraw(buffer)
             self.sweep()
+        self._note_starved(False)
         self.borrowed += 1
         self.refresh()
         if self.quick_fills >= _TRUSTED_FILLS:
@@ -392,12 +399,13 @@ class WritingEnd(Waiter):
         finally:
             unlock_end(self)
 
-    def frames_in_hand(self) -> tuple[bool, object]:
-        """Whether it is closed, and None or a value that changes with those frames."""
+    def stall(self) -> tuple[bool, object]:
+        """Whether it is closed; and if it is short of slots that it lent, what shows a change."""
         lock_end(self)
         is_closed, borrowed, published = self.closed, self.borrowed, self.published
+        is_stalled = borrowed > 0 and self.board.is_starved != 0 and not self.closed
         unlock_end(self)
-        return is_closed, (borrowed, published) if borrowed and not is_closed else None
+        return is_closed, (borrowed, published) if is_stalled else None
 
     def drain(self, deadline: float) -> bool:
         self.require_open()
@@ -559,12 +567,18 @@ class ReadingEnd(Waiter):
         unlock_end(self)
         return int(holding).bit_count()
 
-    def frames_in_hand(self) -> tuple[bool, object]:
-        """Whether it is closed, and None or a value that changes with those frames."""
+    def stall(self) -> tuple[bool, object]:
+        """As the writer's, where that waits for frames that this end holds, with none unread."""
         lock_end(self)
         is_closed, holding, cursor = self.closed, self.holding, self.cursor
+        is_stalled = (
+            holding != 0
+            and load(cython.address(self.board.is_starved), ACQUIRE) != 0
+            and not (self.link_broken or load(cython.address(self.board.ending), ACQUIRE))
+            and (self.closed or load(cython.address(self.board.published), ACQUIRE) == self.cursor)
+        )
         unlock_end(self)
-        return is_closed, (holding, cursor) if holding else None
+        return is_closed and not holding, (holding, cursor) if is_stalled else None
 
     def frees(self) -> int:
         """It needs no lock, and nor do the next two."""

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import select
 import time
-import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -15,7 +14,7 @@ from cython.cimports.allocator_core.sharing.layout import NEXT
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import SharingError
-from allocator_core.sharing import deferred, regions
+from allocator_core.sharing import regions
 from allocator_core.sharing.description import understand
 from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, WriterLostError
 from allocator_core.sharing.frames import Frame
@@ -28,7 +27,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.sharing.announcements import Inbox
     from allocator_core.sharing.parties import lock_end, notice_any_fork, unlock_end
-    from allocator_core.sharing.regions import has_parts, lend, may_be_busy
+    from allocator_core.sharing.regions import lend, may_be_busy
     from allocator_core.sharing.ring import AT_THE_END, WRITER_LOST, ReadingEnd
     from allocator_core.system.waiting import deadline_after
     from allocator_core.tensors.info import TensorInfo
@@ -250,11 +249,9 @@ class Subscriber:
         return 0
 
     def _forget(self, id: int) -> None:
-        whole = cython.cast(MemoryRegion, self.imported.pop(id, None))
-        if NO_GIL and whole is not None and not has_parts(whole):
-            dropped = weakref.ref(whole)
-            del whole
-            deferred.expect_gone(dropped)
+        whole = self.imported.pop(id, None)
+        if NO_GIL and whole is not None and not regions.try_to_free(whole):
+            background.call_when(functools.partial(regions.try_to_free, whole), int)
 
     def _tidy(self) -> float | None:
         """Lets go of the buffers that the writer has, also while the reader makes no call."""

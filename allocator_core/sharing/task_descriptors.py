@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from allocator_core.errors import SharingError
-from allocator_core.sharing import deferred, forks, names
+from allocator_core.sharing import forks, names
 from allocator_core.sharing.errors import as_sharing_error
+from allocator_core.sharing.regions import stop_keeping
 from allocator_core.sharing.wire import Kind, Message, Wire
 from allocator_core.system import lifecycle
-from allocator_core.system.cpython import IS_FREE_THREADED
 
 Ticket = tuple[bytes, bytes]
 """The address to call, and the address to call from."""
@@ -28,7 +28,7 @@ _current: "weakref.WeakValueDictionary[int, _Server]" = weakref.WeakValueDiction
 
 
 def deposit(descriptor: int, holder: object, task: object) -> Ticket:
-    """Keep `descriptor` open, by way of `holder`, until it is collected or `task` is dropped."""
+    """Keep `descriptor` open, by a `keep_alive`, until it is collected or `task` is dropped."""
     with as_sharing_error("pass a tensor to a pool's task"):
         server = _current.get(lifecycle.generation)
         if server is None:
@@ -79,8 +79,6 @@ class _Server(forks.Inheritable):
     def _discard(self, key: bytes, holder: object) -> None:
         """Until this call, its finaliser keeps `self` and `holder` alive."""
         self._contents.pop(key, None)
-        if IS_FREE_THREADED:  # The pool's feeding thread made it, and may have no more tasks.
-            deferred.expect_gone(weakref.ref(holder))
 
     def disown(self) -> None:
         self._listener.close()
@@ -123,3 +121,5 @@ def _hand_over(link: socket.socket, descriptor: int, finaliser: Any) -> None:
         with Wire(link) as wire:
             wire.write(Message(Kind.REGION, 0, b"", [descriptor]), math.inf)
         finaliser()
+        _, _, (_, holder), _ = held
+        stop_keeping(holder)

@@ -161,6 +161,14 @@ def is_running() -> bool:
     )
 
 
+def is_stopping() -> bool:
+    """For a long chore: whether a fork or the exit is waiting for it."""
+    hold(cython.address(_schedule.mutex))
+    holds = _schedule.holds
+    let_go(cython.address(_schedule.mutex))
+    return bool(holds)
+
+
 def _stop() -> None:
     """The wait is bounded, as a finaliser on that thread may need a lock that this one holds."""
     _change(INFINITY, 1)

@@ -19,5 +19,5 @@ cdef class Lock:
     cdef bint _wait(self) noexcept
     cpdef void leave(self) noexcept
     cdef void renew(self) noexcept
-    cdef Py_ssize_t leave_all(self) noexcept
-    cdef void enter_again(self, Py_ssize_t depth) noexcept
+    @cython.locals(depth=Py_ssize_t)
+    cpdef call_without(self, object function)

@@ -2,6 +2,7 @@
 """A re-entrant lock that costs a few instructions until two threads meet."""
 
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import cython
@@ -75,15 +76,15 @@ class Lock:
             if atomics.exchange(cython.address(self.state), _FREE, atomics.RELEASE) == _CONTENDED:
                 wake_on(cython.address(self.state), 1)
 
-    def leave_all(self) -> int:
-        """Let go, however often this thread has entered. Pass the result to `enter_again`."""
+    def call_without(self, function: Callable[[], object]) -> object:
+        """Let go while `function` runs, however often this thread has entered."""
         depth, self.depth = self.depth, 1
         self.leave()
-        return depth
-
-    def enter_again(self, depth: int) -> None:
-        self.enter_regardless()
-        self.depth = depth
+        try:
+            return function()
+        finally:
+            self.enter_regardless()
+            self.depth = depth
 
     def renew(self) -> None:
         """In a forked child, any other thread that held it is gone."""

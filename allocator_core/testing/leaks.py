@@ -10,7 +10,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.diagnostics.tracer import Tracer
 from allocator_core.errors import BackendUnavailableError, format_bytes
 from allocator_core.pool.pool import Pool
-from allocator_core.system.cpython import collect_until
+from allocator_core.system.garbage import collect_until
 
 
 @contextlib.contextmanager

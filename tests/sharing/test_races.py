@@ -10,7 +10,6 @@ import random
 import sys
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,8 +17,9 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.sharing import deferred, task_descriptors
+from allocator_core.sharing.regions import keep_alive
 from sharing.streams import WORDS, put
-from support import eventually, open_descriptors
+from support import IS_FREE_THREADED, eventually, open_descriptors
 
 THREADS = 8
 PATIENCE = 30
@@ -328,10 +328,9 @@ def test_a_tensor_that_is_freed_while_it_is_sent_arrives_as_itself_or_not_at_all
 
 
 def test_frames_that_a_worker_drops_come_back_while_their_receiver_waits(
-    name, backends, monkeypatch
+    name, backends, collections
 ):
     """With no GIL, their finalisers are left to the thread that waits in `receive`."""
-    monkeypatch.setattr(deferred, "collect_until", lambda is_done: False)
     writer = ac.Channel.create(name, backends[0], WORDS, "u4", slots=2)
     reader, tasks = ac.Channel.open(name, backends[1]), queue.SimpleQueue()
 
@@ -387,8 +386,39 @@ def test_frames_come_back_while_the_thread_that_got_them_is_blocked_elsewhere(na
         assert value_of(reader.receive(0)) == 3
 
 
+@pytest.fixture
+def collections(monkeypatch):
+    """Counts the requests for garbage collection, and does none."""
+    requests = []
+    monkeypatch.setattr(deferred, "collect_until", lambda is_done: requests.append(None))
+    monkeypatch.setattr(deferred, "_LEAST_SECONDS", 0.02)
+    return requests
+
+
+def test_frames_that_are_in_use_cause_no_collection_until_the_writer_is_stalled(
+    name, backends, collections
+):
+    writer = ac.Channel.create(name, backends[0], WORDS, "u4", slots=3)
+    with writer, ac.Channel.open(name, backends[1]) as reader:
+        put(writer, 1, 2)
+        _held = reader.receive(0), writer.borrow(0)
+        time.sleep(0.2)
+        assert not collections
+        _also_held = reader.receive(0)
+        gc.disable()
+        try:
+            with pytest.raises(TimeoutError):
+                writer.borrow(0.2)
+            assert not collections
+        finally:
+            gc.enable()
+        eventually(lambda: bool(collections) == IS_FREE_THREADED)
+
+
 @pytest.mark.parametrize("side", ["writer", "reader"])
-def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(name, backends, side):
+def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(
+    name, backends, side, collections
+):
     used, finished = threading.Event(), threading.Event()
     writer = ac.Channel.create(name, backends[0], dtype="u4")
     reader = ac.Channel.open(name, backends[1])
@@ -432,23 +462,25 @@ def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(name, b
         together(use, watch)
 
 
-def test_a_tasks_tensor_goes_once_it_is_collected_while_the_feeding_thread_is_blocked(pair):
+def test_a_tasks_tensor_goes_once_it_is_collected_while_the_feeding_thread_is_blocked(backends):
     tickets, finished = queue.SimpleQueue(), threading.Event()
+    regions = [backends[0].allocate(4096)]
 
     def feed(chance):
-        holder = np.empty(1)
-        deposited = task_descriptors.deposit(pair[0].fileno(), holder, feed), weakref.ref(holder)
-        del holder
+        deposited = task_descriptors.deposit(regions[0].fileno(), keep_alive(regions[0]), feed)
         tickets.put(deposited)
         finished.wait()
 
     def collect(chance):
         try:
-            ticket, holder = tickets.get(timeout=PATIENCE)
+            ticket = tickets.get(timeout=PATIENCE)
             time.sleep(0.05)
+            file = os.fstat(regions[0].fileno())
+            regions[0].free()
+            assert backends[0].stats().live_bytes == 4096
             with task_descriptors.collect(ticket) as descriptor:
-                assert os.path.sameopenfile(descriptor, pair[0].fileno())
-            eventually(lambda: holder() is None, PATIENCE)
+                assert os.path.samestat(os.fstat(descriptor), file)
+            eventually(lambda: not backends[0].stats().live_bytes, PATIENCE)
         finally:
             finished.set()
 

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from allocator_core.system.cpython import IS_FREE_THREADED
-from support import KIB, MIB, Ledger, eventually, run_python
+from support import IS_FREE_THREADED, KIB, MIB, Ledger, eventually, run_python
 
 ort = pytest.importorskip("onnxruntime")
 import onnx  # noqa: E402
