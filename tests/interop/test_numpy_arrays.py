@@ -537,7 +537,7 @@ def test_a_hit_and_its_free_never_take_the_gil(host, tmp_path):
     capsule = Handler(host).capsule()
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     handler = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"mem_handler")
-    host.allocate(63 * KIB), host.allocate(MIB)
+    [host.allocate(size) for size in [63 * KIB] * 16 + [MIB]]
     assert ctypes.PyDLL(library).run(ctypes.c_void_p(handler)) == 0
     assert host.stats().live_bytes == 0
 

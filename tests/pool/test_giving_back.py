@@ -408,15 +408,17 @@ def test_the_limit_holds_against_a_thread_that_allocates_while_the_pool_grows(op
 @pytest.mark.parametrize("options", ["cache_seconds=0.05", "cache_seconds=None"])
 def test_slabs_that_came_from_malloc_reach_the_kernel(options):
     run_python(f"""
-        import mmap, time
+        import ctypes, mmap, time
+
+        libc = ctypes.CDLL(None)
+        libc.aligned_alloc.restype = ctypes.c_void_p
 
         class Heap(ac.ICustomAllocator):
             def allocate(self, size, alignment):
-                block = np.ones(size + mmap.PAGESIZE, np.uint8)
-                return block[-block.ctypes.data % mmap.PAGESIZE :]
+                return ctypes.memset(libc.aligned_alloc(mmap.PAGESIZE, size), 1, size)
 
             def free(self, handle):
-                pass
+                libc.free(ctypes.c_void_p(handle))
 
             def GetMemorySourceType(self):
                 return ac.MemorySource.Malloc

@@ -5,12 +5,13 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.sharing import task_descriptors
+from allocator_core.sharing.regions import keep_alive
 from sharing.peers import peer
 
 
 def test_a_ticket_works_once(host):
     region, task = host.allocate(8), threading.Event()
-    ticket = task_descriptors.deposit(region.fileno(), region, task)
+    ticket = task_descriptors.deposit(region.fileno(), keep_alive(region), task)
     with task_descriptors.collect(ticket) as descriptor:
         assert os.path.sameopenfile(descriptor, region.fileno())
     with pytest.raises(ac.SharingError), task_descriptors.collect(ticket):
@@ -20,7 +21,7 @@ def test_a_ticket_works_once(host):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_a_ticket_is_no_use_to_another_user(host):
     region, task = host.allocate(8), threading.Event()
-    ticket = task_descriptors.deposit(region.fileno(), region, task)
+    ticket = task_descriptors.deposit(region.fileno(), keep_alive(region), task)
     source = f"""
         import socket
         os.seteuid(65534)
