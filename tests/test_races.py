@@ -273,13 +273,33 @@ def test_free_gives_an_import_back_while_the_thread_that_made_it_is_blocked(open
     backend, theirs = open_backend("host"), bytearray(4096)
     with ThreadPoolExecutor(1) as maker:
         region = maker.submit(backend.import_memory, theirs).result()
-        part = region.subregion(0, 64)
+        part, again = region.subregion(0, 64), maker.submit(backend.import_memory, theirs).result()
         time.sleep(0.02)
+        again.free()
         region.free()
         with pytest.raises(BufferError):
             theirs.clear()
         part.free()
         theirs.clear()
+
+
+def test_a_launch_is_refused_while_another_thread_keeps_replacing_its_view(open_backend):
+    backend, has_view, is_over = open_backend("host"), threading.Event(), threading.Event()
+    region = backend.allocate(64)
+
+    def look():
+        while not is_over.wait(0.001):
+            _view = np.asarray(region)
+            has_view.set()
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(look)
+        has_view.wait()
+        try:
+            with pytest.raises(ac.MappingError):
+                kernel(backend, "fill")(16, region, 7)
+        finally:
+            is_over.set()
 
 
 class Cycle:

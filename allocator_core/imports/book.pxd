@@ -18,9 +18,6 @@ cdef class ImportLease(Lease):
     cdef Imports book
     cdef Import entry
     cdef long long number, ticket
-    cdef bint has_ended
-
-    cdef void _end(self) noexcept
 
 cdef class Imports(Attachment):
     cdef MemoryManager manager
@@ -46,6 +43,7 @@ cdef class Imports(Attachment):
     @cython.locals(lease=ImportLease)
     cdef ImportLease lease(self, Import entry, object export)
     cpdef tuple end_lease(self, Import entry, object number)
+    cdef int end_leases_if_unused(self, Import entry) except -1
     @cython.locals(entry=Import)
     cpdef bint collect(self, bint wait) except -1
     cdef int _expire(self, Import entry) except -1

@@ -20,6 +20,7 @@ import cython
 from cython.cimports.allocator_core.system.free_threading import NO_GIL
 
 from allocator_core.contract import MemorySource
+from allocator_core.imports.exports import Export
 from allocator_core.pool.attachment import Attachment
 from allocator_core.regions.allocation import Lease
 from allocator_core.system.address_space import AddressSpace
@@ -71,7 +72,6 @@ class ImportLease(Lease):
         entry: Import
         number: int
         ticket: int  # the allocation's, when the lease began
-        has_ended: bool
 
     def wait(self) -> None:
         """Wait until the device is done with the caller's memory."""
@@ -91,21 +91,12 @@ class ImportLease(Lease):
 
     def after_free(self) -> None:
         """With no GIL, its finaliser may be left to the thread that made it, which may be idle."""
-        entry = self.entry
-        if NO_GIL and not entry.is_own and entry.allocation.holders == 1:  # the book alone
-            export: Any = entry.exports.get(self.number)
-            self._end()
-            is_kept = self.number in entry.exports or entry.founder is export
-            if export is not None and not is_kept:
-                export.release()
+        if NO_GIL and not self.book.manager.pool.closed:
+            self.book.end_leases_if_unused(self.entry)
 
     def __dealloc__(self) -> None:
-        self._end()
-
-    def _end(self) -> None:
-        if self.has_ended or self.book is None or self.book.manager.pool.closed:
+        if self.book is None or self.book.manager.pool.closed:
             return
-        self.has_ended = True
         manager, allocation = self.book.manager, self.entry.allocation
         is_busy = allocation.ticket > self.ticket and allocation.ticket > manager.timeline.completed
         # With the GIL, `end_lease` is one step to any other thread.
@@ -244,6 +235,8 @@ class Imports(Attachment):
 
     def end_lease(self, entry: Import, number: int) -> tuple[object, object]:
         """Dropping an export can run any code, so the caller gets those that it lets go of."""
+        if number not in entry.exports:  # `end_leases_if_unused` came first.
+            return None, None
         exports = entry.exports.pop(number, None), entry.founder
         if entry.exports or entry.allocation.segment.storage is None:
             return exports
@@ -258,6 +251,16 @@ class Imports(Attachment):
             self.unused.append(entry)
         self.manager.pool.ask_for_attention()
         return exports
+
+    def end_leases_if_unused(self, entry: Import) -> int:
+        allocation = entry.allocation
+        is_busy = allocation.exposed or allocation.ticket > self.manager.timeline.completed
+        if not (entry.is_own or is_busy or allocation.holders > 1):
+            for number in list(entry.exports):
+                for export in self.end_lease(entry, number):
+                    if export is not entry.founder:
+                        _release_now(export)
+        return 0
 
     def collect(self, wait: bool) -> bool:
         """Do what finalisers have left. With `wait`, wait for the device and empty the cache."""
@@ -355,10 +358,14 @@ class Imports(Attachment):
             give_back()
 
 
+def _release_now(export: object) -> None:
+    if isinstance(export, Export):
+        export.release()
+
+
 def _give_back(memory: Memory, entry: Any) -> None:
     memory.release()
-    founder: Any = cython.cast(Import, entry).founder
-    if NO_GIL and founder is not None:
-        founder.release()
+    if NO_GIL:
+        _release_now(cython.cast(Import, entry).founder)
     cython.cast(Import, entry).founder = None
     cython.cast(Import, entry).exports.clear()

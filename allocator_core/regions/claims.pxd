@@ -9,7 +9,6 @@ from allocator_core.regions.fingerprints cimport mark_changes
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.system.arrays cimport make_read_only
 from allocator_core.system.atomics cimport Flag
-from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.interrupts cimport raise_later
 from allocator_core.system.intervals cimport Interval, Intervals
 from allocator_core.system.ranges cimport RangeSet
@@ -43,7 +42,11 @@ cdef class Claim(Interval):
     cdef int _hand_to_device(self) except -1
     cdef bint has_writable_views(self) except -1
 
-cdef bint _was_dropped(Claim view) except -1
+cdef bint _is_open_view(Claim claim) noexcept
+
+@cython.locals(other=Allocation, shift=Py_ssize_t, claim=Claim)
+cdef int find_others_views(Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, list found) except -1
+cdef int end_if_dropped(MemoryManager manager, list views) except -1
 
 @cython.locals(claim=Claim)
 cdef int _refuse_claimed(Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, str action) except -1

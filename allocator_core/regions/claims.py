@@ -42,7 +42,6 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.intervals import Intervals
     from allocator_core.system.ranges import RangeSet
 
-    NO_GIL = False
     pthread_self = int
 
 # Its `map` and `unmap` do nothing, and calling them would be a quarter of a map's time.
@@ -334,35 +333,10 @@ def is_kept_from_device(allocation: Allocation, writes: bool) -> bool:
 
 
 def refuse_overlap(allocation: Allocation, start: int, stop: int, writes: bool, action: str) -> int:
-    """Return 1 where it has ended a dropped view instead: check again, as the lock was let go.
-
-    That is never so for a map or a view.
-    """
     if allocation.aliases:
         for alias, shift in allocation.aliases:
-            if _refuse_claimed(alias, start - shift, stop - shift, writes, action):
-                return 1
+            _refuse_claimed(alias, start - shift, stop - shift, writes, action)
     return _refuse_claimed(allocation, start, stop, writes, action)
-
-
-def _was_dropped(view: Claim) -> bool:
-    """Whether only its finaliser was outstanding. If so, it has ended now."""
-    if not (view.is_view and view.is_open) or view.manager is None:
-        return False
-    has_ended = functools.partial(_end_abandoned, view)
-    if has_ended():
-        return True
-    if not NO_GIL or view.thread == pthread_self():
-        return False
-    lock = view.manager.timeline.lock
-    return bool(lock.call_without(functools.partial(collect_until, has_ended)))
-
-
-def _end_abandoned(view: Any) -> bool:
-    claim = cython.cast(Claim, view)
-    with claim.manager.timeline.lock:
-        claim.manager.collect(False)
-        return not claim.is_open
 
 
 def _refuse_claimed(
@@ -374,14 +348,50 @@ def _refuse_claimed(
             if claim.is_view if action == "map" else action == "view" and claim.manager is not None:
                 continue
             if writes or claim.writes:
-                if _was_dropped(claim):
-                    return 1
+                if _is_open_view(claim) and _have_ended(claim.manager, [claim]):
+                    return _refuse_claimed(allocation, start, stop, writes, action)
                 advice = _DROP_THE_VIEW if claim.is_view else "Unmap them first."
                 raise MappingError(
                     f"cannot {action} bytes {start} to {stop}: bytes {claim.start} to {claim.stop} "
                     f"are mapped {claim.mode!r}. {advice}"
                 )
     return 0
+
+
+def find_others_views(
+    allocation: Allocation, start: int, stop: int, writes: bool, found: list[Claim]
+) -> int:
+    """List those that are in a command's way and that other threads made."""
+    for other, shift in [(allocation, 0), *(allocation.aliases or ())]:
+        if other.claims is not None:
+            for claim in other.claims.overlapping(start - shift, stop - shift):
+                is_in_the_way = (writes or claim.writes) and _is_open_view(claim)
+                if is_in_the_way and claim.thread != pthread_self():
+                    found.append(claim)
+    return 0
+
+
+def end_if_dropped(manager: MemoryManager, views: list[Claim]) -> int:
+    """With no GIL, their finalisers may be waiting for those threads. It may let go of the lock."""
+    if views and not _have_ended(manager, views):
+        collect = functools.partial(collect_until, functools.partial(_have_ended, manager, views))
+        if manager.timeline.lock.depth > 1:  # The outer call can't be left halfway.
+            collect()
+        else:
+            manager.timeline.lock.call_without(collect)
+    return 0
+
+
+def _is_open_view(claim: Claim) -> bool:
+    return claim.is_view and claim.is_open and claim.manager is not None
+
+
+def _have_ended(owner: Any, views: list[Claim]) -> bool:
+    """It first ends those whose finalisers found the lock taken."""
+    manager = cython.cast(MemoryManager, owner)
+    with manager.timeline.lock:
+        manager.collect(False)
+        return not any([cython.cast(Claim, view).is_open for view in views])  # noqa: C419
 
 
 def open_claim(

@@ -6,13 +6,17 @@ from allocator_core.regions.coherence cimport (
     mark_newer, set_ticket, upload, write_back
 )
 from allocator_core.regions.host_launches cimport Use
-from allocator_core.regions.claims cimport is_kept_from_device, refuse_overlap
+from allocator_core.regions.claims cimport end_if_dropped, find_others_views, is_kept_from_device, refuse_overlap
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.region cimport MemoryRegion
+from allocator_core.system.free_threading cimport NO_GIL
 
 cpdef Py_ssize_t lead(MemoryRegion region) except -1
 cpdef bint needs_scratch(MemoryRegion region) except -1
 cpdef bint overlap(MemoryRegion first, MemoryRegion second) except -1
+
+@cython.locals(region=MemoryRegion, index=Py_ssize_t)
+cdef int _end_dropped_views(MemoryManager manager, list regions, list writes) except -1
 
 @cython.locals(region=MemoryRegion, index=Py_ssize_t)
 cpdef bint check_regions(MemoryManager manager, list regions, list writes) except -1

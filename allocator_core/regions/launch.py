@@ -17,7 +17,12 @@ if not cython.compiled:  # the .pxd imports these
 
     from allocator_core.ordering.timeline import Event
     from allocator_core.regions.allocation import Allocation
-    from allocator_core.regions.claims import is_kept_from_device, refuse_overlap
+    from allocator_core.regions.claims import (
+        end_if_dropped,
+        find_others_views,
+        is_kept_from_device,
+        refuse_overlap,
+    )
     from allocator_core.regions.coherence import (
         await_alias_caches,
         begin_device_access,
@@ -31,6 +36,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.host_launches import Use
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.region import MemoryRegion
+
+    NO_GIL = False
 
 
 def lead(region: MemoryRegion) -> int:
@@ -55,6 +62,8 @@ def overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
 
 def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]) -> bool:
     """Raise unless a command may use these regions now. Tell whether none needs scratch."""
+    if NO_GIL and manager.claims:
+        _end_dropped_views(manager, regions, writes)
     if manager.host_launches.uses:
         _await_host_launches(manager, regions, writes)
     manager.pool.prepare()
@@ -66,8 +75,7 @@ def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: l
         if region.manager is not manager:
             raise ValueError(f"{region} belongs to another backend")
         stop = region.start + region.size
-        if refuse_overlap(allocation, region.start, stop, writes[index], "launch on"):
-            return check_regions(manager, regions, writes)
+        refuse_overlap(allocation, region.start, stop, writes[index], "launch on")
         if region.read_only and writes[index]:
             raise MappingError(
                 f"cannot launch with {region}: it is read-only, and the kernel may write to it. "
@@ -81,6 +89,18 @@ def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: l
     if protected:
         _refuse_leak(regions, writes)
     return aligned
+
+
+def _end_dropped_views(
+    manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]
+) -> int:
+    views: list[Any] = []
+    for index in range(len(regions)):
+        region = regions[index]
+        if region.manager is manager:
+            stop = region.start + region.size
+            find_others_views(region.require_live(), region.start, stop, writes[index], views)
+    return end_if_dropped(manager, views)
 
 
 def _await_host_launches(

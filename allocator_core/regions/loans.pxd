@@ -6,9 +6,10 @@ from allocator_core.regions.coherence cimport (
     catch_up_with_owner, count_copy, mark_newer, set_ticket, track, upload
 )
 from allocator_core.regions.manager cimport MemoryManager
-from allocator_core.regions.claims cimport refuse_overlap
+from allocator_core.regions.claims cimport end_if_dropped, find_others_views, refuse_overlap
 from allocator_core.regions.pins cimport Pin, make_pin
 from allocator_core.regions.region cimport MemoryRegion, make_region
+from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.interrupts cimport raise_later
 from allocator_core.system.intervals cimport Interval, Intervals
 

@@ -26,7 +26,7 @@ from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.allocation import Allocation
-    from allocator_core.regions.claims import refuse_overlap
+    from allocator_core.regions.claims import end_if_dropped, find_others_views, refuse_overlap
     from allocator_core.regions.coherence import (
         catch_up_with_owner,
         count_copy,
@@ -41,6 +41,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.storage import Borrower
     from allocator_core.system.interrupts import raise_later
     from allocator_core.system.intervals import Intervals
+
+    NO_GIL = False
 
 # A program that runs far ahead of its device would otherwise pile up blocks.
 _MOST_RETURNED = 8
@@ -110,13 +112,17 @@ class Loans(Attachment):
         timeline.settle(region.require_live().segment.last_ticket)
         timeline.lock.enter()
         try:
+            if NO_GIL:
+                views: list[Any] = []
+                stop = region.start + size
+                find_others_views(region.require_live(), region.start, stop, True, views)
+                end_if_dropped(self.manager, views)
+                self.manager.pool.prepare()
             if len(self.returned) > _MOST_RETURNED:
                 self._is_over(self.returned[0], True)
                 self.collect(False)
             allocation = region.require_live()
-            while refuse_overlap(allocation, region.start, region.start + size, True, "export"):
-                self.manager.pool.prepare()
-                allocation = region.require_live()
+            refuse_overlap(allocation, region.start, region.start + size, True, "export")
             loan = self._open(allocation, region.start, size)
             loan.record.pin.lease = region.lease
             if allocation in self.originals:

@@ -241,13 +241,11 @@ def stop_keeping(stored: Any) -> None:
 
 
 def try_to_free(whole: MemoryRegion) -> bool:
-    """Likewise for a channel's region, unless a frame needs it. False if it would have to wait."""
+    """Likewise for a channel's region that has no frame. False if it would have to wait."""
     lock = whole.manager.timeline.lock
     if not lock.try_enter():
         return False
     try:
-        if whole.is_freed() or has_parts(whole):
-            return True
         if may_be_busy(whole) and not poll_commands(whole):
             return False
         whole.free()

@@ -69,6 +69,7 @@ cdef class ReadingEnd(Waiter):
     cdef ReaderPage *page
     cdef readonly Py_ssize_t slots
     cdef public int most_held
+    cdef bint has_let_go
     cdef readonly bint is_latest
     cdef long long cursor
     cdef unsigned long long holding, retired

@@ -446,6 +446,7 @@ class ReadingEnd(Waiter):
         self.slots, self.is_latest = slots, is_latest
         self.most_held = MOST_HELD  # Past these, the oldest frame leaves the channel for good.
         self.cursor = self.holding = 0
+        self.has_let_go = False  # of a frame that is still in use
         self.retired = 0  # those of `holding` that are in the log
 
     def start(self) -> None:
@@ -523,6 +524,7 @@ class ReadingEnd(Waiter):
         for index in range(self.most_held):
             if self.page.held[index] < self.page.held[oldest]:
                 oldest = index
+        self.has_let_go = True
         self.retire(oldest, self.page.held[oldest])
         self.release(oldest, self.page.held[oldest])
 
@@ -568,14 +570,13 @@ class ReadingEnd(Waiter):
         return int(holding).bit_count()
 
     def stall(self) -> tuple[bool, object]:
-        """As the writer's, where that waits for frames that this end holds, with none unread."""
+        """As the writer's, where that waits for frames that this end holds."""
         lock_end(self)
         is_closed, holding, cursor = self.closed, self.holding, self.cursor
         is_stalled = (
             holding != 0
             and load(cython.address(self.board.is_starved), ACQUIRE) != 0
             and not (self.link_broken or load(cython.address(self.board.ending), ACQUIRE))
-            and (self.closed or load(cython.address(self.board.published), ACQUIRE) == self.cursor)
         )
         unlock_end(self)
         return is_closed and not holding, (holding, cursor) if is_stalled else None

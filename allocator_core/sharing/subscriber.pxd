@@ -3,7 +3,7 @@ cimport cython
 from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.sharing.layout cimport Record
 from allocator_core.sharing.parties cimport lock_end, notice_any_fork, unlock_end
-from allocator_core.sharing.regions cimport FrameLease, lend, may_be_busy
+from allocator_core.sharing.regions cimport FrameLease, has_parts, lend, may_be_busy
 from allocator_core.sharing.ring cimport AT_THE_END, WRITER_LOST, ReadingEnd
 from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.waiting cimport deadline_after

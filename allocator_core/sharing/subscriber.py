@@ -27,7 +27,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.sharing.announcements import Inbox
     from allocator_core.sharing.parties import lock_end, notice_any_fork, unlock_end
-    from allocator_core.sharing.regions import lend, may_be_busy
+    from allocator_core.sharing.regions import has_parts, lend, may_be_busy
     from allocator_core.sharing.ring import AT_THE_END, WRITER_LOST, ReadingEnd
     from allocator_core.system.waiting import deadline_after
     from allocator_core.tensors.info import TensorInfo
@@ -250,8 +250,13 @@ class Subscriber:
 
     def _forget(self, id: int) -> None:
         whole = self.imported.pop(id, None)
-        if NO_GIL and whole is not None and not regions.try_to_free(whole):
-            background.call_when(functools.partial(regions.try_to_free, whole), int)
+        if NO_GIL and whole is not None:
+            # The writer frees no buffer whose frame it knows to be held.
+            lock_end(self.end)
+            may_have_frame = self.end.has_let_go
+            unlock_end(self.end)
+            if not (may_have_frame and has_parts(whole)) and not regions.try_to_free(whole):
+                background.call_when(functools.partial(regions.try_to_free, whole), int)
 
     def _tidy(self) -> float | None:
         """Lets go of the buffers that the writer has, also while the reader makes no call."""

@@ -404,7 +404,6 @@ def test_frames_that_are_in_use_cause_no_collection_until_the_writer_is_stalled(
         _held = reader.receive(0), writer.borrow(0)
         time.sleep(0.2)
         assert not collections
-        _also_held = reader.receive(0)
         gc.disable()
         try:
             with pytest.raises(TimeoutError):
@@ -421,8 +420,12 @@ def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(
 ):
     used, finished = threading.Event(), threading.Event()
     writer = ac.Channel.create(name, backends[0], dtype="u4")
-    reader = ac.Channel.open(name, backends[1])
+    reader, second = ac.Channel.open(name, backends[1]), ac.Channel.open(name, backends[1])
     files = []
+
+    def read():
+        reader.receive(PATIENCE)
+        second.receive(PATIENCE)
 
     def is_open():
         for number in os.listdir("/proc/self/fd"):
@@ -442,7 +445,7 @@ def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(
             write()
         else:
             used.wait(PATIENCE)
-            reader.receive(PATIENCE)
+            read()
         used.set()
         finished.wait()
 
@@ -450,7 +453,7 @@ def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(
         try:
             if side == "writer":
                 used.wait(PATIENCE)
-                reader.receive(PATIENCE)
+                read()
             else:
                 write()
                 used.set()
@@ -458,7 +461,7 @@ def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(
         finally:
             finished.set()
 
-    with writer, reader:
+    with writer, reader, second:
         together(use, watch)
 
 
