@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 # cython: freethreading_compatible=False
 """The OpenCL backend's queues, and how the shared code waits on them."""
 
