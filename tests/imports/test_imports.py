@@ -83,6 +83,7 @@ def test_memfd_that_grew_is_seen_whole(backend):
 
 @pytest.mark.parametrize("empty", ["trim", "close"])
 def test_cache_is_bounded_and_can_be_emptied(backend, empty):
+    gc.collect()  # An earlier test's context may hold a driver's descriptors.
     before = open_descriptors()
     for _ in range(200):
         with sealed_memfd([0]) as descriptor:

@@ -279,8 +279,9 @@ def test_threads_never_share_a_block(backend):
 
 
 def test_a_descriptor_shows_only_its_region_and_is_never_recycled(open_backend, backend_name):
-    baseline = open_descriptors()
     backend = open_backend(f"{backend_name}-memfd")
+    kernel(backend, "fill")
+    baseline = open_descriptors()  # A GPU's driver keeps some from its first use on.
     earlier = backend.allocate(PAGE)
     kernel(backend, "fill")(PAGE // 4, earlier, 0xFFFFFFFF)
     earlier.free()
