@@ -79,7 +79,7 @@ test-threads:
 	$(MAKE) --no-print-directory PYTHON=$(FREE_THREADED) VENV=build/threads build/threads/compiled
 	build/threads/bin/python -m pip install --quiet hypothesis pytest pytest-timeout
 	PYTHON_GIL=0 build/threads/bin/pytest $(RACES) $(ARGS)
-	build/threads/bin/pytest tests/test_free_threading.py tests/imports/test_importing.py
+	build/threads/bin/pytest tests/test_free_threading.py tests/system/test_lock.py tests/imports/test_importing.py
 
 # TSAN_PYTHON is free-threaded, and both it and its NumPy were built with ThreadSanitizer. It passes
 # those flags on to our build, and has Cython, setuptools, pytest and our other dependencies.

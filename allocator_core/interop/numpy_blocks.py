@@ -63,6 +63,6 @@ class NumPyBlock:
         install(others[-1].capsule if others else original)
 
     def __del__(self) -> None:
-        # Since Python 3.14, Ctrl-C can come between a `with`'s entry and its block.
+        # On Python 3.14, Ctrl-C can come between a `with`'s entry and its block.
         while self.entries:
             self.__exit__(None, None, None)

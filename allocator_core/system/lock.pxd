@@ -21,3 +21,9 @@ cdef class Lock:
     cdef void renew(self) noexcept
     @cython.locals(depth=Py_ssize_t)
     cpdef call_without(self, object function)
+
+@cython.final
+cdef class Exit:
+    cdef Lock lock
+    cdef Py_ssize_t depth
+    cdef unsigned long thread

@@ -94,5 +94,34 @@ class Lock:
     def __enter__(self) -> None:
         self.enter()
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.leave()
+    @property
+    def __exit__(self) -> "Exit":
+        """`with` asks for this before it enters."""
+        exit_: Exit = cython.declare(Exit, Exit.__new__(Exit))
+        exit_.lock, exit_.depth = self, self.depth if self.is_mine() else 0
+        exit_.thread = pthread_self()
+        return exit_
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Exit:
+    """Python 3.14 drops it uncalled if Ctrl-C comes between a `with`'s entry and its block."""
+
+    if TYPE_CHECKING:
+        lock: Lock | None
+        depth: int  # before the entry
+        thread: int  # A forked child drops those of the other threads.
+
+    def __call__(self, kind: object, error: object, traceback: object) -> None:
+        lock, self.lock = self.lock, None
+        if lock is not None:
+            lock.leave()
+
+    def __dealloc__(self) -> None:
+        lock = self.lock
+        if lock is None or self.thread != pthread_self():
+            return
+        if lock.is_mine() and lock.depth > self.depth:
+            lock.leave()

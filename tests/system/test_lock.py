@@ -124,3 +124,40 @@ def test_a_daemon_thread_that_the_exit_has_frozen_holds_up_no_finaliser():
         sys.modules["holder"].late = Late()
     """)
     assert printed.strip() == "entered"
+
+
+def test_ctrl_c_never_leaves_it_held_after_a_with():
+    source = """
+        import random, signal
+        from allocator_core.system.lock import Lock
+
+        lock, chance = Lock(), random.Random(0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def work():
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1e-4))
+            while True:
+                with lock, lock:
+                    pass
+
+        for _ in range(500):
+            try:
+                work()
+            except KeyboardInterrupt:
+                pass
+            assert not lock.is_mine()
+        print("free")
+    """
+    assert output_of(source) == "free"
+
+
+def test_an_exit_that_is_dropped_uncalled_undoes_only_its_own_entry():
+    lock = Lock()
+    with lock:
+        unused = lock.__exit__
+        del unused
+        skipped = lock.__exit__
+        lock.__enter__()
+        del skipped
+        assert lock.is_mine()
+    assert not lock.is_mine()

@@ -244,6 +244,11 @@ class Loan:
             finally:
                 self._give_back()
 
+    def __del__(self) -> None:
+        # On Python 3.14, Ctrl-C can come between a `with`'s entry and its block.
+        if self._switches and self._context.lock.is_mine():
+            self.__exit__(None, None, None)
+
     def _give_back(self) -> int:
         context = self._context
         try:
