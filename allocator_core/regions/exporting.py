@@ -55,7 +55,7 @@ def share_descriptor(pin: Pin, extent: int) -> int:
         )
     if allocation.shared:
         return descriptor
-    if allocation.device_exports and not allocation.segment.zero_copy:
+    if allocation.device_exports > 0 and not allocation.segment.zero_copy:
         raise MappingError(
             "this region is staged, so your own commands and the descriptor's users would "
             "overwrite each other. Drop the device's buffers on it first."
