@@ -58,17 +58,17 @@ class _Server(forks.Inheritable):
     def __init__(self) -> None:
         self._address = _new_address()
         self._contents: dict[bytes, Any] = {}
+        is_shut = threading.Event()
         with contextlib.ExitStack() as on_failure:
             self._listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.settimeout(None)
             self._listener.bind(self._address)
             self._listener.listen()
-            threading.Thread(
-                None, _serve, "allocator-core tasks", (self._listener, self._contents), daemon=True
-            ).start()
+            arguments = self._listener, self._contents, is_shut
+            threading.Thread(None, _serve, "allocator-core tasks", arguments, daemon=True).start()
             on_failure.pop_all()
         # Not `__del__`, during which another thread could still find this in `_current`.
-        _when_dropped(self, _shut, self._listener)
+        _when_dropped(self, _shut, self._listener, is_shut)
         forks.watch(self)
 
     def deposit(self, descriptor: int, holder: object, task: object) -> Ticket:
@@ -90,22 +90,24 @@ def _when_dropped(subject: object, *call: Any) -> Any:
     return finaliser
 
 
-def _shut(listener: socket.socket) -> None:
+def _shut(listener: socket.socket, is_shut: threading.Event) -> None:
     with contextlib.suppress(OSError):  # A forked child has closed it.
         listener.shutdown(socket.SHUT_RDWR)
+        is_shut.set()
 
 
 def _new_address() -> bytes:
     return b"\0allocator-core-task/" + secrets.token_hex().encode()
 
 
-def _serve(listener: socket.socket, contents: dict[bytes, Any]) -> None:
+def _serve(listener: socket.socket, contents: dict[bytes, Any], is_shut: threading.Event) -> None:
     with listener:
         while True:
             try:
                 link, key = listener.accept()
             except OSError as error:
                 if error.errno == errno.EINVAL:  # It has been shut down.
+                    is_shut.wait()  # That call is over before the socket closes.
                     return
                 time.sleep(names.RETRY_SECONDS)  # The descriptor table is full.
                 continue
