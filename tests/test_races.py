@@ -283,6 +283,17 @@ def test_free_gives_an_import_back_while_the_thread_that_made_it_is_blocked(open
         theirs.clear()
 
 
+def test_a_freed_imports_lease_may_be_collected_after_the_import_has_gone(open_backend):
+    backend = open_backend("host")
+    with ThreadPoolExecutor(1) as maker, sealed_memfd([1]) as descriptor:
+        region = maker.submit(backend.import_memory, descriptor, ac.MemorySource.DmaBuf).result()
+        time.sleep(0.02)
+        region.free()
+        backend.trim()
+        gc.collect()
+        assert read(backend.import_memory(descriptor, ac.MemorySource.DmaBuf)).tolist() == [1]
+
+
 def test_a_launch_is_refused_while_another_thread_keeps_replacing_its_view(open_backend):
     backend, has_view, is_over = open_backend("host"), threading.Event(), threading.Event()
     region = backend.allocate(64)

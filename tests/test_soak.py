@@ -58,5 +58,6 @@ def test_memory_and_descriptors_stay_flat(backend):
             resident.append(resident_bytes())
             descriptors.append(open_descriptors())
     print(f"resident MiB by stage: {[each // MIB for each in resident]}")
-    assert resident[-1] - resident[1] < 8 * MIB
+    has_sanitizer = "TSAN_OPTIONS" in os.environ  # whose own records come and go
+    assert resident[-1] - resident[1] < (64 if has_sanitizer else 8) * MIB
     assert max(descriptors) == descriptors[0]

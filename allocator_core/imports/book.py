@@ -95,7 +95,8 @@ class ImportLease(Lease):
             self.book.end_leases_if_unused(self.entry)
 
     def __dealloc__(self) -> None:
-        if self.book is None or self.book.manager.pool.closed:
+        # An import that `after_free` has ended is garbage, which the collector may have cleared.
+        if self.book is None or not self.entry.exports or self.book.manager.pool.closed:
             return
         manager, allocation = self.book.manager, self.entry.allocation
         is_busy = allocation.ticket > self.ticket and allocation.ticket > manager.timeline.completed
