@@ -1,7 +1,6 @@
 """Fixtures that run a test on every backend, allocator and way of sharing memory."""
 
 import functools
-import gc
 import os
 import signal
 from pathlib import Path
@@ -113,6 +112,11 @@ def cuda_for(monkeypatch, profile):
         return stand_ins.get(name)
 
     yield install
+    for each in stand_ins.values():
+        from support import eventually
+
+        # Or this test's memory would go back to the next one's stand-in.
+        eventually(lambda each=each: not each.mappings)
     assert [rule for each in stand_ins.values() for rule in each.broken] == []
 
 
