@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import gc
+import importlib
 import mmap
 import os
 import queue
@@ -369,6 +370,20 @@ def test_a_backend_may_close_while_a_refusal_collects(open_backend, no_automatic
         Cycle(lambda: other.submit(backend.close).result(1))
         with pytest.raises(ac.BackendUnavailableError):
             backend.allocate(MIB)
+
+
+def test_the_collector_tracks_no_class_that_says_no_gc():
+    """It could clear what such an object refers to before that object's finaliser has run."""
+    package, has_gc = Path(ac.__file__).parent, 1 << 14
+    classes = [
+        getattr(importlib.import_module(f"allocator_core.{folder}.{path.stem}"), node.name)
+        for folder in ("imports", "regions", "sharing")
+        for path in (package / folder).glob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if "cython.no_gc" in map(ast.unparse, getattr(node, "decorator_list", ()))
+    ]
+    assert len(classes) > 20
+    assert [each for each in classes if each.__flags__ & has_gc] == []
 
 
 def test_nothing_jumps_out_of_a_critical_section():

@@ -62,7 +62,6 @@ class Import(Interval):
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class ImportLease(Lease):
     """One call's use of an import. Its regions, and the arrays on them, refer to it."""
@@ -95,7 +94,6 @@ class ImportLease(Lease):
             self.book.end_leases_if_unused(self.entry)
 
     def __dealloc__(self) -> None:
-        # An import that `after_free` has ended is garbage, which the collector may have cleared.
         if self.book is None or not self.entry.exports or self.book.manager.pool.closed:
             return
         manager, allocation = self.book.manager, self.entry.allocation

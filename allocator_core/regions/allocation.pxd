@@ -36,6 +36,8 @@ cdef class Allocation:
 @cython.locals(allocation=Allocation)
 cpdef Allocation allocation_on(Segment segment, Py_ssize_t offset, Py_ssize_t size)
 
+# Said here too, or the collector would track subclasses in other modules.
+@cython.no_gc
 cdef class Lease:
     cdef public Py_ssize_t extent
     cdef public object advice

@@ -62,7 +62,6 @@ class Record(Interval):
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class Loan(Lease):
     """While this lives, the borrower may use the memory at `address`."""

@@ -10,6 +10,7 @@ cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyArrayObject_fields:
         char *data
 
+@cython.no_gc
 cdef class PreparedLease(Lease):
     cdef object info, blank
 

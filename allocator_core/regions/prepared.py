@@ -26,7 +26,6 @@ _PLACEHOLDER = cython.declare(cython.Py_ssize_t, 64)
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class PreparedLease(Lease):
     """A lease on read-only memory whose layout is known before its address."""

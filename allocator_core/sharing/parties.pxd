@@ -15,6 +15,7 @@ cdef class Party:
     cdef void alert(self, long long core) noexcept
     cdef bint ran_on(self, long long core) noexcept
 
+@cython.no_gc
 cdef class Waiter:
     cdef readonly Party own
     cdef readonly object link

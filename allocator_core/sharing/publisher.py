@@ -53,7 +53,6 @@ _FRAME = cython.declare(type, Frame)
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class Loan(FrameLease):
     """The lease of a borrowed frame."""

@@ -12,6 +12,7 @@ from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.intervals cimport Intervals
 from allocator_core.system.lock cimport Lock
 
+@cython.no_gc
 cdef class FrameLease(PreparedLease):
     cdef MemoryRegion whole
 

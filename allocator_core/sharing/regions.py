@@ -33,7 +33,6 @@ _ADVICE_ON_A_SNAPSHOT = (
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class FrameLease(PreparedLease):
     """A frame's region, subregions, arrays and exported buffers all refer to it.

@@ -115,7 +115,6 @@ class Peer:
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class WritingEnd(Waiter):
     def __init__(self, slots: int, skips: bool, min_readers: int) -> None:
@@ -430,7 +429,6 @@ class WritingEnd(Waiter):
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class ReadingEnd(Waiter):
     """The writer counts its holds for as long as `link` is open, which is as long as this lives."""

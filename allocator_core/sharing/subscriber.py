@@ -42,7 +42,6 @@ _ANSWER_SECONDS = 0.05  # for the writer's thread, however short the caller's ti
 
 
 @cython.no_gc
-@cython.no_gc_clear
 @cython.cclass
 class Hold(FrameLease):
     """The lease of a received frame."""
