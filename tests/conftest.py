@@ -97,11 +97,6 @@ def profile(monkeypatch):
         return drivers[name]
 
     yield install
-    for each in stand_ins.values():
-        from support import eventually
-
-        # Or this test's memory would go back to the next one's stand-in.
-        eventually(lambda each=each: not each.mappings)
     assert [rule for driver in drivers.values() for rule in driver.broken] == []
 
 
