@@ -121,7 +121,8 @@ def test_each_overrun_is_raised_once_on_some_thread(open_backend):
         for step in range(10):
             region = attempt(backend.allocate, 4 * (1 + 10 * seed + step))
             array = attempt(np.asarray, region)
-            ctypes.memset(array.ctypes.data + array.size, 1, 1)
+            with backend._pool.lock:  # Or the overrun itself would race with a look at its guard.
+                ctypes.memset(array.ctypes.data + array.size, 1, 1)
             del array
             region.free()
             attempt(backend.finish)
