@@ -30,14 +30,9 @@ from support import (
     sealed_memfd,
     write,
 )
+from together import THREADS, together
 
-THREADS = 8
 LOST = ac.RegionFreedError, ac.MappingError, ac.BackendUnavailableError, BufferError
-
-
-def on_threads(work):
-    with ThreadPoolExecutor(THREADS) as threads:
-        list(threads.map(work, range(THREADS)))
 
 
 class WorkerQueue(ac.Timeline):
@@ -140,7 +135,7 @@ def test_threads_that_share_regions_free_each_one_once(open_with_fill, options, 
     backend, fill = open_with_fill(ledger, **options)
     regions = [backend.allocate(64) for _ in range(3)]
     mappings = [region.map() for region in regions]
-    on_threads(lambda seed: race(backend, fill, regions, mappings, seed, closes and not seed))
+    together(lambda seed: race(backend, fill, regions, mappings, seed, closes and not seed))
     regions.clear()
     mappings.clear()
     gc.collect()  # With no GIL, what one thread made and another dropped may be waiting for this.
@@ -162,7 +157,7 @@ def test_no_array_sees_another_threads_writes(open_backend):
                 assert (arrays[slot] == seed).all()
                 arrays[slot] = np.full(int(2 ** rng.uniform(3, 18)), seed, "u1")
 
-    on_threads(work)
+    together(work)
     assert backend.stats().live_regions == 0
 
 
@@ -179,7 +174,7 @@ def test_no_region_sees_another_threads_commands(open_with_fill, allocator):
             write(region, seed) if rng.random() < 0.5 else fill(words, region, seed)
             assert (read(region) == seed).all()
 
-    on_threads(work)
+    together(work)
     assert backend.stats().live_regions == 0
 
 
@@ -199,7 +194,7 @@ def test_threads_that_import_the_same_memory_let_go_of_it(open_backend):
                     region.free()
 
     with sealed_memfd(np.zeros(16 * KIB)) as descriptor:
-        on_threads(work)
+        together(work)
     imports.clear()
     backend.trim()
     pages.close()  # which raises while any export is left
@@ -220,7 +215,7 @@ def test_a_descriptor_comes_back_while_its_region_is_dropped(open_backend):
             os.close(descriptor)
             assert (read(again) == value).all()
 
-    on_threads(work)
+    together(work)
     exported.clear()
     assert backend.stats().live_regions == 0
 
@@ -236,7 +231,7 @@ def test_backends_on_one_plugin_open_run_out_and_close_side_by_side():
                     write(region, seed)
                 assert all((read(region) == seed).all() for region in regions)
 
-    on_threads(work)
+    together(work)
     eventually(lambda: not ledger.live)
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 THREADS = 8
 
 
-def together(work):
-    """Start `work(seed)` on eight threads at once, and return what each returned."""
-    start, interval = threading.Barrier(THREADS), sys.getswitchinterval()
+def together(work, count=THREADS):
+    """Start `work(seed)` on that many threads at once, and return what each returned."""
+    start, interval = threading.Barrier(count), sys.getswitchinterval()
 
     def begin(seed):
         start.wait()
@@ -18,10 +18,14 @@ def together(work):
 
     sys.setswitchinterval(1e-5)  # so that a GIL hides less
     try:
-        with ThreadPoolExecutor(THREADS) as threads:
-            return list(threads.map(begin, range(THREADS)))
+        with ThreadPoolExecutor(count) as threads:
+            runs = [threads.submit(begin, seed) for seed in range(count)]
     finally:
         sys.setswitchinterval(interval)
+    # All of them, as one thread's failure often makes the others time out.
+    if errors := [each.exception() for each in runs if each.exception()]:
+        raise BaseExceptionGroup("threads failed", errors)
+    return [each.result() for each in runs]
 
 
 def live_regions(backend):

@@ -7,10 +7,8 @@ import os
 import pickle
 import queue
 import random
-import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,34 +18,16 @@ from allocator_core.sharing import deferred, task_descriptors
 from allocator_core.sharing.regions import keep_alive
 from sharing.streams import WORDS, put
 from support import IS_FREE_THREADED, eventually, open_descriptors
+from together import THREADS, together
 
-THREADS = 8
 PATIENCE = 30
 LOST = ac.RegionFreedError, ac.MappingError
 FORKS = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
 
-def together(*jobs):
+def side_by_side(*jobs):
     """Runs each on a thread of its own, with a seeded source of chance."""
-    start = threading.Barrier(len(jobs))
-
-    def run(seed):
-        start.wait()
-        return jobs[seed](random.Random(seed))
-
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        runs = [threads.submit(run, seed) for seed in range(len(jobs))]
-    if errors := [each.exception() for each in runs if each.exception()]:
-        raise BaseExceptionGroup("threads failed", errors)
-    return [each.result() for each in runs]
-
-
-@pytest.fixture(autouse=True)
-def _frequent_switches():
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(usual)
+    return together(lambda seed: jobs[seed](random.Random(seed)), len(jobs))
 
 
 @pytest.fixture
@@ -125,7 +105,7 @@ def test_each_frame_reaches_one_of_a_readers_threads_whole(name, backends, mode)
         return seen
 
     with reader:
-        seen = sorted(pair for each in together(*[read] * 4, *[write] * 4)[:4] for pair in each)
+        seen = sorted(pair for each in side_by_side(*[read] * 4, *[write] * 4)[:4] for pair in each)
     numbers = [number for number, _ in seen]
     assert [number - missed - 1 for number, missed in seen] == [-1, *numbers[:-1]]
     assert numbers[-1] == 599
@@ -143,7 +123,7 @@ def test_threads_need_no_more_memory_than_the_slots(name, backends):
             for _ in range(200):
                 writer.borrow(PATIENCE)
 
-        together(*[relay] * THREADS)
+        side_by_side(*[relay] * THREADS)
         put(writer, 1)
         assert value_of(reader.receive(0)) == 1
         assert backends[0].stats().peak_reserved_bytes == reserved
@@ -174,7 +154,7 @@ def test_readers_come_and_go_while_threads_publish(name, backends):
             visitors.pop()
 
     with writer:
-        together(*[write] * 4, *[visit] * 4)
+        side_by_side(*[write] * 4, *[visit] * 4)
 
 
 @pytest.mark.parametrize("reconnect", [False, True])
@@ -205,7 +185,7 @@ def test_closing_ends_every_other_threads_call(name, backends, reconnect):
             for end in [writer, reader][:: 1 if number % 2 else -1]:
                 end.close()
 
-        together(*[until_closed(write)] * 3, *[until_closed(read)] * 3, close, close)
+        side_by_side(*[until_closed(write)] * 3, *[until_closed(read)] * 3, close, close)
 
     for number in range(15):
         one_round(number)
@@ -260,7 +240,7 @@ def test_a_frame_that_threads_fight_over_is_published_once_and_then_never_change
 
     scribbling = threading.Lock()
     with writer, reader:
-        together(*[fight] * THREADS)
+        side_by_side(*[fight] * THREADS)
 
 
 def test_threads_share_received_frames(name, backends):
@@ -291,7 +271,7 @@ def test_threads_share_received_frames(name, backends):
                         assert (np.asarray(frame) == frame.meta[0]).all()
 
     with writer, reader:
-        together(*[work] * THREADS)
+        side_by_side(*[work] * THREADS)
     frames.clear()
 
 
@@ -323,7 +303,7 @@ def test_a_tensor_that_is_freed_while_it_is_sent_arrives_as_itself_or_not_at_all
                         arrived = ac.receive(pair[1], backends[1], timeout=PATIENCE)
                 assert value_of(arrived) == arrived.shape[0] - WORDS
 
-    together(*[work] * THREADS)
+    side_by_side(*[work] * THREADS)
     tensors.clear()
 
 
@@ -354,7 +334,7 @@ def test_frames_that_a_worker_drops_come_back_while_their_receiver_waits(
         return values
 
     with reader:
-        assert together(write, receive, work)[2] == list(range(40))
+        assert side_by_side(write, receive, work)[2] == list(range(40))
 
 
 @pytest.mark.parametrize("side", ["borrowed", "received"])
@@ -382,7 +362,7 @@ def test_frames_come_back_while_the_thread_that_got_them_is_blocked_elsewhere(na
             finished.set()
 
     with writer, reader:
-        together(take, drop)
+        side_by_side(take, drop)
         assert value_of(reader.receive(0)) == 3
 
 
@@ -462,7 +442,7 @@ def test_idle_buffers_go_back_while_the_thread_that_made_them_is_blocked(
             finished.set()
 
     with writer, reader, second:
-        together(use, watch)
+        side_by_side(use, watch)
 
 
 def test_a_tasks_tensor_goes_once_it_is_collected_while_the_feeding_thread_is_blocked(backends):
@@ -487,7 +467,7 @@ def test_a_tasks_tensor_goes_once_it_is_collected_while_the_feeding_thread_is_bl
         finally:
             finished.set()
 
-    together(feed, collect)
+    side_by_side(feed, collect)
 
 
 def test_a_map_ends_while_another_thread_adds_globals(name, backends):
@@ -514,7 +494,7 @@ def test_a_map_ends_while_another_thread_adds_globals(name, backends):
                 del names[f"other{index}"]
 
     with ac.Channel.create(name, backends[0], WORDS, "u4") as writer:
-        together(write, change)
+        side_by_side(write, change)
     names.clear()
 
 
@@ -552,7 +532,7 @@ def test_a_child_forked_amid_the_threads_leaves_their_frames_alone(name, backend
             running.clear()
 
     with writer, reader:
-        together(*[work] * (THREADS - 1), fork)
+        side_by_side(*[work] * (THREADS - 1), fork)
 
 
 @FORKS
@@ -572,4 +552,4 @@ def test_a_child_leaves_a_channel_that_only_another_thread_had_open(name, backen
         in_a_child(lambda: None)
         turn.wait()
 
-    together(write, fork)
+    side_by_side(write, fork)
