@@ -98,9 +98,8 @@ class Publisher:
             if info is not None:
                 self.buffers.reserve(info.nbytes, self.end.slots)
             else:
-                self.take_back(
-                    self.buffers.take(0), False
-                )  # An unfit allocator is refused at once.
+                # An unfit allocator is refused at once.
+                self.take_back(self.buffers.take(0), False)
                 self.buffers.expire(True)
         except BaseException:
             self.buffers.close()

@@ -38,9 +38,6 @@ class FrameLease(PreparedLease):
     """A frame's region, subregions, arrays and exported buffers all refer to it.
 
     `free` needn't wait for kernels, as the memory stays held until they end.
-
-    Cython has the collector track a class whose base is in another module, in spite of `no_gc`.
-    With no GIL, that would clear a lease that another thread dropped before `__dealloc__` saw it.
     """
 
     if TYPE_CHECKING:
