@@ -12,7 +12,6 @@ cdef class Party:
     cdef Presence *page
     cdef readonly int descriptor, wakeup
     cdef bint wake(self) noexcept
-    cdef void alert(self, long long core) noexcept
     cdef bint ran_on(self, long long core) noexcept
 
 @cython.no_gc

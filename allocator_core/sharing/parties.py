@@ -84,11 +84,6 @@ class Party:
         eventfd_write(self.wakeup, 1)
         return True
 
-    def alert(self, core: int) -> None:
-        """Wake the party ahead of its news, unless it would take `core` from whoever makes them."""
-        if load(cython.address(self.page.state), ACQUIRE) == ASLEEP and not self.ran_on(core):
-            eventfd_write(self.wakeup, 1)
-
     def ran_on(self, core: int) -> bool:
         return load(cython.address(self.page.core), ACQUIRE) == core  # type: ignore[no-any-return]
 
@@ -258,11 +253,6 @@ class Waiter:
                 return True
             if not had_time:
                 return False
-            if self.was_woken and self.link_descriptor >= 0 and is_open:
-                # The writer's alert: a frame is in the making.
-                self.announce(AWAKE)
-                if self._spin(goal, count, SPIN_SECONDS + WAKING_SECONDS, self.note_core()):
-                    return True
 
     def announce(self, state: int) -> None:
         store(cython.address(self.own.page.state), state, RELEASE)

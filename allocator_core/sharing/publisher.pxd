@@ -4,7 +4,7 @@ from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.sharing.buffers cimport Buffer, Buffers
 from allocator_core.sharing.parties cimport lock_end, notice_any_fork, unlock_end
 from allocator_core.sharing.regions cimport (
-    FrameLease, finish_writes, forbid_writes, has_parts, has_writable_views, lease_of, lend,
+    FrameLease, finish_writes, forbid_writes, has_arrays, has_parts, lease_of, lend,
     lock_backend, revoke, unlock_backend, unmap
 )
 from allocator_core.sharing.ring cimport Peer, WritingEnd

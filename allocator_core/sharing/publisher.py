@@ -32,8 +32,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.sharing.regions import (
         finish_writes,
         forbid_writes,
+        has_arrays,
         has_parts,
-        has_writable_views,
         lease_of,
         lend,
         lock_backend,
@@ -111,7 +111,6 @@ class Publisher:
         self.end.require_open()
         deadline = deadline_after(timeout)
         loan: Any = Loan.__new__(Loan)
-        loan.counts_views = True
         self._describe(loan, info)
         slots = self.end.slots
         while loan.buffer is None:
@@ -278,7 +277,7 @@ class Publisher:
         is_inherited = buffer.is_inherited
         unlock_end(self.end)
         try:
-            if is_inherited or has_writable_views(region):
+            if is_inherited or has_arrays(region):
                 buffer = self._cut_loose(region, buffer, is_inherited)
             while True:
                 region.require_live()  # Another thread may have come first while those waited.
@@ -316,7 +315,7 @@ class Publisher:
                     buffer.diversion, buffer.is_diverted = diversion, diversion.begin()
             if buffer.is_diverted:
                 return buffer
-        why = "that a forked child has" if is_inherited else "whose slices are still alive"
+        why = "that a forked child has" if is_inherited else "whose arrays are still alive"
         regions.count_copy(region, region.size, f"to publish a frame {why}")
         copy = self.buffers.take(region.size)
         try:

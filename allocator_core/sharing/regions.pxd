@@ -6,14 +6,13 @@ from allocator_core.regions.allocation cimport Allocation, Lease
 from allocator_core.regions.coherence cimport catch_up_with_owner, end_device_access
 from allocator_core.regions.claims cimport Claim
 from allocator_core.regions.pins cimport Pin, unpin
-from allocator_core.regions.prepared cimport PreparedLease
 from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.intervals cimport Intervals
 from allocator_core.system.lock cimport Lock
 
 @cython.no_gc
-cdef class FrameLease(PreparedLease):
+cdef class FrameLease(Lease):
     cdef MemoryRegion whole
 
 @cython.locals(allocation=Allocation)
@@ -26,8 +25,7 @@ cdef int revoke(MemoryRegion region) except -1
 cdef bint has_parts(MemoryRegion whole) except -1
 @cython.locals(guard=Claim, allocation=Allocation)
 cdef object forbid_writes(MemoryRegion whole)
-@cython.locals(others=Py_ssize_t)
-cdef bint has_writable_views(MemoryRegion region) except -1
+cdef bint has_arrays(MemoryRegion region) except -1
 @cython.locals(allocation=Allocation)
 cdef int allow_writes(MemoryRegion whole, object guard) except -1
 cdef bint may_be_busy(MemoryRegion region) noexcept

@@ -11,7 +11,6 @@ import cython
 from allocator_core.contract import MemorySource
 from allocator_core.regions import coherence
 from allocator_core.regions.allocation import Lease
-from allocator_core.regions.prepared import PreparedLease
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
@@ -34,7 +33,7 @@ _ADVICE_ON_A_SNAPSHOT = (
 
 @cython.no_gc
 @cython.cclass
-class FrameLease(PreparedLease):
+class FrameLease(Lease):
     """A frame's region, subregions, arrays and exported buffers all refer to it.
 
     `free` needn't wait for kernels, as the memory stays held until they end.
@@ -93,17 +92,9 @@ def has_parts(whole: MemoryRegion) -> bool:
     return holders > 1 + (whole.lease is not None)  # type: ignore[no-any-return]
 
 
-def has_writable_views(region: MemoryRegion) -> bool:
-    """Whether an array may still change an unmapped region from `lend`, on a writer's buffer.
-
-    Hold the backend's lock.
-    """
-    allocation = region.require_live()
-    # The buffer has one array itself.
-    others = allocation.pins - 1
-    if others == 1 and region.claim is not None:
-        return region.claim.has_writable_views()
-    return others > 0
+def has_arrays(region: MemoryRegion) -> bool:
+    """Whether an array is left on a writer's frame, besides the one that its buffer keeps."""
+    return region.require_live().pins > 1
 
 
 def forbid_writes(whole: MemoryRegion) -> Any:

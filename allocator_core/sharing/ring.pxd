@@ -5,7 +5,6 @@ from allocator_core.sharing.layout cimport Board, Goal, ReaderPage, Record
 from allocator_core.sharing.parties cimport (
     SPIN_SECONDS, WAKING_SECONDS, Party, Waiter, lock_end, unlock_end
 )
-from allocator_core.system.clock cimport now
 from allocator_core.system.free_threading cimport NO_GIL
 
 # What `hold_next` returns in place of an index.
@@ -36,8 +35,7 @@ cdef class WritingEnd(Waiter):
     cdef readonly Py_ssize_t slots, min_readers
     cdef Py_ssize_t present, borrowed, occupied
     cdef bint skips, keeps_backlog
-    cdef long long published, slowest, slowest_latest, quick_fills
-    cdef double claimed_at
+    cdef long long published, slowest, slowest_latest
 
     cdef int admit(self, Peer heir, bint is_latest) except -1
     @cython.locals(peer=Peer, cursor=cython.longlong)
@@ -52,7 +50,7 @@ cdef class WritingEnd(Waiter):
     @cython.locals(buffer=Buffer)
     cdef Buffer _skippable(self)
     cdef bint _note_starved(self, bint is_starved) noexcept
-    @cython.locals(buffer=Buffer, peer=Peer, core=cython.longlong)
+    @cython.locals(buffer=Buffer)
     cdef bint claim(self, Py_ssize_t slots) noexcept
     cdef void unclaim(self) noexcept
     @cython.locals(number=cython.longlong, slot=Py_ssize_t)

@@ -63,7 +63,6 @@ if not cython.compiled:  # the .pxd imports these
         lock_end,
         unlock_end,
     )
-    from allocator_core.system.clock import now
 
     NO_GIL = False
     NOT_YET, AT_THE_END, WRITER_LOST = -1, -2, -3
@@ -71,7 +70,6 @@ if not cython.compiled:  # the .pxd imports these
 MOST_SLOTS = 64
 NOTE_LIMIT: int = MOST_NOTE_BYTES
 READER_PAGE_BYTES: int = cython.sizeof(ReaderPage)
-_TRUSTED_FILLS = cython.declare(cython.longlong, 8)
 _LATEST = cython.declare(cython.int, 1)
 _ORDINARY = cython.declare(cython.int, 2)
 _ONE = cython.declare(cython.ulonglong, 1)
@@ -130,8 +128,6 @@ class WritingEnd(Waiter):
         self.published = self.borrowed = 0
         # As of the last sweep: readers, slots that they occupy, and their lowest cursors.
         self.present = self.occupied = self.slowest = self.slowest_latest = 0
-        self.claimed_at = 0.0
-        self.quick_fills = 0  # in a row
         # The sleeping thread may have another goal, and so sleep through this one's.
         self.patience = 0.002
         if NO_GIL:
@@ -300,12 +296,7 @@ class WritingEnd(Waiter):
         self._note_starved(False)
         self.borrowed += 1
         self.refresh()
-        if self.quick_fills >= _TRUSTED_FILLS:
-            # The readers' cores then start while the frame is filled.
-            core = self.note_core()
-            for peer in self.peers:
-                peer.party.alert(core)
-        self.claimed_at = now()
+        self.note_core()
         return True
 
     def unclaim(self) -> None:
@@ -336,7 +327,6 @@ class WritingEnd(Waiter):
         self.published = buffer.number = number
         buffer.is_offered = True
         self.in_flight.append(buffer)
-        self.quick_fills = self.quick_fills + 1 if now() - self.claimed_at < WAKING_SECONDS else 0
         self.unclaim()
         self.refresh()
         return number

@@ -114,13 +114,10 @@ class Subscriber:
             hold = Hold.__new__(Hold)
             frame._region = region = MemoryRegion.__new__(MemoryRegion)
             lock_end(self.end)
-            expected, likely, frees = self.last_number, self.last_info, self.frees
+            expected, frees = self.last_number, self.frees
             unlock_end(self.end)
             frame.number = expected
             while (info := self._hold_next(frame, hold, cython.address(record))) is None:
-                if hold.info is None and likely is not None and not self.is_writable:
-                    frame.info = likely
-                    hold.prepare(likely)
                 if not self.end.wait(NEXT, 0, deadline):
                     raise TimedOutError(
                         "no frame came in the time allowed. This reader holds "
@@ -132,8 +129,7 @@ class Subscriber:
                 frame.timestamp = record.timestamp
                 if type(info) is bytes:
                     info = self._understand(info, hold, record.info_serial)
-                if info is not hold.info:
-                    frame.info = info
+                frame.info = info
                 if record.frees > frees:
                     self._forget_freed(record.frees)
                 if self._fill(frame, region, hold, record.buffer, deadline):

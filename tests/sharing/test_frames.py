@@ -1,10 +1,9 @@
 """Frames of any shape, what travels with them, and what may outlast them."""
 
-import contextlib
+import ctypes
 import multiprocessing
 import os
 import sys
-import threading
 import time
 
 import numpy as np
@@ -206,7 +205,7 @@ def test_a_leftover_slice_is_cut_loose_with_no_copy(name, host, open_backend, se
             leftover, _ = leave(frame)
             writer.publish(frame)
             assert leftover[0] == value
-            leftover[0] = 99
+            ctypes.memset(np.asarray(leftover).ctypes.data, 99, 4)  # It may be read-only.
             assert (read(reader.receive(0)) == value).all()
     if setup.startswith("host"):
         assert source.stats().copied_bytes == 0
@@ -229,68 +228,22 @@ def test_where_a_slice_cannot_be_diverted_the_frame_is_copied(name, host, monkey
     assert host.stats().copied_bytes == 16
 
 
-def test_only_a_slice_that_is_left_is_paid_for(ends, monkeypatch):
+def test_a_frame_with_no_array_left_is_not_diverted(ends, monkeypatch):
     writer, reader = ends()
     monkeypatch.delattr(diversion.Diversion, "begin")
     for value in range(8):
-        frame = writer.borrow()
-        with frame.map() as words:
-            words[:2] = words[2:].size
-            words.reshape(2, -1)[1] = value
-        if value % 2:
-            with frame.map("r") as words:
-                _read_only = words[:2]
-        writer.publish(frame)
+        put(writer, value)
         assert read(reader.receive())[-1] == value
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        "with frame.map() as words: words[:] = 7\nwriter.publish(frame)",
-        """def run():
-            with frame.map() as words: (lambda: words.fill(7))()
-            writer.publish(frame)
-        \nrun()""",
-        """def run():
-            with ExitStack() as stack: words = stack.enter_context(frame.map()); words[:] = 7
-            writer.publish(frame)
-        \nrun()""",
-    ],
-    ids=["global", "in a closure", "of a caller"],
-)
-def test_any_kind_of_variable_costs_nothing(ends, monkeypatch, program):
+def test_the_variable_of_a_with_cannot_change_a_published_frame(ends):
     writer, reader = ends()
-    monkeypatch.delattr(diversion.Diversion, "begin")
-    exec(program, {"writer": writer, "frame": writer.borrow(), "ExitStack": contextlib.ExitStack})
+    frame = writer.borrow()
+    with frame.map() as words:
+        words[:] = 7
+    writer.publish(frame)
+    ctypes.memset(words.ctypes.data, 9, words.nbytes)  # as a library that ignores the flag does
     assert (read(reader.receive()) == 7).all()
-
-
-def test_what_a_waiting_reader_prepares_fits_the_frame_that_comes(ends):
-    writer, reader = ends()
-    padded = ac.TensorInfo((2, 3), "u4", padding=((1, 0), (1, 0)))
-    shapes = [padded, padded, (5,), (5,), (0,), (0,), padded]
-
-    def publish(number):
-        frame = writer.borrow(shape=shapes[number])
-        frame.copy_from(np.full(frame.shape, number + 1, "u4"))
-        writer.publish(frame)
-
-    for number in range(len(shapes)):
-        later = threading.Timer(0.02, publish, [number])
-        later.start()
-        frame = reader.receive(30)
-        later.join()
-        assert (frame.number, frame.shape) == (
-            number,
-            getattr(shapes[number], "shape", shapes[number]),
-        )
-        with frame.map("r") as first, frame.map("r") as second:
-            assert first is not second
-            assert first.__array_interface__ == second.__array_interface__
-            assert first.flags.num == second.flags.num
-            assert first.shape == frame.shape
-            assert (first == number + 1).all()
 
 
 def test_a_leftover_outlives_its_channel_and_backend(name, open_backend):
