@@ -61,6 +61,9 @@ def plan(
         typer.echo("note: gaps is not used: a block keeps its bytes for its whole life", err=True)
     if others := sorted(blocks.unused_columns - {"gaps", ""}):
         typer.echo(f"note: other columns are not used: {', '.join(map(repr, others))}", err=True)
+    if comments := blocks.comment_lines:
+        lines = ", ".join(map(str, comments[:5])) + (", ..." if comments[5:] else "")
+        typer.echo(f"note: lines that start with # are left out: {lines}", err=True)
     fixed = sum(offset is not None for offset in blocks.fixed_offsets)
     excess = result.size / result.lower_bound - 1 if result.lower_bound else 0
     typer.echo(

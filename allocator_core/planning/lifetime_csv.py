@@ -10,25 +10,15 @@ import reprlib
 from collections.abc import Collection, Iterable, Iterator
 from typing import TextIO
 
+from allocator_core.planning.csv_header import COLUMNS, Header
 from allocator_core.planning.lifetimes import MAX_BLOCKS, Lifetime, checked_lifetime, integer
 from allocator_core.system.files import replacing
 
-COLUMNS = ("id", "lower", "upper", "size")
-# The names of each column, of which the first wins over the others.
-_NAMES = {
-    "id": ("id", "buffer", "buffer_id"),
-    "lower": ("lower", "start", "begin"),
-    "upper": ("upper", "end"),
-    "size": ("size",),
-    "alignment": ("alignment",),
-    "offset": ("offset",),
-}
-_SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 100
 _MAX_LINE_LENGTH = 100_000
 
-# A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
-_FORMULA = re.compile(r"'*\s*[=+\-@]")
+# Unless an apostrophe comes first, this starts a spreadsheet's formula, or a comment of ours.
+_ESCAPED = re.compile(r"'*\s*[=+\-@#]")
 _OTHER_SEPARATORS = re.compile(r"[;\t|\r]")
 # Three digits after a lone point or comma could be decimals or thousands.
 _WHOLE_NUMBER = re.compile(
@@ -38,6 +28,7 @@ _WHOLE_NUMBER = re.compile(
     re.VERBOSE,
 )
 _SCIENTIFIC = re.compile(r"[+-]?\d(?:[.,]\d{1,30})?[eE][+-]?\d\d?")
+_HEXADECIMAL = re.compile(r"[+-]?0x(_?[0-9a-f]){1,32}", re.IGNORECASE)
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
@@ -51,6 +42,8 @@ class BlockList:
     fixed_offsets: list[int | None] = dataclasses.field(default_factory=list)
     unused_columns: set[str] = dataclasses.field(default_factory=set)
     """The other columns that hold something."""
+    comment_lines: list[int] = dataclasses.field(default_factory=list)
+    """The rows below the header that start with `#`."""
 
 
 def read_blocks(path: str | os.PathLike[str]) -> BlockList:
@@ -77,7 +70,7 @@ def write_lifetimes(
         for name, *numbers in rows:
             # A spreadsheet set to another separator would start a new cell inside a bare id.
             writer = quoting if _OTHER_SEPARATORS.search(name) else plain
-            writer.writerow((f"'{name}" if _FORMULA.match(name) else name, *numbers))
+            writer.writerow((f"'{name}" if _ESCAPED.match(name) else name, *numbers))
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -88,43 +81,35 @@ def _lines(file: TextIO) -> Iterator[str]:
 
 
 def _read_blocks(lines: Iterator[str]) -> BlockList:
-    header = _find_header(lines)
+    header, header_line = _find_header(lines)
     blocks = BlockList()
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
-    line = header.line + 1
+    line = header_line + 1
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
+        # Each row gets a reader of its own, so that a quote in a comment can't swallow later rows.
+        for text in lines:
+            source = [text] if text.lstrip().startswith("#") else itertools.chain([text], lines)
+            reader = csv.reader(source, delimiter=header.separator, skipinitialspace=True)
+            cells = [cell.strip() for cell in next(reader)]
+            if cells and cells[0].startswith("#"):
+                blocks.comment_lines.append(line)
+            elif not blocks.lines and not (later := Header.parse(text)).missing:
+                header = later  # The first was a comment that describes the columns.
+                header.check()
+            elif any(cells):
                 _add_row(blocks, _Row(header, cells), line)
-            line = header.line + reader.line_num + 1
+            line += reader.line_num
     except UnicodeDecodeError:
         raise
     except (ValueError, csv.Error) as error:
         raise ValueError(f"line {line}: {error}") from None
+    if blocks.comment_lines and not blocks.lines:
+        raise ValueError("every row starts with #, a comment. Write an id such as #1 as '#1.")
     return blocks
 
 
-class _Header:
-    """Which cell of a row holds each column."""
-
-    def __init__(self, line: int, separator: str, names: list[str]) -> None:
-        self.line, self.separator, self.names = line, separator, names
-        self.places: dict[str, int] = {}
-        for column, known in _NAMES.items():
-            wanted = known[:1] if column in names else known
-            places = [place for place, name in enumerate(names) if name in wanted]
-            if len(places) > 1:
-                both = " and ".join(dict.fromkeys(names[place] for place in places))
-                raise ValueError(f"line {line}: two columns are named {both}. Keep one.")
-            if places:
-                self.places[column] = places[0]
-        self.unused = [place for place in range(len(names)) if place not in self.places.values()]
-
-
 class _Row:
-    def __init__(self, header: _Header, cells: list[str]) -> None:
-        width = len(header.names)
+    def __init__(self, header: Header, cells: list[str]) -> None:
+        width = len(header.titles)
         if any(cells[width:]):
             raise ValueError(f"it has {len(cells)} cells, but the header has {width}")
         self._header = header
@@ -132,11 +117,11 @@ class _Row:
 
     def name(self) -> str:
         name = self._text("id")
-        return name.removeprefix("'") if _FORMULA.match(name) else name
+        return name.removeprefix("'") if _ESCAPED.match(name) else name
 
     def lifetime(self) -> Lifetime:
         lower, upper, size = self._number("lower"), self._number("upper"), self._number("size")
-        if self._title("upper") == "end":  # the last step in which the block is live
+        if self._header.is_inclusive():
             if upper < lower:
                 raise ValueError(f"end ({upper}) is before {self._title('lower')} ({lower})")
             upper += 1
@@ -152,10 +137,13 @@ class _Row:
         return number
 
     def unused_columns(self) -> list[str]:
-        return [self._header.names[place] for place in self._header.unused if self._cells[place]]
+        filled = [place for place in self._header.unused if self._cells[place]]
+        for place in filled:
+            self._header.check_unused(place)
+        return [self._header.titles[place] for place in filled]
 
     def _title(self, column: str) -> str:
-        return self._header.names[self._header.places[column]]
+        return self._header.titles[self._header.places[column]]
 
     def _text(self, column: str) -> str:
         if text := self._cells[self._header.places[column]]:
@@ -189,24 +177,28 @@ def _adds_up(total: Lifetime, rows: Collection[Lifetime]) -> bool:
     return len(rows) > 1 and total[::2] == tuple(map(sum, zip(*rows, strict=True)))[::2]
 
 
-def _find_header(lines: Iterator[str]) -> _Header:
-    """Title lines above it are skipped."""
+def _find_header(lines: Iterator[str]) -> tuple[Header, int]:
+    """Also returns its line. Title lines above it are skipped."""
     missing = list(COLUMNS)
     for number, line in enumerate(itertools.islice(lines, _MAX_TITLE_LINES), start=1):
-        for separator in _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = [cell.strip().lower() for cell in cells]
-            absent = [column for column in COLUMNS if set(_NAMES[column]).isdisjoint(names)]
-            missing = min(missing, absent, key=len)
-            if not missing:
-                return _Header(number, separator, names)
+        header = Header.parse(line)
+        if not header.missing:
+            try:
+                header.check()
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from None
+            return header, number
+        missing = min(missing, header.missing, key=len)
+    advice = ". Give it in bytes" if missing == ["size"] else ""
     raise ValueError(
         f"found no header with the columns {', '.join(COLUMNS)}"
-        + (f": {', '.join(missing)} is missing" if len(missing) == 1 else "")
+        + (f": {missing[0]} is missing{advice}" if len(missing) == 1 else "")
     )
 
 
 def _number(text: str, column: str, separator: str) -> int:
+    if _HEXADECIMAL.fullmatch(text):
+        return int(text, 16)
     if match := _WHOLE_NUMBER.fullmatch(text):
         digits, mark = match["digits"], match["mark"]
         if not mark:

@@ -86,9 +86,16 @@ def test_fixed_offsets_that_collide_name_both_rows():
 
 
 def test_it_says_which_columns_it_did_not_use():
-    Path("net.csv").write_text("id,lower,upper,size,gaps,align,blank\na,0,9,8,2-4,64,\n")
+    Path("net.csv").write_text("id,lower,upper,size,gaps,layer,blank\na,0,9,8,2-4,64,\n")
     result = plan("net.csv")
     assert result.exit_code == 0
     gaps, others = result.stderr.splitlines()
     assert "gaps is not used" in gaps
-    assert others.endswith("not used: 'align'")
+    assert others.endswith("not used: 'layer'")
+
+
+def test_it_says_which_rows_it_took_for_comments():
+    Path("net.csv").write_text("id,lower,upper,size\na,0,9,8\n#2,0,9,8\n")
+    result = plan("net.csv")
+    assert result.stderr == "note: lines that start with # are left out: 3\n"
+    assert Path("net.offsets.csv").read_text().splitlines()[1:] == ["a,0,9,8,0"]

@@ -26,6 +26,11 @@ def read(tmp_path):
         HEADER + 'a,0.0,2.00,"1,024"\né,1,3,8\n',
         HEADER + "a,0E+00,2.000e+00,1.024E+03\né,1,3,8\n",
         "sep=;\nid;lower;upper;size\na;0,0;2;1.024,00\né;1;3;8\n",
+        HEADER + "a,0x0,0X2,0x4_00\né,1,3,0x08\n",
+        HEADER + '# the,"input\na,0,2,1024\n #b,0,2,8\n"# c, d",,,\né,1,3,8\n',
+        "# id,lower,upper,size\na,0,2,1024\né,1,3,8\n",
+        "# id, lower, upper, size\nid;size;lower;upper\na;1024;0;2\né;8;1;3\n",
+        "#,Buffer ID,Start (step),End (step),Size [B]\n1,a,0,1,1024\n2,é,1,2,8\n",
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text):
@@ -48,6 +53,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text):
         (HEADER + "a,0,1,1.05E+11\n", "line 2: size is '1.05E"),
         ("id;lower;upper;size\na;0;1;1,000\n", "line 2: size is '1,000'"),
         (HEADER + '"a,0,1,8\nb,0,1,8\n', "line 2: lower is empty"),
+        (HEADER + "#1,0,1,8\n#2,0,1,8\n", "every row starts with #"),
+        (HEADER + '# a\n"b\nc",0,1,8\nd,0,1,0xg\n', "line 5: size is '0xg'"),
+        ("id,lower,upper,size (KiB)\n", "size is missing. Give it in bytes"),
         pytest.param("x" * 200_000, "longer than", id="endless line"),
     ],
 )
@@ -56,13 +64,29 @@ def test_a_bad_file_is_refused_with_its_cause(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize(
+    "titles",
+    [
+        "align,fixed_offset",
+        "Alignment (bytes),Offset (bytes)",
+        "alignment_bytes,byteOffset",
+        "Required alignment [B],Fixed offset (hex)",
+        "Aligned to,offset in bytes",
+    ],
+)
+def test_constraints_are_found_under_their_usual_titles(tmp_path, titles):
+    (tmp_path / "blocks.csv").write_text(f"id,lower,upper,size,{titles}\na,0,1,8,0x40,256\n")
+    blocks = read_blocks(tmp_path / "blocks.csv")
+    assert (blocks.alignments, blocks.fixed_offsets) == ([64], [256])
+
+
 def test_another_encoding_is_named(read):
     with pytest.raises(ValueError, match="not UTF-8"):
         read(HEADER, "utf-16")
 
 
 def test_ids_stay_text_and_read_back_the_same(tmp_path):
-    names = ["=1+1", "+a", "-a", "@a", "'=a", "'a", "007", 'a,"b"', "a;=1", "a\r=1", "a\n=1"]
+    names = ["=1+1", "+a", "-a", "@a", "#1", "'=a", "'a", "007", 'a,"b"', "a;=1", "a\r=1", "a\n=1"]
     path = tmp_path / "out.csv"
     write_lifetimes(path, [(name, 0, 1, 8) for name in names])
     with path.open(newline="") as file:
@@ -94,6 +118,8 @@ def test_other_column_names_are_read_and_end_is_inclusive(read, text):
         ("id,lower,upper,size,offset\na,0,1,8,-1\n", "line 2: offset must be empty or at least 0"),
         ("id,lower,upper,size,offset\na,0,1,8,top\n", "line 2: offset is 'top'"),
         ("id,lower,upper,size,offset,Offset\n", "two columns are named offset"),
+        ("id,lower,upper,size,Offset (KiB)\na,0,1,8,4\n", "line 2: the column 'offset .kib.' may"),
+        ("id,lower,upper,size,log2_align\na,0,1,8,4\n", "give it in bytes and name it alignment"),
     ],
 )
 def test_a_bad_constraint_or_end_is_refused(read, text, message):
