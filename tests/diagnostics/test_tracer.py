@@ -1,4 +1,5 @@
 import gc
+import importlib
 import random
 import sys
 import threading
@@ -53,6 +54,35 @@ def test_numpy_arrays_name_the_users_line(host):
             np.empty(100, np.uint8)
     live = [(region.site[:2], region.size) for region in tracer.snapshot().live_regions()]
     assert live == [((__file__, second), 80_000), ((__file__, first), 100)]
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """A package that allocates two calls down, the inner in generated code."""
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "tables.py").write_text(
+        "def load(allocate, keep): keep(eval('lambda f: f(100)', {})(allocate))\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    yield importlib.import_module("tables")
+    del sys.modules["tables"]
+
+
+def test_an_installed_packages_allocation_names_the_users_line(host, installed):
+    kept = []
+    with ac.Tracer(host) as tracer:
+        _, line = installed.load(host.allocate, kept.append), this_line()
+    assert [region.site[:2] for region in tracer.snapshot().live_regions()] == [(__file__, line)]
+
+
+def test_an_installed_program_names_its_own_line(host, installed):
+    kept = []
+    with ac.Tracer(host) as tracer:
+        thread = threading.Thread(target=installed.load, args=(host.allocate, kept.append))
+        thread.start()
+        thread.join()
+    assert [r.site for r in tracer.snapshot().live_regions()] == [(installed.__file__, 1, "load")]
 
 
 def test_pyopencl_arrays_name_the_users_line(opencl):
