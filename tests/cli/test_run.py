@@ -100,6 +100,12 @@ def test_a_line_of_code_is_run_as_python_does():
     assert_as_under_python("-c", SHOW_MAIN, "--limit")
 
 
+def test_indented_code_runs_where_python_runs_it():
+    words = "-c", "\n    if True:\n        print(1)\n    "
+    ours, python = run(COMMAND, "run", *words), run(sys.executable, *words)
+    assert (ours.returncode, ours.stdout) == (python.returncode, python.stdout)
+
+
 def test_the_program_pays_only_for_what_it_uses(tmp_path):
     install_plugin(tmp_path, "pages", offering("{'pages': Pages}"))
     source = """if True:

@@ -49,7 +49,7 @@ class Program:
     def _execute(self, main: dict[str, Any]) -> None:
         if self._argv[0] == "-c":
             _lead_path_with("")
-            exec(compile(self._target, "<string>", "exec", dont_inherit=True), main)
+            exec(compile(_dedented(self._target), "<string>", "exec", dont_inherit=True), main)
         elif self.script is None:
             _lead_path_with(os.getcwd())
             _run_module(self._target, sets_argv=True)
@@ -59,6 +59,15 @@ class Program:
         else:
             _lead_path_with(os.path.dirname(os.path.realpath(self._target)))
             exec(_load_script(self._target, main), main)
+
+
+def _dedented(code: str) -> str:
+    """As `python -c` takes it."""
+    if sys.version_info >= (3, 14):
+        import textwrap
+
+        return textwrap.dedent(code)
+    return code
 
 
 def _lead_path_with(folder: str, always: bool = False) -> None:
