@@ -4,10 +4,11 @@ import csv
 import dataclasses
 import decimal
 import itertools
+import operator
 import os
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from allocator_core.planning.csv_header import COLUMNS, Header
@@ -29,6 +30,8 @@ _WHOLE_NUMBER = re.compile(
 )
 _SCIENTIFIC = re.compile(r"[+-]?\d(?:[.,]\d{1,30})?[eE][+-]?\d\d?")
 _HEXADECIMAL = re.compile(r"[+-]?0x(_?[0-9a-f]){1,32}", re.IGNORECASE)
+# Not a spreadsheet's #N/A or #REF!, which stands for a value that was lost.
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
@@ -90,7 +93,7 @@ def _read_blocks(lines: Iterator[str]) -> BlockList:
             source = [text] if text.lstrip().startswith("#") else itertools.chain([text], lines)
             reader = csv.reader(source, delimiter=header.separator, skipinitialspace=True)
             cells = [cell.strip() for cell in next(reader)]
-            if cells and cells[0].startswith("#"):
+            if _is_comment(cells, header):
                 blocks.comment_lines.append(line)
             elif not blocks.lines and not (later := Header.parse(text)).missing:
                 header = later  # The first was a comment that describes the columns.
@@ -105,6 +108,11 @@ def _read_blocks(lines: Iterator[str]) -> BlockList:
     if blocks.comment_lines and not blocks.lines:
         raise ValueError("every row starts with #, a comment. Write an id such as #1 as '#1.")
     return blocks
+
+
+def _is_comment(cells: list[str], header: Header) -> bool:
+    place = header.places["id"]
+    return any(map(_COMMENT.match, cells[:1] + cells[place : place + 1]))
 
 
 class _Row:
@@ -161,7 +169,7 @@ def _add_row(blocks: BlockList, row: _Row, line: int) -> None:
     name, lifetime, earlier = row.name(), row.lifetime(), blocks.lifetimes
     if name in earlier:
         raise ValueError(f"the id {reprlib.repr(name)} was used before")
-    if name.lower() in _TOTALS and _adds_up(lifetime, earlier.values()):
+    if name.lower() in _TOTALS and _adds_up(lifetime, blocks):
         raise ValueError("it holds the totals of the rows above. Remove it.")
     if len(earlier) == MAX_BLOCKS:
         raise ValueError(f"a plan takes at most {MAX_BLOCKS:,} blocks")
@@ -172,9 +180,14 @@ def _add_row(blocks: BlockList, row: _Row, line: int) -> None:
     blocks.unused_columns.update(row.unused_columns())
 
 
-def _adds_up(total: Lifetime, rows: Collection[Lifetime]) -> bool:
+def _adds_up(total: Lifetime, blocks: BlockList) -> bool:
     """By lower and size alone, since an inclusive end was changed on the way."""
-    return len(rows) > 1 and total[::2] == tuple(map(sum, zip(*rows, strict=True)))[::2]
+    if len(blocks.lifetimes) < 2:
+        return False
+    lowers, _, sizes = map(sum, zip(*blocks.lifetimes.values(), strict=True))
+    # A spreadsheet's sum also counts the rows that are commented out.
+    compare = operator.ge if blocks.comment_lines else operator.eq
+    return bool(compare(total[0], lowers) and compare(total[2], sizes))
 
 
 def _find_header(lines: Iterator[str]) -> tuple[Header, int]:
