@@ -2,15 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-threads test-tsan test-oclgrind test-rusticl lint docs bench clean
+.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-threads test-tsan \
+	test-newest test-oclgrind test-rusticl lint docs bench clean
 
-COMPILED := $(shell grep -rl --include='*.py' '^. cython:' allocator_core; find allocator_core -name '*.pxd')
+SOURCES := $(shell find allocator_core -name '*.py' -o -name '*.pxd')
 
 PIP := $(BIN)/python -m pip install --quiet
 
 $(VENV)/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	@echo "Installing and compiling. The first time takes a few minutes."
+	@echo "Installing and compiling. The first time takes about a minute."
 	$(PIP) --editable .
 	touch $@ $(VENV)/compiled
 
@@ -20,7 +21,7 @@ $(VENV)/extra-%: $(VENV)/installed
 	touch $@
 
 # Recompiles what changed, so that nothing runs a stale extension module.
-$(VENV)/compiled: $(COMPILED) | $(VENV)/installed
+$(VENV)/compiled: $(SOURCES) | $(VENV)/installed
 	@$(MAKE) --no-print-directory --silent $(VENV)/extra-build
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
@@ -47,7 +48,7 @@ wheel:
 	PATH="$(CURDIR)/build/wheel/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 test: driver
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # ARGS go to pytest, in a QEMU guest: make test-dmabuf ARGS="-k udmabuf -x"
 test-dmabuf: driver
@@ -80,6 +81,13 @@ test-threads:
 	build/threads/bin/python -m pip install --quiet hypothesis pytest pytest-timeout
 	PYTHON_GIL=0 build/threads/bin/pytest $(RACES) $(ARGS)
 	build/threads/bin/pytest tests/test_free_threading.py tests/system/test_lock.py tests/imports/test_importing.py
+
+# What the package changes in a process, and the private names that it uses, on the newest CPython.
+NEWEST ?= python3.15
+test-newest: driver
+	$(MAKE) --no-print-directory PYTHON=$(NEWEST) VENV=build/newest build/newest/compiled
+	build/newest/bin/python -m pip install --quiet hypothesis pytest pytest-timeout PyOpenGL
+	build/newest/bin/pytest -m guest $(shell grep -rl --include='test_*.py' mark.guest tests) $(ARGS)
 
 # TSAN_PYTHON is free-threaded, and both it and its NumPy were built with ThreadSanitizer. It passes
 # those flags on to our build, and has Cython, setuptools, pytest and our other dependencies.

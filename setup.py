@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy
@@ -13,6 +14,9 @@ if sys.maxsize < 1 << 32:
 
 # The last, because one wide load of two counters that were stored apart stalls the processor.
 FLAGS = ["-g0", "-fno-plt", "-fno-semantic-interposition", "-fno-tree-slp-vectorize"]
+
+if "CFLAGS" not in os.environ:
+    FLAGS.append("-O2")  # Python's own -O3 takes a third longer to compile.
 
 extensions = [
     Extension(
@@ -26,12 +30,22 @@ extensions = [
     if path.read_bytes().startswith(b"# cython:")
 ]
 
+
+def remove_stale_modules() -> None:
+    """What an earlier build left in the checkout would hide a module that is now plain Python."""
+    names = {extension.name for extension in extensions}
+    for path in Path("allocator_core").rglob("*.so"):
+        if ".".join([*path.parent.parts, path.name.partition(".")[0]]) not in names:
+            path.unlink()
+
+
 if __name__ == "__main__":  # Cython's worker processes may import this file.
+    remove_stale_modules()
     cores = os.cpu_count()
     setup(
         ext_modules=cythonize(
             extensions,
-            build_dir="build/cython",
+            build_dir=f"build/cython/{sysconfig.get_config_var('SOABI')}",
             include_path=["."],
             nthreads=cores,
             # The modules that talk to a device say otherwise.
