@@ -10,8 +10,7 @@ import dataclasses
 from allocator_core.diagnostics.call_site import Site, calling_line
 from allocator_core.diagnostics.patterns import fill, find_change
 from allocator_core.errors import MemoryCorruptionError
-from allocator_core.pool.attachment import Attachment, HeldBlock
-from allocator_core.pool.progress import final_ticket, is_over
+from allocator_core.pool.attachment import Attachment, HeldBlock, final_ticket, is_over
 from allocator_core.pool.settings import most_cached_descriptors
 from allocator_core.regions.allocation import Allocation, Segment, allocation_on
 from allocator_core.regions.manager import MemoryManager

@@ -6,7 +6,7 @@ from allocator_core.diagnostics.tables cimport Curve, Life, Lives, Table
 from allocator_core.pool.attachment cimport Attachment
 from allocator_core.pool.blocks cimport Block, Place, origin_of, place_of
 from allocator_core.pool.pool cimport Pool
-from allocator_core.system.lock cimport Lock
+from allocator_core.system.waiting cimport Lock
 
 cdef enum Event:
     ALLOCATED, UNTRACED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED, SWEPT

@@ -6,9 +6,8 @@ from __future__ import annotations
 from typing import Any
 
 import cython
-from cython.cimports.allocator_core.system.clock import nanoseconds, now
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
-from cython.cimports.allocator_core.system.waiting import back_off
+from cython.cimports.allocator_core.system.waiting import back_off, nanoseconds, now
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.version import PY_VERSION_HEX
@@ -21,7 +20,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.diagnostics.tables import Curve, Life, Lives, Table
     from allocator_core.pool.pool import Pool
     from allocator_core.pool.slabs import Slab
-    from allocator_core.system.lock import Lock
+    from allocator_core.system.waiting import Lock
 
     ALLOCATED, UNTRACED, FREED, SLAB_ADDED, SLAB_RELEASED, COPIED, SWEPT = range(7)
     Block: Any = None

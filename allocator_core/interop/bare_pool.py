@@ -7,9 +7,9 @@ from typing import Any
 
 from allocator_core.contract import ICustomAllocator
 from allocator_core.pool import upstream
+from allocator_core.pool.attachment import Progress
 from allocator_core.pool.memory import Memory
 from allocator_core.pool.pool import Pool
-from allocator_core.pool.progress import Progress
 from allocator_core.pool.settings import HOST_ALIGNMENT, settings_for
 
 

@@ -1,7 +1,8 @@
 cimport cython
 
 from allocator_core.pool.attachment cimport Attachment
-from allocator_core.system.mutex cimport Mutex, enrol, hold, let_go
+from allocator_core.system.lifecycle cimport enrol
+from allocator_core.system.mutex cimport Mutex, hold, let_go
 
 ctypedef int (*RecordEvent)(size_t context, size_t event) noexcept nogil
 ctypedef int (*WaitForEvent)(size_t event) noexcept nogil

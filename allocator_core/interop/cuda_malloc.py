@@ -16,6 +16,7 @@ from typing import Any
 import cython
 from cython.cimports.allocator_core.system.background import wake_within
 from cython.cimports.allocator_core.system.interrupts import raise_later
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 from cython.cimports.libc.stdlib import calloc, free
 
 from allocator_core.errors import OutOfMemoryError
@@ -26,7 +27,7 @@ from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.backends.base import Backend
-    from allocator_core.system.mutex import enrol, hold, let_go
+    from allocator_core.system.lifecycle import enrol
 
     Live: Any = None
     _ledger: Any = None

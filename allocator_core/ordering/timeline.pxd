@@ -1,6 +1,6 @@
 cimport cython
 
-from allocator_core.pool.progress cimport Progress
+from allocator_core.pool.attachment cimport Progress
 
 cdef Py_ssize_t _POLL_EVERY
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from allocator_core.errors import KernelError
-from allocator_core.pool.progress import Progress
+from allocator_core.pool.attachment import Progress
 from allocator_core.system.unraisable import call_unraisably
 
 Event: TypeAlias = Any

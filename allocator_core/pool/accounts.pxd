@@ -1,7 +1,7 @@
 cimport cython
 
 from allocator_core.pool.cache cimport Cache, Figures
-from allocator_core.system.clock cimport now
+from allocator_core.system.waiting cimport now
 from allocator_core.system.mutex cimport hold, let_go
 
 @cython.final

@@ -4,11 +4,11 @@
 from typing import Any
 
 import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.cache import Cache
-    from allocator_core.system.clock import now
-    from allocator_core.system.mutex import hold, let_go
+    from allocator_core.system.waiting import now
 
 UNBOUNDED = 1 << 60
 _INSPECTIONS_PER_SWEEP = cython.declare(cython.int, 8)

@@ -1,5 +1,6 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""The one way in which anything else takes part in what a pool does."""
+# cython: embedsignature=True, embedsignature.format=clinic, auto_pickle=False
+"""How the rest of the package takes part in a pool's work: its `Progress`, and `Attachment`s."""
 
 from __future__ import annotations
 
@@ -9,10 +10,58 @@ import cython
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.slabs import Slab
+    from allocator_core.system.waiting import Lock
 
     Pointer = Any
     SHARED = 0
     origin_of: Any = None
+
+
+class Progress:
+    """A freed block carries a ticket, and is busy until `completed` has reached that.
+
+    A busy block may go to a new owner, who inherits the ticket, but never back to the plugin.
+    `lock` is held for every call to the plugin or the driver.
+    """
+
+    if TYPE_CHECKING:
+        completed: int
+
+    survives_fork = True
+    """If false, the backend raises in a forked child."""
+
+    def __cinit__(self) -> None:
+        self.lock = Lock()  # Compiled code trusts it, even if a subclass skips `__init__`.
+
+    def poll(self) -> int:
+        """Advance `completed` as far as can be without waiting."""
+        return 0
+
+    def reached(self, ticket: int) -> bool:
+        return True
+
+    def settle(self, ticket: int) -> int:
+        """Wait until `ticket` is over, whether it succeeded or not."""
+        return 0
+
+    def join(self) -> int:
+        """A ticket for everything so far."""
+        return 0
+
+    def end(self) -> None:
+        """The backend is closed and its last memory has gone back. May be called again."""
+
+
+def is_over(progress: Progress, ticket: int, wait: bool) -> bool:
+    """`reached` and `settle`, for code that isn't compiled."""
+    if wait:
+        progress.settle(ticket)
+    return progress.reached(ticket)
+
+
+def final_ticket(progress: Progress) -> int:
+    """`join`, likewise."""
+    return progress.join()
 
 
 @cython.no_gc
@@ -41,7 +90,7 @@ class HeldBlock:
 def hold_block(block: Pointer, returned: list[HeldBlock], was_exposed: bool) -> HeldBlock:
     held, origin = HeldBlock.__new__(HeldBlock), origin_of(block)
     held.block, held.returned, held.was_exposed = block, returned, was_exposed
-    held.wrapper = cython.cast(Slab, origin.slab).wrapper
+    held.wrapper = cython.cast(object, origin.wrapper)
     held.offset, held.size, held.capacity = origin.offset, block.size, block.capacity
     held.ticket, held.is_shared = origin.ticket, block.fate == SHARED
     return held

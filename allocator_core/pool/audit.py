@@ -4,12 +4,12 @@
 from typing import Any
 
 import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.cache import Cache
     from allocator_core.pool.size_classes import FreeList, floor_class
     from allocator_core.pool.slabs import Slab, Slabs
-    from allocator_core.system.mutex import hold, let_go
 
     CACHED = FREE = HELD = LIVE = PURGED = CLASS_COUNT = 0
 

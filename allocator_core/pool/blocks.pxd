@@ -20,6 +20,7 @@ cdef struct Block
 
 cdef struct SlabRecord:
     void *slab  # the `Slab` around it
+    void *wrapper  # what the backend has made of its memory
     Block *first
     SlabRecord *next_candidate
     size_t address
@@ -66,12 +67,14 @@ cdef inline Place place_of(Block *block) noexcept nogil:
 # This is for its only holder, while `close` is kept off.
 cdef struct Origin:
     void *slab
+    void *wrapper
     Py_ssize_t offset
     long long ticket
 
 cdef inline Origin origin_of(Block *block) noexcept nogil:
     cdef Origin origin
-    origin.slab, origin.offset, origin.ticket = NULL, 0, block.ticket
+    origin.slab, origin.wrapper, origin.offset, origin.ticket = NULL, NULL, 0, block.ticket
     if block.slab:
-        origin.slab, origin.offset = block.slab.slab, block.address - block.slab.address
+        origin.slab, origin.wrapper = block.slab.slab, block.slab.wrapper
+        origin.offset = block.address - block.slab.address
     return origin

@@ -8,8 +8,9 @@ from allocator_core.pool.size_classes cimport CLASS_COUNT, floor_class
 from allocator_core.pool.table cimport AddressTable
 from allocator_core.system.atomics cimport Count, Flag
 from allocator_core.system.background cimport wake_within
-from allocator_core.system.clock cimport now
-from allocator_core.system.mutex cimport Mutex, enrol, hold, let_go, retire
+from allocator_core.system.waiting cimport now
+from allocator_core.system.lifecycle cimport enrol, retire
+from allocator_core.system.mutex cimport Mutex, hold, let_go
 
 cdef enum:
     SMALL_BLOCK = 65536  # Anything smaller lies in small slabs, apart from the rest.

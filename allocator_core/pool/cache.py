@@ -10,6 +10,7 @@ gives NULL, and `release` says so.
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 from cython.cimports.libc.math import INFINITY
 from cython.cimports.libc.stdlib import free
 
@@ -20,8 +21,8 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.size_classes import floor_class
     from allocator_core.pool.table import AddressTable
     from allocator_core.system.background import wake_within
-    from allocator_core.system.clock import now
-    from allocator_core.system.mutex import enrol, hold, let_go, retire
+    from allocator_core.system.lifecycle import enrol, retire
+    from allocator_core.system.waiting import now
 
     Pointer = Any
     CACHED = FREE = HELD = INSPECT = LIVE = LOST = RECYCLE = 0

@@ -3,8 +3,7 @@
 import operator
 
 from allocator_core.pool.accounts import UNBOUNDED, Accounts
-from allocator_core.pool.attachment import Attachment
-from allocator_core.pool.progress import Progress, is_over
+from allocator_core.pool.attachment import Attachment, Progress, is_over
 from allocator_core.pool.purging import Purger
 from allocator_core.pool.settings import Settings, most_cached_descriptors
 from allocator_core.pool.slabs import Slab, Slabs

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from allocator_core.contract import Handle, ICustomAllocator
 from allocator_core.errors import PluginError
 from allocator_core.system import lifecycle
-from allocator_core.system.lock import Lock
 from allocator_core.system.unraisable import call_unraisably
+from allocator_core.system.waiting import Lock
 
 
 class PluginCalls:

@@ -1,15 +1,14 @@
 cimport cython
 
 from allocator_core.pool.accounts cimport Accounts
-from allocator_core.pool.attachment cimport Attachment, HeldBlock, hold_block
 from allocator_core.pool.blocks cimport INSPECT, SHARED, Block
 from allocator_core.pool.cache cimport OVERFLOWED, UNPINNED, WITHHELD, Cache
-from allocator_core.pool.progress cimport Progress
+from allocator_core.pool.attachment cimport Attachment, HeldBlock, Progress, hold_block
 from allocator_core.pool.reclaim cimport Reclaimer
 from allocator_core.pool.slabs cimport Request, Slabs
 from allocator_core.system.atomics cimport Flag
 from allocator_core.system.interrupts cimport raise_later
-from allocator_core.system.lock cimport Lock
+from allocator_core.system.waiting cimport Lock
 from allocator_core.system.mutex cimport hold, let_go
 
 # Unlike an ordinary global, this one outlasts the wiping of the module.

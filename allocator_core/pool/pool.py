@@ -7,6 +7,7 @@ from __future__ import annotations
 from typing import Any
 
 import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 
 from allocator_core.errors import BackendUnavailableError
 from allocator_core.pool import forks
@@ -25,16 +26,14 @@ from allocator_core.system.unraisable import call_unraisably
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.accounts import Accounts
-    from allocator_core.pool.attachment import Attachment, hold_block
+    from allocator_core.pool.attachment import Attachment, Progress, hold_block
     from allocator_core.pool.cache import OVERFLOWED, UNPINNED, WITHHELD, Cache
     from allocator_core.pool.memory import Memory, Owner
-    from allocator_core.pool.progress import Progress
     from allocator_core.pool.reclaim import Reclaimer
     from allocator_core.pool.settings import Settings
     from allocator_core.pool.slabs import Request, Slab, Slabs
     from allocator_core.pool.upstream import Upstream
     from allocator_core.system.interrupts import raise_later
-    from allocator_core.system.mutex import hold, let_go
 
     Pointer = Any
     INSPECT = SHARED = 0

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 
 from allocator_core.system.unraisable import report_unraisable
 
@@ -12,7 +13,6 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.cache import Cache
     from allocator_core.pool.heap import Heap
     from allocator_core.pool.slabs import Slab
-    from allocator_core.system.mutex import hold, let_go
 
     Pointer = Any
     Block: Any = None

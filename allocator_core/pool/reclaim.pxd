@@ -1,10 +1,9 @@
 cimport cython
 
 from allocator_core.pool.accounts cimport Accounts
-from allocator_core.pool.attachment cimport Attachment, HeldBlock
 from allocator_core.pool.blocks cimport INSPECT, RECYCLE
 from allocator_core.pool.cache cimport RECYCLED, Cache
-from allocator_core.pool.progress cimport Progress
+from allocator_core.pool.attachment cimport Attachment, HeldBlock, Progress
 from allocator_core.pool.slabs cimport Slabs
 from allocator_core.system.atomics cimport Flag
 from allocator_core.system.mutex cimport hold, let_go

@@ -5,15 +5,14 @@
 from __future__ import annotations
 
 import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.accounts import Accounts
-    from allocator_core.pool.attachment import Attachment, HeldBlock
+    from allocator_core.pool.attachment import Attachment, HeldBlock, Progress
     from allocator_core.pool.cache import RECYCLED, Cache
     from allocator_core.pool.giving_back import GivingBack
-    from allocator_core.pool.progress import Progress
     from allocator_core.pool.slabs import Slabs
-    from allocator_core.system.mutex import hold, let_go
     from allocator_core.system.pages import resident_eighths
 
     INSPECT = RECYCLE = 0

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from allocator_core.pool.attachment import Attachment
+from allocator_core.pool.attachment import Attachment, Progress, final_ticket, is_over
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.progress import Progress, final_ticket, is_over
 from allocator_core.pool.slabs import Slabs
 from allocator_core.system import background
 from allocator_core.system.interrupts import uninterrupted

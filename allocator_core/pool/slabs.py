@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 from cython.cimports.libc.stdlib import free
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.cache import ANYWHERE, OVER_BUDGET, QUICK, SMALL_BLOCK, THOROUGH, Cache
     from allocator_core.pool.memory import Memory, Owner, Wrapper
-    from allocator_core.system.mutex import hold, let_go
 
     Pointer = Any
     DISCARD = FREE = HELD = LIVE = LOST = PURGED = RECYCLE = SHARED = 0
@@ -44,6 +44,7 @@ class Slab:
         self.inherited = False  # its handle belongs to the parent of this forked process
         self.ticket = 0  # the last command that used any of it, once it is detached
         self.record.slab = cython.cast(cython.p_void, self)
+        self.record.wrapper = cython.cast(cython.p_void, wrapper)
         self.record.address, self.record.size = memory.host.address, memory.size
         self.record.least_block = least_block
         self.record.divisible, self.record.purgeable = divisible, purgeable

@@ -6,13 +6,12 @@ import weakref
 from allocator_core.contract import MemorySource
 from allocator_core.errors import OutOfMemoryError, format_bytes
 from allocator_core.pool.accounts import Accounts
-from allocator_core.pool.attachment import Attachment
+from allocator_core.pool.attachment import Attachment, Progress
 from allocator_core.pool.budget import Budget
 from allocator_core.pool.ceiling import Ceiling
 from allocator_core.pool.giving_back import GivingBack
 from allocator_core.pool.growth import Growth
 from allocator_core.pool.memory import Memory, Owner, Wrapper
-from allocator_core.pool.progress import Progress
 from allocator_core.pool.reclaim import Reclaimer
 from allocator_core.pool.settings import Settings
 from allocator_core.pool.slabs import Request, Slab, Slabs

@@ -1,9 +1,8 @@
 """Gives back what has gone unused, on the background thread, with no call from the program."""
 
 from allocator_core.pool.accounts import Accounts
-from allocator_core.pool.attachment import Attachment
+from allocator_core.pool.attachment import Attachment, Progress
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.progress import Progress
 from allocator_core.pool.reclaim import Reclaimer
 
 _RETRY_SECONDS = 0.01

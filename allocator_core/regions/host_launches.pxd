@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.regions.allocation cimport Allocation, Segment
 from allocator_core.system.atomics cimport Flag
-from allocator_core.system.lock cimport Lock
+from allocator_core.system.waiting cimport Lock
 from allocator_core.system.threads cimport pthread_self
 
 @cython.final

@@ -13,7 +13,7 @@ from allocator_core.system.waiting import wait_until
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.allocation import Allocation, Segment
-    from allocator_core.system.lock import Lock
+    from allocator_core.system.waiting import Lock
 
     pthread_self = int
 

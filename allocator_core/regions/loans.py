@@ -95,7 +95,7 @@ class Loans(Attachment):
 
     def __init__(self, manager: MemoryManager, borrower: Borrower) -> None:
         self.manager, self.borrower = manager, borrower
-        self.generation, self.is_finalizing = lifecycle.generation, sys.is_finalizing
+        self.generation, self.is_finalizing = lifecycle.fork_count(), sys.is_finalizing
         self.counts: dict[Allocation, int] = {}  # of its records
         self.originals: dict[Allocation, int] = {}  # the address of the array that each mirrors
         self.slab_addresses: dict[object, int] = {}
@@ -239,7 +239,7 @@ class Loans(Attachment):
 
     def _take_back(self, record: Record) -> int:
         """Safe in a finaliser."""
-        if self.is_finalizing() or self.generation != lifecycle.generation:
+        if self.is_finalizing() or self.generation != lifecycle.fork_count():
             if not self.is_finalizing():
                 never_drop(record)
             return 0

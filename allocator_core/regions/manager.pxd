@@ -4,7 +4,6 @@ from allocator_core.ordering.timeline cimport Timeline
 from allocator_core.pool.attachment cimport Attachment
 from allocator_core.pool.blocks cimport Block, Origin, Place, origin_of, place_of
 from allocator_core.pool.pool cimport Pool
-from allocator_core.pool.slabs cimport Slab
 from allocator_core.regions.allocation cimport Allocation, allocation_on
 from allocator_core.regions.host_launches cimport HostLaunches
 from allocator_core.system.atomics cimport Count, increase

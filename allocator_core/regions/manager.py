@@ -15,7 +15,6 @@ from allocator_core.system.unraisable import call_unraisably, report_unraisable
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.ordering.timeline import Timeline
     from allocator_core.pool.pool import Pool
-    from allocator_core.pool.slabs import Slab
     from allocator_core.regions.allocation import Allocation, allocation_on
     from allocator_core.regions.host_launches import HostLaunches
     from allocator_core.system.intervals import Intervals
@@ -57,7 +56,7 @@ class MemoryManager(Attachment):
     def allocation_of(self, block: Any) -> Allocation:
         """Take over a block from its owner."""
         place, origin = place_of(block), origin_of(block)
-        segment = cython.cast(Slab, origin.slab).wrapper
+        segment = cython.cast(object, origin.wrapper)
         allocation = allocation_on(segment, origin.offset, place.size)
         allocation.block, allocation.capacity = block, place.capacity
         allocation.ticket = origin.ticket

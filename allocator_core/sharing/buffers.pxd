@@ -4,7 +4,7 @@ from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.sharing.parties cimport Waiter, lock_end, unlock_end
 from allocator_core.sharing.regions cimport allow_writes, may_be_busy, poll_commands
 from allocator_core.system.free_threading cimport NO_GIL
-from allocator_core.system.lock cimport Lock
+from allocator_core.system.waiting cimport Lock
 
 @cython.final
 cdef class Buffer:

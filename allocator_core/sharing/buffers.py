@@ -23,7 +23,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.region import MemoryRegion
     from allocator_core.sharing.parties import lock_end, unlock_end
     from allocator_core.sharing.regions import allow_writes, may_be_busy, poll_commands
-    from allocator_core.system.lock import Lock
+    from allocator_core.system.waiting import Lock
 
     NO_GIL = False
 

@@ -40,7 +40,6 @@ class Channel:
         self._backend: Backend | None = backend
         self._stream = stream  # a `Publisher`, a `Subscriber` or a `Follower`
         self._closing = threading.Lock()
-        self._generation = lifecycle.generation
         self._process, self._selecting = os.getpid(), threading.RLock()
         self._selector: select.epoll | None = None
 
@@ -176,11 +175,9 @@ class Channel:
 
     def __del__(self, last_module: Any = lifecycle.last_module) -> None:
         # Once an exiting interpreter has wiped the modules, the kernel does the closing.
-        if last_module.intact and hasattr(self, "_selector"):
-            # A child drops what the other threads had before the hooks that disown it have run.
-            is_too_soon = self._generation == lifecycle.generation and self._process != os.getpid()
-            if not is_too_soon:
-                self._close(finished=False, wait=False)
+        # A child drops what the other threads had before the hooks that disown it have run.
+        if last_module.intact and hasattr(self, "_selector") and not lifecycle.awaits_fork_hooks():
+            self._close(finished=False, wait=False)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Channel can't be pickled or copied: open it by name")

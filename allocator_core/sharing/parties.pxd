@@ -1,10 +1,9 @@
 cimport cython
 
 from allocator_core.sharing.layout cimport Goal, Presence, State
-from allocator_core.system.clock cimport now
 from allocator_core.system.free_threading cimport NO_GIL
-from allocator_core.system.lock cimport Lock
-from allocator_core.system.waiting cimport poll_until
+from allocator_core.system.lifecycle cimport fork_count
+from allocator_core.system.waiting cimport Lock, now, poll_until
 
 @cython.final
 cdef class Party:
@@ -45,14 +44,12 @@ cdef class Waiter:
     cdef void refresh(self) noexcept
 
 cdef double SPIN_SECONDS, WAKING_SECONDS
-cdef long forks
 
-cdef void _count_fork() noexcept nogil
 cdef double _next_look(double started, double deadline) noexcept
 
 # Inline, as they are on the hand-off's path.
 cdef inline void notice_any_fork(Waiter end) noexcept:
-    if end.forks != forks:
+    if end.forks != fork_count():
         end.notice_fork()
 
 cdef inline void lock_end(Waiter end) noexcept:

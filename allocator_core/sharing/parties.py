@@ -29,7 +29,7 @@ from cython.cimports.allocator_core.system.polling import (
     eventfd_write,
     pollfd,
 )
-from cython.cimports.allocator_core.system.threads import pthread_atfork, sched_getcpu, sched_yield
+from cython.cimports.allocator_core.system.threads import sched_getcpu, sched_yield
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import uint64_t
 
@@ -41,9 +41,8 @@ from allocator_core.sharing import deferred, seals
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.system.clock import now
-    from allocator_core.system.lock import Lock
-    from allocator_core.system.waiting import poll_until
+    from allocator_core.system.lifecycle import fork_count
+    from allocator_core.system.waiting import Lock, now, poll_until
 
     NO_GIL = False
     lock_end: Any = None
@@ -54,16 +53,6 @@ SPIN_SECONDS = 50e-6
 WAKING_SECONDS = 100e-6  # what an idle core may take to start
 _DAY_SECONDS = cython.declare(cython.double, 86400.0)
 _last_module = lifecycle.last_module
-forks = 0
-
-
-def _count_fork() -> None:
-    global forks
-    forks += 1
-
-
-# Python's own hooks are too late for finalisers: a child first drops what the other threads had.
-pthread_atfork(cython.NULL, cython.NULL, _count_fork)
 
 
 @cython.no_gc
@@ -105,7 +94,7 @@ class Waiter:
     """
 
     def __init__(self, own: Party) -> None:
-        self.own, self.lock, self.forks = own, Lock(), forks
+        self.own, self.lock, self.forks = own, Lock(), fork_count()
         self.turn = threading.Lock()  # there is one eventfd, so one thread sleeps on it at a time
         self.patience = _DAY_SECONDS  # of a thread that waits for its turn
         self.link: Any = None  # a socket that hangs up when the other side is gone
@@ -116,7 +105,7 @@ class Waiter:
         self.spin_seconds = SPIN_SECONDS
 
     def notice_fork(self) -> None:
-        self.forks = forks
+        self.forks = fork_count()
         self.inherited = self.closed = True
         self.lock.renew()
 

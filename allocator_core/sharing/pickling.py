@@ -124,7 +124,7 @@ def _close(pool: Any) -> None:
 
 
 def _home_backend() -> Backend:
-    backend = _home.get(lifecycle.generation)
+    backend = _home.get(lifecycle.fork_count())
     if backend is None:
-        backend = _home[lifecycle.generation] = _Home()
+        backend = _home[lifecycle.fork_count()] = _Home()
     return backend

@@ -8,9 +8,8 @@ from allocator_core.sharing.regions cimport (
     lock_backend, revoke, unlock_backend, unmap
 )
 from allocator_core.sharing.ring cimport Peer, WritingEnd
-from allocator_core.system.clock cimport nanoseconds
 from allocator_core.system.free_threading cimport NO_GIL
-from allocator_core.system.waiting cimport deadline_after
+from allocator_core.system.waiting cimport deadline_after, nanoseconds
 
 @cython.final
 cdef class Loan(FrameLease):

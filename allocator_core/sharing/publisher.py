@@ -42,8 +42,7 @@ if not cython.compiled:  # the .pxd imports these
         unmap,
     )
     from allocator_core.sharing.ring import Peer, WritingEnd
-    from allocator_core.system.clock import nanoseconds
-    from allocator_core.system.waiting import deadline_after
+    from allocator_core.system.waiting import deadline_after, nanoseconds
     from allocator_core.tensors.info import TensorInfo
 
     NO_GIL = False

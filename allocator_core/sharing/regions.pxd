@@ -9,7 +9,7 @@ from allocator_core.regions.pins cimport Pin, unpin
 from allocator_core.regions.region cimport MemoryRegion
 from allocator_core.system.free_threading cimport NO_GIL
 from allocator_core.system.intervals cimport Intervals
-from allocator_core.system.lock cimport Lock
+from allocator_core.system.waiting cimport Lock
 
 @cython.no_gc
 cdef class FrameLease(Lease):

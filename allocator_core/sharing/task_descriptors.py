@@ -30,9 +30,9 @@ _current: "weakref.WeakValueDictionary[int, _Server]" = weakref.WeakValueDiction
 def deposit(descriptor: int, holder: object, task: object) -> Ticket:
     """Keep `descriptor` open, by a `keep_alive`, until it is collected or `task` is dropped."""
     with as_sharing_error("pass a tensor to a pool's task"):
-        server = _current.get(lifecycle.generation)
+        server = _current.get(lifecycle.fork_count())
         if server is None:
-            server = _current[lifecycle.generation] = _Server()
+            server = _current[lifecycle.fork_count()] = _Server()
         return server.deposit(descriptor, holder, task)
 
 

@@ -1,8 +1,7 @@
 cimport cython
 
-from allocator_core.system.clock cimport now
 from allocator_core.sharing.sockets cimport iovec, msghdr, socklen_t
-from allocator_core.system.waiting cimport wait_for_descriptor
+from allocator_core.system.waiting cimport now, wait_for_descriptor
 
 @cython.final
 cdef class Message:

@@ -21,8 +21,7 @@ from allocator_core.errors import SharingError, format_bytes
 from allocator_core.sharing.errors import EndOfStreamError, TimedOutError
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.system.clock import now
-    from allocator_core.system.waiting import wait_for_descriptor
+    from allocator_core.system.waiting import now, wait_for_descriptor
 
 _MAGIC = b"ACOR"
 # The length comes first, as in `multiprocessing`, so that both kinds of message share a pipe.

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import cython
 from cython.cimports.allocator_core.system import threads
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 from cython.cimports.allocator_core.system.python_api import (
     Py_AddPendingCall,
     PyTraceMalloc_Untrack,
@@ -26,9 +27,8 @@ from allocator_core.system import lifecycle
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.system.clock import now
-    from allocator_core.system.mutex import enrol, hold, let_go
-    from allocator_core.system.waiting import sleep_on, wait_until, wake_on
+    from allocator_core.system.lifecycle import enrol
+    from allocator_core.system.waiting import now, sleep_on, wait_until, wake_on
 
     _schedule: Any = None
 
@@ -185,11 +185,8 @@ def _resume_in_parent() -> None:
     if sys.version_info < (3, 12):
         _change(INFINITY, -1)
         return
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_globals is not vars(lifecycle):
-        frame = frame.f_back
-    while frame.f_back is not None and frame.f_globals is vars(lifecycle):
-        frame = frame.f_back
+    frame = sys._getframe()  # that of `call_unraisably`, as `lifecycle` is compiled
+    frame = frame.f_back or frame
     caller = frame, frame.f_lasti
     Py_INCREF(caller)
     # Only the main thread runs pending calls. A fork on any other gets the warning anyway.

@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Callable
 
 from allocator_core.system import lifecycle
-from allocator_core.system.lock import Lock
+from allocator_core.system.waiting import Lock
 
 _DMA_BUF_IOCTL_SYNC = 0x40086200
 _READ, _WRITE, _END = 1, 2, 4

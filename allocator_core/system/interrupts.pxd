@@ -1,7 +1,7 @@
 cimport cython
 from posix.signal cimport sigaction, sigaction_t
 
-from allocator_core.system.clock cimport now
+from allocator_core.system.waiting cimport now
 from allocator_core.system.threads cimport pthread_self
 
 @cython.final
@@ -18,5 +18,6 @@ cdef class Deferral:
 
 cdef int _set_handler(int number, object handler) except -1
 
+cpdef object call_from_finaliser(object step)
 cdef void raise_later(object interrupt) noexcept
 cdef int _raise(void *error) except -1

@@ -7,17 +7,21 @@ run the handler on the main one.
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import cython
 from cython.cimports.allocator_core.system.python_api import Py_AddPendingCall
+from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
+from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 
 from allocator_core.system import lifecycle
 from allocator_core.system.cpython import SIGNAL_COUNT, get_signal_handler, set_signal_handler
+from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.system.clock import now
+    from allocator_core.system.waiting import now
 
     pthread_self = int
     sigaction: Any = None
@@ -115,6 +119,25 @@ def _set_handler(number: int, handler: object) -> int:
     finally:
         sigaction(number, cython.address(action), cython.NULL)
     return 0
+
+
+def call_from_finaliser(step: Callable[[], object]) -> object:
+    """Call `step` where nothing can be raised, as in a finaliser or a C library's callback.
+
+    Ctrl-C or an exit is raised later, in the program's own code, and any other exception goes to
+    `sys.unraisablehook`. The result is then None. An exception in flight stays as it was.
+    """
+    in_flight, result = cython.declare(cython.pointer[PyObject][3]), None
+    PyErr_Fetch(in_flight, in_flight + 1, in_flight + 2)
+    try:
+        result = step()
+    except Exception as error:
+        report_unraisable(error)
+    except BaseException as interrupt:
+        raise_later(interrupt)
+    finally:
+        PyErr_Restore(in_flight[0], in_flight[1], in_flight[2])
+    return result
 
 
 def raise_later(interrupt: BaseException) -> None:

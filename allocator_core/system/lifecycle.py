@@ -1,3 +1,4 @@
+# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """The one place that hears of forks and of the interpreter's exit."""
 
 import atexit
@@ -5,14 +6,20 @@ import os
 import sys
 import types
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import cython
+from cython.cimports.allocator_core.system.mutex import hold, let_go
+from cython.cimports.allocator_core.system.threads import pthread_atfork
 
 from allocator_core.system.unraisable import call_unraisably
 
+if not cython.compiled:  # the .pxd has this
+    _enrolled: Any = None  # heads the list of mutexes, and guards it
+
 Hook: TypeAlias = Callable[[], object]
 
-generation = 0
-"""Rises in each forked child. Whoever noted another value was inherited."""
+_forks = _forks_with_hooks_run = 0
 
 last_module = types.ModuleType(f"{__name__}.last")
 """An exiting interpreter wipes the modules that are left, newest first, and this is the newest.
@@ -25,6 +32,19 @@ _before_fork: list[Hook] = []
 _in_parent: list[Hook] = []
 _in_child: list[Hook] = []
 _at_exit: list[Hook] = []
+
+
+def fork_count() -> int:
+    """Rises in each forked child, before any Python code runs there, finalisers included.
+
+    An object that noted another value was inherited.
+    """
+    return _forks
+
+
+def awaits_fork_hooks() -> bool:
+    """For a finaliser: whether this is a new child, whose `in_child` hooks have yet to run."""
+    return _forks != _forks_with_hooks_run
 
 
 def at_fork(
@@ -46,10 +66,58 @@ def _run(hooks: list[Hook]) -> None:
         call_unraisably(hook)
 
 
+def enrol(mutex: Any) -> None:
+    """Have every fork wait for `mutex`, so that the child finds what it guards in one piece."""
+    head = cython.address(_enrolled)
+    hold(head)
+    mutex.previous, mutex.following = head, head.following
+    if head.following:
+        head.following.previous = mutex
+    head.following = mutex
+    let_go(head)
+
+
+def retire(mutex: Any) -> None:
+    hold(cython.address(_enrolled))
+    mutex.previous.following = mutex.following
+    if mutex.following:
+        mutex.following.previous = mutex.previous
+    let_go(cython.address(_enrolled))
+
+
+def _hold_mutexes() -> None:
+    mutex = cython.address(_enrolled)
+    while mutex:
+        hold(mutex)
+        mutex = mutex.following
+
+
+def _release_mutexes() -> None:
+    mutex = _enrolled.following
+    while mutex:
+        let_go(mutex)
+        mutex = mutex.following
+    let_go(cython.address(_enrolled))
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+    _release_mutexes()
+
+
 def _enter_child() -> None:
-    global generation
-    generation += 1
+    global _forks_with_hooks_run
+    _forks_with_hooks_run = _forks
     _run(_in_child)
+
+
+def _has_python_caller() -> bool:
+    try:
+        sys._getframe()
+    except ValueError:
+        return False
+    return True
 
 
 class _Exit:
@@ -63,7 +131,7 @@ class _Exit:
     def __del__(self) -> None:
         # With a caller, this is a child of `multiprocessing` that discards its parent's handlers.
         # With none and no call, this module was first imported by a handler.
-        if self.was_called or sys._getframe().f_back is None:
+        if self.was_called or not _has_python_caller():
             sys.modules[last_module.__name__] = last_module
             _run(_at_exit[::-1])
 
@@ -74,3 +142,6 @@ os.register_at_fork(
     after_in_parent=lambda: _run(_in_parent),
     after_in_child=_enter_child,
 )
+# Python's hooks won't do for these. Other libraries' hooks may allocate after ours, and a child
+# finalises what the other threads held before it runs any hook.
+pthread_atfork(_hold_mutexes, _release_mutexes, _count_fork)

@@ -1,26 +1,24 @@
-cimport cython
+# A mutex for C structs, which threads take with or without the GIL. Its holder runs no Python
+# code, takes no other lock and never blocks. So waiting for it is safe anywhere, in a finaliser
+# too, and needs no wake-up. `lifecycle.enrol` has forks wait for it.
 
 from allocator_core.system cimport atomics
-from allocator_core.system.clock cimport now
-from allocator_core.system.waiting cimport back_off
+from allocator_core.system.waiting cimport back_off, now
 
 cdef struct Mutex:
     unsigned held
-    Mutex *previous
+    Mutex *previous  # among those that are enrolled
     Mutex *following
 
-cdef Mutex _registry
-
-cdef void enrol(Mutex *mutex) noexcept nogil
-cdef void retire(Mutex *mutex) noexcept nogil
-cdef void contend(Mutex *mutex) noexcept nogil
-cdef void _hold_all() noexcept nogil
-cdef void _release_all() noexcept nogil
-
-# Inline, as they are on the hit path.
 cdef inline void hold(Mutex *mutex) noexcept nogil:
     if atomics.exchange(&mutex.held, 1, atomics.ACQUIRE):
-        contend(mutex)
+        _contend(mutex)
 
 cdef inline void let_go(Mutex *mutex) noexcept nogil:
     atomics.store(&mutex.held, 0, atomics.RELEASE)
+
+cdef inline void _contend(Mutex *mutex) noexcept nogil:
+    cdef double started = now()
+    while atomics.load(&mutex.held, atomics.RELAXED) or atomics.exchange(&mutex.held, 1, atomics.ACQUIRE):
+        if now() - started > 1e-6:
+            back_off(now() - started, 100e-6)

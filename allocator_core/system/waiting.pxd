@@ -1,10 +1,11 @@
 cimport cython
 
-from allocator_core.system.clock cimport now
 from allocator_core.system.polling cimport pollfd
 
 cdef double _SHORTEST_NAP, _LONGEST_NAP, _LONGEST_SLEEP
 
+cdef double now() noexcept nogil
+cdef long long nanoseconds() noexcept nogil
 cdef void sleep_on(unsigned *word, unsigned expected, double seconds) noexcept nogil
 cdef void wake_on(unsigned *word, int threads) noexcept nogil
 @cython.locals(unused=cython.uint)
@@ -16,3 +17,28 @@ cpdef double deadline_after(object timeout) except -1
 @cython.locals(milliseconds=int, index=int)
 cdef bint poll_until(pollfd *watch, int count, double deadline) noexcept
 cpdef bint wait_for_descriptor(int descriptor, short events, double deadline) except -1
+
+cdef enum:
+    _FREE, _HELD, _CONTENDED
+
+@cython.final
+cdef class Lock:
+    cdef unsigned state
+    cdef unsigned long owner
+    cdef Py_ssize_t depth
+
+    cpdef bint is_mine(self) noexcept
+    cpdef bint try_enter(self) noexcept
+    cdef int enter(self) except -1
+    cdef void enter_regardless(self) noexcept
+    cdef bint _wait(self) noexcept
+    cpdef void leave(self) noexcept
+    cdef void renew(self) noexcept
+    @cython.locals(depth=Py_ssize_t)
+    cpdef call_without(self, object function)
+
+@cython.final
+cdef class Exit:
+    cdef Lock lock
+    cdef Py_ssize_t depth
+    cdef unsigned long thread

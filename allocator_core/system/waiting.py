@@ -1,27 +1,46 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""The one way to wait: spin for a moment, then sleep, and let Ctrl-C through."""
+"""The one way to wait, for a time, a condition, a descriptor or a lock.
 
+Each wait spins for a moment, then sleeps, and lets Ctrl-C through.
+"""
+
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.system import atomics
 from cython.cimports.allocator_core.system.polling import poll, pollfd
 from cython.cimports.allocator_core.system.threads import (
     FUTEX_WAIT_PRIVATE,
     FUTEX_WAKE_PRIVATE,
     SYS_futex,
+    pthread_self,
     sched_yield,
     syscall,
 )
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.math import INFINITY
-from cython.cimports.posix.time import timespec
+from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 
-if not cython.compiled:  # the .pxd imports this
-    from allocator_core.system.clock import now
+if not cython.compiled:  # the .pxd has these
+    _FREE, _HELD, _CONTENDED = range(3)
 
 _SHORTEST_NAP, _LONGEST_NAP = 10e-6, 5e-3
 _LONGEST_SLEEP = 86400.0
+# Declared, so that it outlasts the wiping of the module.
+_is_finalizing = cython.declare(object, sys.is_finalizing)
+
+
+def now() -> float:
+    """As `time.monotonic`."""
+    return nanoseconds() * 1e-9
+
+
+def nanoseconds() -> int:
+    time = cython.declare(timespec)
+    clock_gettime(CLOCK_MONOTONIC, cython.address(time))
+    return cython.cast(cython.longlong, time.tv_sec) * 1_000_000_000 + time.tv_nsec  # type: ignore[no-any-return]
 
 
 def sleep_on(word: Any, expected: int, seconds: float) -> None:
@@ -101,3 +120,111 @@ def wait_for_descriptor(descriptor: int, events: int, deadline: float) -> bool:
             return False
         if watch.revents:
             return True
+
+
+class Lock:
+    """A futex. Taking a Python lock can start the collector, and so run any code.
+
+    Compiled code calls `enter` and `leave`, which take a tenth of the time of a `with`.
+    """
+
+    if TYPE_CHECKING:
+        state: int
+        owner: int
+        depth: int
+
+    def is_mine(self) -> bool:
+        return bool(atomics.load(cython.address(self.owner), atomics.RELAXED) == pthread_self())
+
+    def try_enter(self) -> bool:
+        if not self.is_mine():
+            if not atomics.replace(cython.address(self.state), _FREE, _HELD):
+                return False
+            atomics.store(cython.address(self.owner), pthread_self(), atomics.RELAXED)
+        self.depth += 1
+        return True
+
+    def enter(self) -> int:
+        """Ctrl-C interrupts the wait, and the lock is then not held."""
+        if not self.try_enter():
+            while not self._wait():
+                PyErr_CheckSignals()
+        return 0
+
+    def enter_regardless(self) -> None:
+        """`enter` for clean-up, which Ctrl-C mustn't skip."""
+        if not self.try_enter():
+            while not self._wait():
+                pass
+
+    def _wait(self) -> bool:
+        state = cython.address(self.state)
+        found = cython.declare(cython.longlong)
+        with cython.nogil:
+            # A signal that came just before the sleep wouldn't end it.
+            if atomics.load(state, atomics.RELAXED) == _CONTENDED:
+                sleep_on(state, _CONTENDED, 0.05)
+            found = atomics.exchange(state, _CONTENDED, atomics.ACQUIRE)
+        # Late in the exit, the holder is a daemon thread that will never run again.
+        if found != _FREE and not _is_finalizing():
+            return False
+        atomics.store(cython.address(self.owner), pthread_self(), atomics.RELAXED)
+        self.depth = 1
+        return True
+
+    def leave(self) -> None:
+        self.depth -= 1
+        if not self.depth:
+            atomics.store(cython.address(self.owner), 0, atomics.RELAXED)
+            if atomics.exchange(cython.address(self.state), _FREE, atomics.RELEASE) == _CONTENDED:
+                wake_on(cython.address(self.state), 1)
+
+    def call_without(self, function: Callable[[], object]) -> object:
+        """Let go while `function` runs, however often this thread has entered."""
+        depth, self.depth = self.depth, 1
+        self.leave()
+        try:
+            return function()
+        finally:
+            self.enter_regardless()
+            self.depth = depth
+
+    def renew(self) -> None:
+        """In a forked child, any other thread that held it is gone."""
+        if not self.is_mine():
+            self.state = self.owner = self.depth = 0
+
+    def __enter__(self) -> None:
+        self.enter()
+
+    @property
+    def __exit__(self) -> "Exit":
+        """`with` asks for this before it enters."""
+        exit_: Exit = cython.declare(Exit, Exit.__new__(Exit))
+        exit_.lock, exit_.depth = self, self.depth if self.is_mine() else 0
+        exit_.thread = pthread_self()
+        return exit_
+
+
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Exit:
+    """Python 3.14 drops it uncalled if Ctrl-C comes between a `with`'s entry and its block."""
+
+    if TYPE_CHECKING:
+        lock: Lock | None
+        depth: int  # before the entry
+        thread: int  # A forked child drops those of the other threads.
+
+    def __call__(self, kind: object, error: object, traceback: object) -> None:
+        lock, self.lock = self.lock, None
+        if lock is not None:
+            lock.leave()
+
+    def __dealloc__(self) -> None:
+        lock = self.lock
+        if lock is None or self.thread != pthread_self():
+            return
+        if lock.is_mine() and lock.depth > self.depth:
+            lock.leave()

@@ -6,7 +6,7 @@ from typing import Generic, Protocol, SupportsIndex, TypeVar
 from numpy.typing import DTypeLike
 
 from allocator_core.regions.region import MemoryRegion
-from allocator_core.system.lock import Lock
+from allocator_core.system.waiting import Lock
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.tensor import Tensor

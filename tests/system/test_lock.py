@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from allocator_core.system.lock import Lock
+from allocator_core.system.waiting import Lock
 from installing import output_of
 
 
@@ -74,7 +74,7 @@ def test_an_interrupted_wait_leaves_the_lock_with_its_owner():
 def test_a_collection_while_a_thread_begins_to_wait_cannot_strand_it():
     output_of("""
         import faulthandler, gc, threading, time
-        from allocator_core.system.lock import Lock
+        from allocator_core.system.waiting import Lock
 
         faulthandler.dump_traceback_later(10, exit=True)
         lock, held = Lock(), threading.Event()
@@ -103,7 +103,7 @@ def test_a_collection_while_a_thread_begins_to_wait_cannot_strand_it():
 def test_a_daemon_thread_that_the_exit_has_frozen_holds_up_no_finaliser():
     printed = output_of("""
         import faulthandler, os, threading, time, types, sys
-        from allocator_core.system.lock import Lock
+        from allocator_core.system.waiting import Lock
 
         faulthandler.dump_traceback_later(10, exit=True)
         lock, held = Lock(), threading.Event()
@@ -129,7 +129,7 @@ def test_a_daemon_thread_that_the_exit_has_frozen_holds_up_no_finaliser():
 def test_ctrl_c_never_leaves_it_held_after_a_with():
     source = """
         import random, signal
-        from allocator_core.system.lock import Lock
+        from allocator_core.system.waiting import Lock
 
         lock, chance = Lock(), random.Random(0)
         signal.signal(signal.SIGALRM, signal.default_int_handler)

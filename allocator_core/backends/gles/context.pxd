@@ -3,7 +3,7 @@ cimport cython
 from allocator_core.backends.gles.commands cimport Command, set_callers_commands_apart, take_error
 from allocator_core.backends.gles.entry_points cimport ResetStatus, calls
 from allocator_core.backends.gles.switching cimport Switch
-from allocator_core.system.lock cimport Lock
+from allocator_core.system.waiting cimport Lock
 
 @cython.final
 cdef class Context:

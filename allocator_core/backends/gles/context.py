@@ -37,7 +37,7 @@ if not cython.compiled:  # the .pxd imports these
     )
     from allocator_core.backends.gles.entry_points import calls
     from allocator_core.backends.gles.switching import Switch
-    from allocator_core.system.lock import Lock
+    from allocator_core.system.waiting import Lock
 
 Result = TypeVar("Result")
 _LOST = "the GPU was reset, and this backend's buffers are lost. Open another backend."
@@ -49,7 +49,7 @@ class Context:
 
     def __init__(self, shared: bool, lock: Lock) -> None:
         self.lock = lock
-        self.generation = lifecycle.generation
+        self.generation = lifecycle.fork_count()
         self.buffers = self.loans = 0  # The context outlives both.
         self._programs: dict[int, weakref.ref[object]] = {}
         self.reset_status = 0  # the address of `glGetGraphicsResetStatus`, if there is one
@@ -236,7 +236,7 @@ class Loan:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         context = self._context
-        if self._switches and context.generation == lifecycle.generation:
+        if self._switches and context.generation == lifecycle.fork_count():
             try:
                 set_callers_commands_apart()
                 if context.partner:

@@ -10,7 +10,7 @@ _started_in: int | None = None
 
 
 def is_forked() -> bool:
-    return _started_in not in (None, lifecycle.generation)
+    return _started_in not in (None, lifecycle.fork_count())
 
 
 def refuse_if_forked() -> None:
@@ -25,7 +25,7 @@ def start_driver() -> None:
     """Call before the first call to EGL."""
     global _started_in
     refuse_if_forked()
-    _started_in = lifecycle.generation
+    _started_in = lifecycle.fork_count()
 
 
 def _skip_inherited_exit_handlers() -> None:

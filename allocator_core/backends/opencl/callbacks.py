@@ -11,8 +11,8 @@ from typing import Any
 import cython
 import pyopencl as cl
 from cython.cimports.allocator_core.system import atomics
-from cython.cimports.allocator_core.system.clock import now
 from cython.cimports.allocator_core.system.threads import sched_yield
+from cython.cimports.allocator_core.system.waiting import now
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdlib import free, malloc
 

@@ -32,7 +32,7 @@ _KINDS_BEST_FIRST = {
     "other": cl.device_type.ALL,
 }
 
-_driver_started_in: int | None = None  # a `lifecycle.generation`
+_driver_started_in: int | None = None  # a `lifecycle.fork_count`
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class DeviceRecord:
 
 def require_unforked() -> None:
     """Raise in a child that was forked after the driver started, where a command would hang."""
-    if _driver_started_in is not None and _driver_started_in != lifecycle.generation:
+    if _driver_started_in is not None and _driver_started_in != lifecycle.fork_count():
         raise BackendUnavailableError(
             "OpenCL can't be used in a process that was forked after the driver started. "
             "Start the process with spawn: multiprocessing.get_context('spawn')."
@@ -95,11 +95,11 @@ def choose_device(device: cl.Device | int | str | None = None) -> cl.Device:
 def _note_driver_start() -> None:
     global _driver_started_in
     if _driver_started_in is None and _pocl_lost_its_threads():
-        _driver_started_in = lifecycle.generation - 1
+        _driver_started_in = lifecycle.fork_count() - 1
     require_unforked()
     # With no driver there is nothing that a fork could break.
     if load_platforms():
-        _driver_started_in = lifecycle.generation
+        _driver_started_in = lifecycle.fork_count()
 
 
 def _pocl_lost_its_threads() -> bool:

@@ -101,12 +101,12 @@ class PinningBackend(HostBackend):
 class _PinnedStorage(Storage):
     def __init__(self, memory: Memory, driver: Driver) -> None:
         super().__init__(memory)
-        self._driver, self._generation = driver, lifecycle.generation
+        self._driver, self._generation = driver, lifecycle.fork_count()
         self._device = driver.pin(memory.host.address, memory.size)
 
     def release(self) -> None:
         super().release()
-        if self._device is not None and self._generation == lifecycle.generation:
+        if self._device is not None and self._generation == lifecycle.fork_count():
             self._driver.unpin(self.memory.host.address, self._device)
 
 
@@ -118,7 +118,7 @@ class PendingCopies:
     """
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._generation = driver, lifecycle.generation
+        self._driver, self._generation = driver, lifecycle.fork_count()
         self._dropped: collections.deque[object] = collections.deque()
         self._marks: collections.deque[tuple[Any, list[object]]] = collections.deque()
         self._is_polled = True
@@ -128,7 +128,7 @@ class PendingCopies:
         return np.asarray(_Guarded(stored, self))
 
     def add(self, stored: object) -> None:
-        if self._generation == lifecycle.generation:
+        if self._generation == lifecycle.fork_count():
             self._dropped.append(stored)
             if not self._is_polled or len(self._dropped) > _MOST_DROPPED:
                 self._release(0)

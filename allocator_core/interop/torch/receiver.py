@@ -42,7 +42,7 @@ class Receiver:
     def __init__(self, pins: bool) -> None:
         self.key = secrets.token_hex(8)
         self._readers: dict[str, Reader] = {}
-        self._generation = lifecycle.generation
+        self._generation = lifecycle.fork_count()
         driver = pinning.find_driver() if pins else None
         self._copies = None if driver is None else pinning.PendingCopies(driver)
         self._backend: Backend = (
@@ -81,7 +81,7 @@ class Receiver:
             self._copies.finish()
 
     def close(self) -> None:
-        if self._generation == lifecycle.generation:
+        if self._generation == lifecycle.fork_count():
             self.rest()
             while self._readers:
                 self._readers.popitem()[1].close()

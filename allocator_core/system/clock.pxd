@@ -1,2 +1,0 @@
-cdef double now() noexcept nogil
-cdef long long nanoseconds() noexcept nogil
