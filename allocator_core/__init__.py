@@ -29,6 +29,7 @@ if sys.maxsize < 1 << 32:
 from allocator_core.system import providers, unwinder
 
 if TYPE_CHECKING:
+    from allocator_core.access.storage import Memory, Storage
     from allocator_core.backends.base import Backend
     from allocator_core.backends.opencl.context import ContextControl
     from allocator_core.backends.opening import open_backend
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
     from allocator_core.ordering.timeline import Timeline
     from allocator_core.planning.planner import Plan, plan_offsets
     from allocator_core.regions.region import MemoryRegion
-    from allocator_core.regions.storage import Memory, Storage
     from allocator_core.regions.tracked import TRACEMALLOC_DOMAIN
     from allocator_core.registry import list_plugins, load_allocator
     from allocator_core.sharing.channel import Channel
@@ -67,10 +67,10 @@ _ON_DEMAND: dict[str, str] = {
     "ContextControl": ".backends.opencl.context",
     "DataLayout": ".tensors.info",
     "DataType": ".tensors.info",
-    "Memory": ".regions.storage",
+    "Memory": ".access.storage",
     "MemoryRegion": ".regions.region",
     "Plan": ".planning.planner",
-    "Storage": ".regions.storage",
+    "Storage": ".access.storage",
     "TRACEMALLOC_DOMAIN": ".regions.tracked",
     "Tensor": ".tensors.tensor",
     "TensorInfo": ".tensors.info",

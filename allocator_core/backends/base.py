@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 from numpy.typing import DTypeLike
 
 from allocator_core import registry
+from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends import realign, submission
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.errors import (
@@ -26,7 +27,6 @@ from allocator_core.pool.settings import CACHE_SECONDS, HOST_ALIGNMENT, settings
 from allocator_core.regions import dlpack
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
-from allocator_core.regions.storage import Memory, Storage
 from allocator_core.system.providers import provider
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from

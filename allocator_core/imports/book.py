@@ -33,10 +33,10 @@ from allocator_core.system.waiting import wait_until
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
+    from allocator_core.access.storage import Memory, Storage
     from allocator_core.regions.allocation import Allocation, Segment, allocation_on
     from allocator_core.regions.coherence import catch_up_with_owner, end_device_access
     from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.storage import Memory, Storage
     from allocator_core.system.intervals import Intervals
 
 _MOST_CACHED = 64
@@ -92,6 +92,14 @@ class ImportLease(Lease):
         """With no GIL, its finaliser may be left to the thread that made it, which may be idle."""
         if NO_GIL and not self.book.manager.pool.closed:
             self.book.end_leases_if_unused(self.entry)
+
+    def keep_out_of_cache(self) -> None:
+        self.entry.reusable = False
+
+    def close_descriptor(self) -> None:
+        if len(self.entry.exports) == 1:
+            self.keep_out_of_cache()
+            self.entry.allocation.segment.storage.memory.close_descriptor()
 
     def __dealloc__(self) -> None:
         if self.book is None or not self.entry.exports or self.book.manager.pool.closed:

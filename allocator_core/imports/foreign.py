@@ -6,10 +6,10 @@ import os
 import stat
 from collections.abc import Callable
 
+from allocator_core.access.storage import Memory
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
 from allocator_core.pool.upstream import is_exhaustion
-from allocator_core.regions.storage import Memory
 from allocator_core.system import host, memfd
 
 _KINDS = {

@@ -16,11 +16,11 @@ from cython.cimports.cpython.buffer import PyObject_CheckBuffer
 from cython.cimports.posix.fcntl import F_GETFL, O_ACCMODE, O_RDWR, O_WRONLY, fcntl
 from cython.cimports.posix.stat import fstat, struct_stat
 
+from allocator_core.access.storage import Memory, Window
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError, OutOfMemoryError, format_bytes
 from allocator_core.imports import foreign
 from allocator_core.regions.region import RegionSource
-from allocator_core.regions.storage import Memory, Window
 from allocator_core.system import mapped_dma_buf, memfd
 from allocator_core.system.address_space import MappedFile, unreadable
 from allocator_core.system.arguments import byte_count
@@ -29,6 +29,7 @@ from allocator_core.system.host import HostMemory
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
+    from allocator_core.access.storage import Storage
     from allocator_core.imports.book import Import, Imports
     from allocator_core.imports.exports import Export, array_of, export_of, is_on_a_device
     from allocator_core.regions.allocation import Allocation, Segment
@@ -36,7 +37,6 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.claims import claim_around
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.region import MemoryRegion, make_region, manager_of, small_count
-    from allocator_core.regions.storage import Storage
 
 _MALLOC, _DMA_BUF = MemorySource.Malloc, MemorySource.DmaBuf
 _PROTECTED, _GRALLOC = MemorySource.DmaBufProtected, MemorySource.Gralloc

@@ -12,7 +12,7 @@ from allocator_core.system.cpython import never_drop
 from allocator_core.system.intervals import Interval
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.regions.storage import Storage
+    from allocator_core.access.storage import Storage
     from allocator_core.system.host import HostMemory
     from allocator_core.system.intervals import Intervals
 
@@ -141,3 +141,9 @@ class Lease:
 
     def before_export(self) -> None:
         """`fileno` calls this before it gives out the descriptor."""
+
+    def keep_out_of_cache(self) -> None:
+        """Have an import's descriptor closed once it is unused."""
+
+    def close_descriptor(self) -> None:
+        """Have a new import go on with its mapping alone."""

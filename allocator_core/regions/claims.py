@@ -11,8 +11,8 @@ import cython
 from cython.cimports.allocator_core.system.python_api import PyGC_Disable, PyGC_Enable
 from cython.cimports.allocator_core.system.variables import references
 
+from allocator_core.access.storage import Storage
 from allocator_core.errors import MappingError
-from allocator_core.regions.storage import Storage
 from allocator_core.system.garbage import collect_until
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval

@@ -25,6 +25,7 @@ from allocator_core.system.intervals import Interval
 from allocator_core.system.unraisable import report_unraisable
 
 if not cython.compiled:  # the .pxd imports these
+    from allocator_core.access.storage import Borrower
     from allocator_core.regions.allocation import Allocation
     from allocator_core.regions.claims import end_if_dropped, find_others_views, refuse_overlap
     from allocator_core.regions.coherence import (
@@ -38,7 +39,6 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.pins import Pin, make_pin
     from allocator_core.regions.region import MemoryRegion, make_region
-    from allocator_core.regions.storage import Borrower
     from allocator_core.system.interrupts import raise_later
     from allocator_core.system.intervals import Intervals
 

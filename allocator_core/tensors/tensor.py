@@ -40,6 +40,11 @@ class Tensor(BufferExporter):
     __slots__ = (
         "__weakref__", "_backend", "_flags", "_offset", "_parts", "_region", "info", "parent",
     )  # fmt: skip
+    info: TensorInfo
+    """Its `TensorInfo`."""
+    parent: "Tensor | None"
+    """The tensor that this one was cut from, if it is a sub-tensor."""
+    _parts: "set[weakref.ref[Tensor]] | None"
     _offset: int  # of a sub-tensor, in its parent's bytes
 
     def __init__(self, info: TensorInfo, region: MemoryRegion) -> None:
@@ -49,20 +54,23 @@ class Tensor(BufferExporter):
             )
         if info.nbytes > region.size:
             raise ValueError(f"{info} needs {info.nbytes} bytes, and the region has {region.size}")
+        self._set_up(info, region, region._backend, _EVERY_SOURCE)
+
+    def _set_up(
+        self, info: TensorInfo, region: MemoryRegion | None, backend: Any, flags: MemorySource
+    ) -> None:
+        """`__init__` with no checks, for a tensor from `__new__`."""
         self.info = info
-        """Its `TensorInfo`."""
-        self._region: MemoryRegion | None = region
-        self._backend = region._backend
-        self._flags = _EVERY_SOURCE
-        self._parts: set[weakref.ref[Tensor]] | None = None
-        self.parent: Tensor | None = None
-        """The tensor that this one was cut from, if it is a sub-tensor."""
+        self._region = region
+        self._backend = backend
+        self._flags = flags
+        self._parts = self.parent = None
 
     @classmethod
     def _without_memory(cls, info: TensorInfo, backend: Any, flags: MemorySource) -> "Tensor":
         tensor = cls.__new__(cls)
-        tensor.info, tensor._backend, tensor.import_flags = info, backend, flags
-        tensor._region = tensor._parts = tensor.parent = None
+        tensor._set_up(info, None, backend, _NO_SOURCE)
+        tensor.import_flags = flags
         return tensor
 
     @property

@@ -12,8 +12,8 @@ import pyopencl as cl
 import pytest
 
 import allocator_core as ac
+from allocator_core.access.storage import Storage
 from allocator_core.backends.host import HostBackend
-from allocator_core.regions.storage import Storage
 from support import MIB, Ledger, held, kernel, read, run_python, soon, write
 
 

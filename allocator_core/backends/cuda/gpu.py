@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from allocator_core.access.storage import Memory
 from allocator_core.errors import BackendUnavailableError, KernelError, OutOfMemoryError
-from allocator_core.regions.storage import Memory
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.waiting import wait_until
 

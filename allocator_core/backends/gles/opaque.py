@@ -3,12 +3,12 @@
 import ctypes
 import os
 
+from allocator_core.access.storage import Memory
 from allocator_core.backends.gles.api import gl, integers
 from allocator_core.backends.gles.commands import IndirectUpload
 from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.storage import MirroredStorage
 from allocator_core.errors import BackendUnavailableError, KernelError, PluginError
-from allocator_core.regions.storage import Memory
 
 _TARGET = gl.GL_COPY_WRITE_BUFFER
 

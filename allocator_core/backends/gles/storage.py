@@ -2,12 +2,12 @@
 
 import mmap
 
+from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.gles.api import gl, integers
 from allocator_core.backends.gles.commands import Command, Download, Range, Upload, whole_words
 from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.timeline import GLTimeline
 from allocator_core.contract import ICustomAllocator, MemorySource
-from allocator_core.regions.storage import Memory, Storage
 from allocator_core.system import machine
 
 # Binding here disturbs nothing that a draw or a dispatch depends on.

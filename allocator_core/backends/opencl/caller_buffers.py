@@ -6,11 +6,11 @@ from typing import Any
 
 import pyopencl as cl
 
+from allocator_core.access.storage import Memory
 from allocator_core.backends.opencl.exports import is_marked_released, pin_of
 from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
-from allocator_core.regions.storage import Memory
 from allocator_core.system.host import PAGE, map_anonymous
 
 _libc = ctypes.CDLL(None)

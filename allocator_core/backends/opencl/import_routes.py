@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import pyopencl as cl
 
+from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.opencl import native_import
 from allocator_core.backends.opencl.mirror import MirroredStorage, reserved_buffer
 from allocator_core.backends.opencl.opaque import OpaqueStorage
@@ -17,7 +18,6 @@ from allocator_core.backends.opencl.sharing_probe import Sharing, SharingProbe
 from allocator_core.backends.opencl.storage import BufferStorage, MappedStorage, buffer_on_host
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
-from allocator_core.regions.storage import Memory, Storage
 from allocator_core.system.address_space import MappedFile
 from allocator_core.system.backing import Backing, backing_at, backing_of
 from allocator_core.system.host import map_copy_on_write

@@ -4,9 +4,9 @@ import contextlib
 
 import pyopencl as cl
 
+from allocator_core.access.storage import Memory
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
-from allocator_core.regions.storage import Memory
 from allocator_core.system import machine
 from allocator_core.system.host import PAGE
 from allocator_core.system.ranges import RangeSet

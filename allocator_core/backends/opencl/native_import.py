@@ -9,6 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from allocator_core.access.storage import Memory
 from allocator_core.backends.opencl.pyopencl_internals import loader
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
@@ -18,7 +19,6 @@ from allocator_core.errors import (
     MemoryImportError,
     PluginError,
 )
-from allocator_core.regions.storage import Memory
 
 _ARM_VERSION_1_1 = 1 << 22 | 1 << 12
 _IMPORT_TYPE_ARM = 0x40B2

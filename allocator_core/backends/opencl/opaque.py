@@ -2,10 +2,10 @@
 
 import pyopencl as cl
 
+from allocator_core.access.storage import Memory
 from allocator_core.backends.opencl.mirror import MirroredStorage, PinnedRanges
 from allocator_core.backends.opencl.native_import import Driver, ExternalStorage
 from allocator_core.backends.opencl.queues import Queues
-from allocator_core.regions.storage import Memory
 
 
 class OpaqueStorage(ExternalStorage, MirroredStorage):

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.opencl import release_order
 from allocator_core.backends.opencl.callbacks import DestructorWatch
 from allocator_core.backends.opencl.pyopencl_internals import enqueue_map as _enqueue_map
 from allocator_core.backends.opencl.queues import Queues, refusal
-from allocator_core.regions.storage import Memory, Storage
 from allocator_core.system.cpython import never_drop
 
 # PoCL 7 takes time in proportion to a root's sub-buffers to make or drop one.
