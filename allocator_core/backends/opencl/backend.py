@@ -21,7 +21,7 @@ from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.backends.opencl.sharing_probe import SharingProbe
 from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
-from allocator_core.errors import AllocatorError
+from allocator_core.errors import AllocatorError, MemoryImportError
 from allocator_core.pool import handles
 from allocator_core.pool.upstream import DEVICE_SOURCES
 from allocator_core.regions.region import MemoryRegion
@@ -189,7 +189,7 @@ class OpenCLBackend(Backend):
         return storage
 
     def inspect_buffer(self, buffer: Any) -> CallerBuffer:
-        self._queues.share_buffers()
+        self._queues.share_buffers(MemoryImportError)
         return inspect_buffer(buffer, self.context)
 
     def _root_of(self, memory: Memory) -> tuple[cl.Buffer, int]:

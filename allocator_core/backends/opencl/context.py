@@ -138,10 +138,10 @@ def is_profiling(queue: cl.CommandQueue) -> bool:
     return bool(queue.properties & _PROPERTIES.PROFILING_ENABLE)
 
 
-def _check_queue(queue: object, device: object, profiling: bool) -> None:
+def _check_queue(queue: cl.CommandQueue, device: object, profiling: bool) -> None:
     if device is not None:
         raise ValueError("give device= or queue=, not both: a queue already has its device")
-    if not isinstance(queue, cl.CommandQueue):
+    if not queue_watch.is_queue(queue):
         raise TypeError(f"queue must be a pyopencl.CommandQueue, not {queue!r}")
     if queue.properties & _PROPERTIES.OUT_OF_ORDER_EXEC_MODE_ENABLE:
         raise ValueError("queue= must be in-order. Name an out-of-order one in region.cl_buffer().")

@@ -13,17 +13,23 @@ import pyopencl as cl
 
 from allocator_core.backends.opencl.driver import driver_link, load_platforms
 from allocator_core.backends.opencl.programs import build_quietly
-from allocator_core.backends.opencl.pyopencl_internals import kernel_of
+from allocator_core.backends.opencl.pyopencl_internals import (
+    enqueue_read,
+    enqueue_write,
+    kernel_of,
+    set_argument,
+)
 from allocator_core.errors import BackendUnavailableError, KernelError
 from allocator_core.system import lifecycle
 
 _PROBE = """
-kernel void probe(global int *values) {
+kernel void probe(global int *values, int factor) {
     size_t index = get_global_id(0);
-    values[index] = 3 * values[index] + 1;
+    values[index] = factor * values[index] + 1;
 }
 """
 _PROBE_SECONDS = 20
+_STUCK = "never finishes a kernel (if this process was forked, start it with spawn)"
 _FORKED_WITHOUT_EXEC = 0x40
 _KINDS_BEST_FIRST = {
     "GPU": cl.device_type.GPU,
@@ -174,29 +180,38 @@ def _would_abort_for_want_of_a_linker(device: cl.Device) -> bool:
 
 @functools.cache
 def _fault(device: cl.Device) -> str | None:
-    """Run a kernel on the device, and say what went wrong, if anything."""
+    """Run a kernel on the device as a backend would, and say what went wrong, if anything."""
     if _would_abort_for_want_of_a_linker(device):
         return "needs the linker `ld` on PATH: install binutils"
     values = np.arange(64, dtype=np.int32)
-    expected = 3 * values + 1
+    expected = 3 * values[1:] + 1
     try:
         context = cl.Context([device])
         queue = cl.CommandQueue(context)
-        buffer = cl.Buffer(
-            context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values
-        )
+        buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, values.nbytes)
         kernel = kernel_of(build_quietly(context, device, _PROBE), "probe")
-        kernel.set_arg(0, buffer)
+        # A transfer would hang, in a wait or in its event's destructor, on a driver that is stuck.
+        if not _ends_in_time(queue, cl.enqueue_fill_buffer(queue, buffer, values[:1], 0, 4)):
+            return _STUCK
+        enqueue_write(queue, buffer, values[1:], 4, None, True)
+        set_argument(kernel, 0, buffer)
+        set_argument(kernel, 1, np.int32(3).tobytes())
         launch = cl.enqueue_nd_range_kernel(queue, kernel, values.shape, None)
-        queue.flush()
-        # A driver that plain pyopencl started before a fork has lost its threads, unseen by us.
-        deadline = time.monotonic() + _PROBE_SECONDS
-        while launch.command_execution_status > cl.command_execution_status.COMPLETE:
-            if time.monotonic() > deadline:
-                return "never finishes a kernel (if this process was forked, start it with spawn)"
-            time.sleep(0.001)
+        if not _ends_in_time(queue, launch):
+            return _STUCK
         launch.wait()
-        cl.enqueue_copy(queue, values, buffer)
+        enqueue_read(queue, buffer, values[1:], 4, None, True)
     except (cl.Error, KernelError) as error:
         return f"can't run a kernel: {' '.join(str(error).split())[:300]}"
-    return None if np.array_equal(values, expected) else "ran a kernel and gave a wrong answer"
+    return None if np.array_equal(values[1:], expected) else "ran a kernel and gave a wrong answer"
+
+
+def _ends_in_time(queue: cl.CommandQueue, event: cl.Event) -> bool:
+    """A driver that plain pyopencl started before a fork has lost its threads, unseen by us."""
+    queue.flush()
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while event.command_execution_status > cl.command_execution_status.COMPLETE:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.001)
+    return True

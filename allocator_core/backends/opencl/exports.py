@@ -11,6 +11,7 @@ from allocator_core.backends.opencl.pyopencl_internals import (
     enqueue_map,
     observe,
 )
+from allocator_core.backends.opencl.queue_watch import is_marked_released as is_marked_released
 
 _from_int_ptr: Any = cl.Buffer.from_int_ptr
 _plain_sub_region: Any = cl.Buffer.get_sub_region
@@ -65,17 +66,7 @@ def _keep_under_map(result: Any, queue: Any, buf: Any, *rest: object, **named: o
         result[0].base._allocator_core_export = exported
 
 
-def _mark_released(result: None, buffer: Any) -> None:
-    _marks(buffer)["_allocator_core_released"] = True
-
-
-def is_marked_released(buffer: object) -> bool:
-    """pyopencl keeps this to itself, and any question to the driver would use a dangling handle."""
-    return "_allocator_core_released" in _marks(buffer)
-
-
 drop_attributes_last()
 observe(enqueue_map, _keep_under_map)
-observe(vars(cl.MemoryObject)["release"], _mark_released)
 cl.Buffer.get_sub_region = _get_sub_region  # type: ignore[method-assign]
 cl.Buffer.__getitem__ = _slice  # type: ignore[method-assign]

@@ -8,6 +8,7 @@ it calls constructors through a cached pointer, and a program may have imported 
 """
 
 import ctypes
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ import pyopencl as cl
 from cython.cimports.cpython.ref import Py_XDECREF, Py_XINCREF
 from pyopencl import _cl
 
+from allocator_core.errors import KernelError
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd has these
@@ -23,11 +25,6 @@ if not cython.compiled:  # the .pxd has these
     type_of: Any = None
     PyMethod_New: Any = None
     PyObject_Vectorcall: Any = None
-
-# What `enqueue_copy` calls. Its checks add 3 µs to a frame, and Ctrl-C in them would lose an event.
-enqueue_read: Callable[..., cl.Event] = _cl._enqueue_read_buffer
-enqueue_write: Callable[..., cl.Event] = _cl._enqueue_write_buffer
-enqueue_map: Callable[..., tuple[Any, cl.Event]] = _cl.enqueue_map_buffer  # type: ignore[assignment]
 
 loader = ctypes.CDLL(_cl.__file__)
 """Has the OpenCL functions of the loader that pyopencl itself is linked to."""
@@ -38,30 +35,61 @@ _set_kernel_argument = ctypes.CFUNCTYPE(
 _observed: dict[object, tuple[int, Callable[..., object]]] = {}
 
 
-def source_program(context: cl.Context, source: str) -> cl.Program:
-    """Not from pyopencl's cache of binaries, which wouldn't tell their parameters' types."""
-    return cl.Program(_cl._Program(context, source))
+def _shortcut(owner: object, name: str, parameters: str, public: Callable[..., Any]) -> Any:
+    """A private function if it still has these parameters, or else its public equivalent.
+
+    `devices` also runs each shortcut, and checks the result, before it accepts a device.
+    """
+    function = getattr(owner, name, None)
+    signature = str(function.__doc__).partition("\n")[0]
+    return function if re.findall(r"(\w+): ", signature) == parameters.split() else public
 
 
-def build(program: cl.Program, device: cl.Device, options: list[str]) -> None:
-    """`Program.build` warns of any log, and no thread can safely filter a warning for a while."""
-    all_options, _ = cl.Program._process_build_options(program.context, options)
-    program._get_prg()._build(options=all_options, devices=[device])
+def _public_read(queue: Any, buffer: Any, host: Any, offset: int, after: Any, blocks: bool) -> Any:
+    return cl.enqueue_copy(
+        queue, host, buffer, src_offset=offset, wait_for=after, is_blocking=blocks
+    )
 
 
-# pyopencl tries an argument's types in turn, with a C++ exception for each miss. That takes 9 µs,
-# and crashes in a process where GStreamer has brought its own unwinder. These two never miss.
+def _public_write(queue: Any, buffer: Any, host: Any, offset: int, after: Any, blocks: bool) -> Any:
+    return cl.enqueue_copy(
+        queue, buffer, host, dst_offset=offset, wait_for=after, is_blocking=blocks
+    )
+
+
+# What `enqueue_copy` calls. Its checks add 3 µs to a frame, and Ctrl-C in them would lose an event.
+enqueue_read: Callable[..., cl.Event] = _shortcut(
+    _cl, "_enqueue_read_buffer", "queue mem hostbuf src_offset wait_for is_blocking", _public_read
+)
+enqueue_write: Callable[..., cl.Event] = _shortcut(
+    _cl, "_enqueue_write_buffer", "queue mem hostbuf dst_offset wait_for is_blocking", _public_write
+)
+enqueue_map: Callable[..., tuple[Any, cl.Event]] = cl.enqueue_map_buffer  # type: ignore[assignment]
+_set_bytes = _shortcut(cl.Kernel, "_set_arg_buf", "arg0 arg1", cl.Kernel.set_arg)
 
 
 def kernel_of(program: cl.Program, name: str) -> cl.Kernel:
-    """`cl.Kernel(program, name)`."""
-    return cl.Kernel(program._get_prg(), name)
+    """`cl.Kernel(program, name)`, which would throw and catch a C++ exception."""
+    status = ctypes.c_int32()
+    create = ctypes.CFUNCTYPE(ctypes.c_size_t)(("clCreateKernel", loader))
+    handle = create(ctypes.c_void_p(program.int_ptr), name.encode(), ctypes.byref(status))
+    if status.value:
+        raise KernelError(f"the driver can't make kernel {name!r} ({status_name(status.value)}).")
+    return cl.Kernel.from_int_ptr(handle, retain=False)
+
+
+def status_name(status: int) -> str:
+    return cl.status_code.to_string(status, "status %d")  # type: ignore[operator,no-any-return]
 
 
 def set_argument(kernel: Any, index: int, value: object) -> None:
-    """`kernel.set_arg` for a buffer, None, packed bytes or local memory."""
+    """`kernel.set_arg` for a buffer, None, packed bytes or local memory.
+
+    pyopencl tries an argument's types in turn, with a C++ exception for each miss. That takes 9 µs,
+    and crashes a pyopencl that was imported with GStreamer's unwinder.
+    """
     if type(value) is bytes:
-        kernel._set_arg_buf(index, value)
+        _set_bytes(kernel, index, value)
     elif type(value) is not cl.LocalMemory or _set_kernel_argument(
         kernel.int_ptr, index, value.size, None
     ):
@@ -70,15 +98,11 @@ def set_argument(kernel: Any, index: int, value: object) -> None:
 
 def observe(function: object, observer: Callable[..., object]) -> None:
     """After each call of one of pyopencl's functions, call `observer(result, *its arguments)`."""
+    if type_of(cython.cast(cython.p_void, function)).tp_vectorcall_offset <= 0:
+        return  # It has no such slot, as `queue_watch` finds when it tries the hook.
     slot = _call_slot(function)
     _observed[function] = slot[0], observer
     slot[0] = cython.cast(cython.size_t, _call_and_tell)
-
-
-def call_unobserved(function: object, argument: object) -> Any:
-    original = cython.cast(Vectorcall, cython.cast(cython.size_t, _observed[function][0]))
-    first = cython.cast(cython.pointer(PyObject), argument)
-    return original(function, cython.address(first), 1, cython.NULL)
 
 
 def _call_slot(function: object) -> Any:

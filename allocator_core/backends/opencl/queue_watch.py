@@ -1,20 +1,27 @@
-"""Learns of every `pyopencl.CommandQueue` in a context, before its maker can use it."""
+"""Learns of every `pyopencl.CommandQueue` in a context, before its maker can use it.
+
+It also marks each buffer that a program releases. Both rest on one hook, which `try_hook` tests.
+"""
 
 import gc
 import sys
+import threading
 import warnings
 import weakref
 from typing import Any, Protocol
 
 import pyopencl as cl
 
-from allocator_core.backends.opencl.pyopencl_internals import call_unobserved, observe
+# Not the names in `pyopencl`, under which a tracer may have put classes of its own.
+from pyopencl._cl import Buffer, CommandQueue, Event, MemoryObject
+
+from allocator_core.backends.opencl.pyopencl_internals import observe
 from allocator_core.system import lifecycle
 
 _PRIVATE = "_allocator_core_private"
-_from_int_ptr = vars(cl.CommandQueue)["from_int_ptr"]
+_RELEASED = "_allocator_core_released"
 # A program's subclass may redefine any attribute, and is still half made when we hear of it.
-queue_info: Any = cl.CommandQueue.get_info
+queue_info: Any = CommandQueue.get_info
 
 
 class Listener(Protocol):
@@ -23,7 +30,13 @@ class Listener(Protocol):
     def notice(self, queue: cl.CommandQueue) -> None: ...
 
 
+class _ThisThread(threading.local):
+    made: list[cl.CommandQueue] | None = None
+    """While it is a list, the thread's new queues go there and to no listener."""
+
+
 _listeners: list[weakref.ref[Listener]] = []
+_this_thread = _ThisThread()
 
 
 def listen(listener: Listener) -> None:
@@ -33,31 +46,75 @@ def listen(listener: Listener) -> None:
 
 def private_queue(context: cl.Context, device: cl.Device, properties: Any) -> cl.CommandQueue:
     """A queue that no caller gets to see, and no listener."""
-    queue = cl.CommandQueue.__new__(cl.CommandQueue)
-    setattr(queue, _PRIVATE, True)
-    cl.CommandQueue.__init__(queue, context, device, properties)
-    return queue
+    return _make_private(CommandQueue, context, device, properties)[0]
 
 
 def private_reference(queue: cl.CommandQueue) -> cl.CommandQueue:
     """The same queue, unaffected when its other holder drops it or leaves its `with` block."""
-    reference: cl.CommandQueue = call_unobserved(_from_int_ptr, queue.int_ptr)
-    setattr(reference, _PRIVATE, True)
-    return reference
+    return _make_private(_from_int_ptr, queue.int_ptr)[0]
+
+
+def _make_private(make: Any, *arguments: object) -> tuple[cl.CommandQueue, bool]:
+    """Also tell whether the hook fired."""
+    outer, made = _this_thread.made, list[cl.CommandQueue]()
+    try:
+        _this_thread.made = made
+        queue = make(*arguments)
+    finally:
+        _this_thread.made = outer
+    setattr(queue, _PRIVATE, True)
+    for other in made:  # A finaliser or a signal handler may have made one meanwhile.
+        _announce(other)
+    return queue, any(queue is other for other in made)
+
+
+def is_queue(value: object) -> bool:
+    return isinstance(value, CommandQueue)
+
+
+def try_hook(queue: cl.CommandQueue) -> str | None:
+    """Name a call that goes unheard, if there is one. `queue` only gives the context and device."""
+    ways = {
+        "CommandQueue()": (CommandQueue, queue.context, queue.device),
+        "a subclass of CommandQueue": (_Subclass, queue.context, queue.device),
+        "CommandQueue.from_int_ptr": (CommandQueue.from_int_ptr, queue.int_ptr),
+    }
+    for name, call in ways.items():
+        if not _make_private(*call)[1]:
+            return name
+    buffer = Buffer(queue.context, cl.mem_flags.READ_WRITE, 1)
+    buffer.release()
+    return None if is_marked_released(buffer) else "Buffer.release"
+
+
+class _Subclass(CommandQueue):
+    """pyopencl constructs a subclass by another route."""
+
+
+def is_marked_released(buffer: object) -> bool:
+    """pyopencl keeps this to itself, and any question to the driver would use a dangling handle."""
+    return _RELEASED in getattr(buffer, "__dict__", ())
+
+
+def _mark_released(result: None, buffer: object) -> None:
+    vars(buffer)[_RELEASED] = True  # A subclass may have redefined `setattr`.
 
 
 def notice_existing(listener: Listener) -> None:
     """For a context that is older than the listener. It takes a pass over the heap."""
-    queues = [each for each in _all_objects() if issubclass(type(each), cl.CommandQueue)]
-    for queue in queues:
+    for queue in instances(CommandQueue):
         with warnings.catch_warnings(action="ignore", category=cl.CommandQueueUsedAfterExit):
             if _is_made(queue) and _PRIVATE not in vars(queue):
                 _tell(listener, queue)
 
 
+def instances(*kinds: type) -> list[Any]:
+    return [each for each in _all_objects() if issubclass(type(each), kinds)]
+
+
 def _all_objects() -> list[Any]:
     objects = gc.get_objects()
-    if not gc.get_freeze_count() or any(each is cl.CommandQueue for each in objects):
+    if not gc.get_freeze_count() or any(each is CommandQueue for each in objects):
         return objects
     # `gc.freeze` hides objects from that list, but not from their holders.
     found = dict(zip(map(id, objects), objects, strict=True))
@@ -98,7 +155,11 @@ def _tell(listener: Listener | None, queue: cl.CommandQueue) -> None:
 
 
 def _announce(queue: cl.CommandQueue, /, *arguments: object, **options: object) -> None:
-    if queue is not None and _PRIVATE not in vars(queue):
+    if queue is None or _PRIVATE in vars(queue):
+        return
+    if _this_thread.made is not None:
+        _this_thread.made.append(queue)
+    else:
         for reference in _listeners[:]:
             _tell(reference(), queue)
 
@@ -110,7 +171,26 @@ def _queue_of(event: cl.Event) -> cl.CommandQueue:
     return queue  # type: ignore[no-any-return]
 
 
-observe(vars(cl.CommandQueue)["__init__"], lambda _, queue, /, *rest, **named: _announce(queue))
-observe(_from_int_ptr, _announce)
-cl.Event.command_queue = property(_queue_of)  # type: ignore[assignment]
+def _hook(kind: type, name: str, observer: Any) -> Any:
+    """Observe pyopencl's own function, and return it. A tracer's wrapper may stand in its place."""
+    kinds = [
+        each
+        for each in object.__subclasses__()
+        if each.__name__ in ("nb_func", "nb_method") and each.__module__ == "nanobind"
+    ]
+    shown: Any = vars(kind).get(name)
+    for function in [shown] if type(shown) in kinds else instances(*kinds):
+        if (function.__module__, function.__qualname__) == (
+            kind.__module__,
+            f"{kind.__name__}.{name}",
+        ):
+            observe(function, observer)
+            return function
+    return getattr(kind, name)
+
+
+_hook(CommandQueue, "__init__", lambda _, queue, /, *rest, **named: _announce(queue))
+_from_int_ptr = _hook(CommandQueue, "from_int_ptr", _announce)
+_hook(MemoryObject, "release", _mark_released)
+Event.command_queue = property(_queue_of)  # type: ignore[assignment]
 lifecycle.at_fork(in_child=_listeners.clear)

@@ -19,7 +19,8 @@ from allocator_core.backends.opencl.other_queues import OtherQueue
 from allocator_core.backends.opencl.profiling import Profiler
 from allocator_core.backends.opencl.pyopencl_internals import enqueue_read as _enqueue_read_buffer
 from allocator_core.backends.opencl.pyopencl_internals import enqueue_write as _enqueue_write_buffer
-from allocator_core.errors import KernelError
+from allocator_core.backends.opencl.pyopencl_internals import status_name
+from allocator_core.errors import AllocatorError, KernelError
 from allocator_core.ordering.timeline import Timeline
 
 _get_info = cl.Event.get_info
@@ -170,7 +171,7 @@ class Queues(Timeline):
 
     def add(self, queue: cl.CommandQueue) -> None:
         """`notice` for a queue that the caller names, who is about to share buffers with it."""
-        if not isinstance(queue, cl.CommandQueue):
+        if not queue_watch.is_queue(queue):
             raise TypeError(f"queue must be a pyopencl.CommandQueue, not {queue!r}")
         if queue.context != self.context:
             raise ValueError("the queue belongs to another context than backend.context")
@@ -180,7 +181,14 @@ class Queues(Timeline):
             if (other := self.others.get(queue.int_ptr)) is not None:
                 other.is_named = True
 
-    def share_buffers(self) -> None:
+    def share_buffers(self, refusal: type[AllocatorError] = AllocatorError) -> None:
+        """A caller is about to get a buffer, which is safe only if we learn of every queue."""
+        if not self.shares_buffers and (unheard := queue_watch.try_hook(self.main)):
+            raise refusal(
+                f"cannot share buffers with pyopencl {cl.VERSION_TEXT}: the backend isn't told of "
+                f"{unheard}, so a command of yours could write into memory that has been reused. "
+                "Use backend.kernel and map, or another version of pyopencl."
+            )
         self.shares_buffers = True
         self.has_foreign_queues = bool(self.others)
 
@@ -211,8 +219,7 @@ class Queues(Timeline):
         if status < 0:
             # PoCL 3.1 still notifies it when the other commands that it waited for end.
             self._failed.add(cl.Event.from_int_ptr(event.int_ptr))
-            name = cl.status_code.to_string(status, "status %d")  # type: ignore[operator]
-            raise KernelError(f"a command failed on the device ({name}).")
+            raise KernelError(f"a command failed on the device ({status_name(status)}).")
         return status == 0
 
     def wait_for(self, event: cl.Event) -> None:

@@ -67,7 +67,7 @@ def test_working_gpu_is_preferred_and_a_broken_one_is_passed_over(monkeypatch):
     ("body", "reason"), [("", "gave a wrong answer"), ("nonsense", "can't run a kernel")]
 )
 def test_device_that_fails_the_probe_is_refused(body, reason):
-    before = f"devices._PROBE = 'kernel void probe(global int *values) {{ {body} }}'"
+    before = f"devices._PROBE = 'kernel void probe(global int *values, int factor) {{ {body} }}'"
     message = output_of(TRY_TO_CHOOSE.format(before=before))
     assert reason in message
     assert "allocator-core install-driver" in message

@@ -6,7 +6,7 @@ import pytest
 from pyopencl import enqueue_map_buffer
 
 from allocator_core.backends.opencl import storage
-from allocator_core.backends.opencl.exports import is_marked_released
+from allocator_core.backends.opencl.queue_watch import is_marked_released
 from support import held, kernel, read, run_python, write
 
 SIZE = 16384
@@ -130,7 +130,8 @@ def test_a_buffer_that_was_released_before_any_backend_opened_is_refused(opencl)
         pytest.skip("needs a released handle to look different, as PoCL's does")
     run_python("""
         import pyopencl as cl, pytest
-        queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+        from allocator_core.backends.opencl.devices import choose_device
+        queue = cl.CommandQueue(cl.Context([choose_device()]))
         buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 64) for _ in range(2)]
         backend = ac.open_backend("opencl", queue=queue)
         assert backend.can_import(buffers[0])

@@ -1,13 +1,16 @@
 """GStreamer brings an unwinder of its own, on which a C++ exception can crash the process."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
 
 import pytest
 
+from allocator_core.backends.opencl.driver import driver_link, visible
 from installing import run
 
+pytestmark = pytest.mark.guest
 SYSTEM_PACKAGES = Path("/usr/lib/python3/dist-packages")
 START_GSTREAMER = f"""
 import sys
@@ -74,5 +77,7 @@ folder = pathlib.Path(importlib.util.find_spec("pyopencl").origin).parent
 for loader in folder.glob(".libs/libOpenCL*"):
     ctypes.CDLL(loader).clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
 """
-    result = run(sys.executable, "-c", drivers_first + start + "import pyopencl\n" + IMPORTS + WORK)
+    program = drivers_first + start + "import pyopencl\n" + IMPORTS + WORK
+    with visible(driver_link().resolve()) if driver_link().exists() else contextlib.nullcontext():
+        result = run(sys.executable, "-c", program)
     assert result.returncode == 0, result.stderr

@@ -5,6 +5,7 @@ import gc
 import threading
 import time
 import types
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -14,6 +15,7 @@ import allocator_core as ac
 from allocator_core.backends.opencl.queue_watch import private_queue
 from support import eventually, held, kernel, read, run_python, write
 
+pytestmark = pytest.mark.guest
 SIZE = 4096
 
 
@@ -99,6 +101,62 @@ def test_the_check_fails_for_a_queue_that_the_backend_cannot_see(open_backend):
     backend = open_backend("opencl")
     hidden = private_queue(backend.context, backend.device, 0)
     assert not heir_is_safe(backend, lambda: hidden)
+
+
+TRACERS = {
+    "wrapper": """
+        for name in ("__init__", "from_int_ptr"):
+            plain = getattr(cl.CommandQueue, name)
+            setattr(cl.CommandQueue, name, functools.wraps(plain)(lambda *a, f=plain: f(*a)))
+    """,
+    "frozen callable": """
+        cl.CommandQueue.__init__ = functools.partialmethod(cl.CommandQueue.__init__)
+        cl.CommandQueue.from_int_ptr = functools.partial(cl.CommandQueue.from_int_ptr)
+        gc.freeze()
+    """,
+    "subclass": """
+        cl.CommandQueue = type("Traced", (cl.CommandQueue,), {})
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("tracer", "when"), [*((tracer, "before") for tracer in TRACERS), ("wrapper", "after")]
+)
+def test_a_tracer_hides_no_queue(tracer, when):
+    run_python(f"""
+        import functools, pyopencl as cl
+        if {when == "after"}:
+            backend = ac.open_backend("opencl")
+        {TRACERS[tracer]}
+        if {when == "before"}:
+            backend = ac.open_backend("opencl")
+        sys.path.append({str(Path(__file__).parent)!r})
+        from test_queue_watch import MAKERS, heir_is_safe
+        for maker in ("plain", "subclass", "from_int_ptr"):
+            assert heir_is_safe(backend, lambda: MAKERS[maker](backend)), maker
+    """)
+
+
+@pytest.mark.parametrize("unheard", ["__init__", "from_int_ptr", "release"])
+def test_no_buffer_is_shared_where_the_hook_fails(unheard):
+    run_python(f"""
+        import pyopencl as cl, pytest
+        from allocator_core.backends.opencl import pyopencl_internals as internals
+        observe = internals.observe
+        internals.observe = lambda *given: given[0].__name__ == {unheard!r} or observe(*given)
+        backend = ac.open_backend("opencl")
+        region, theirs = backend.allocate(64), cl.Buffer(backend.context, 0, 64)
+        for share in (
+            lambda: region.cl_buffer(backend.queue),
+            lambda: ac.pyopencl_allocator(backend),
+            lambda: backend.import_memory(theirs),
+        ):
+            with pytest.raises(ac.AllocatorError, match="isn't told of"):
+                share()
+        kernel(backend, "fill")(16, region, 3)
+        assert set(read(region)) == {{3}}
+    """)
 
 
 def test_one_queue_may_take_anothers_place(open_backend):
