@@ -6,7 +6,6 @@ its table of functions to any library that is loaded for custom operators.
 
 import ctypes
 from ctypes import c_char_p, c_int, c_uint32, c_void_p
-from typing import Any
 
 import onnxruntime
 
@@ -29,10 +28,7 @@ class Api:
 
     def __init__(self) -> None:
         onnxruntime.SessionOptions().register_custom_ops_library(callbacks.__file__)
-        get_api = ctypes.PYFUNCTYPE(ctypes.POINTER(c_void_p), c_uint32)(
-            c_void_p.from_address(callbacks.api_base()).value or 0
-        )
-        self._table = get_api(callbacks.API_VERSION)
+        self._table = _function_table(callbacks.api_base())
         self._env, self.memory_info = c_void_p(), c_void_p()
         # Python's sessions already share an environment, so this gives that one, as it is.
         self._call(_CREATE_ENV, c_int(_LOG_WARNINGS), b"allocator_core", ctypes.byref(self._env))
@@ -49,7 +45,7 @@ class Api:
     def unregister(self) -> None:
         self._call(_UNREGISTER_ALLOCATOR, self._env, self.memory_info)
 
-    def _call(self, place: int, *arguments: Any) -> None:
+    def _call(self, place: int, *arguments: object) -> None:
         status = ctypes.PYFUNCTYPE(c_void_p)(self._table[place])(*arguments)
         if status:
             message = ctypes.PYFUNCTYPE(c_char_p, c_void_p)(self._table[_GET_ERROR_MESSAGE])(status)
@@ -57,3 +53,15 @@ class Api:
             raise BackendUnavailableError(
                 f"ONNX Runtime refused the allocator: {message.decode(errors='replace')}"
             )
+
+
+def _function_table(api_base: int) -> "ctypes._Pointer[c_void_p]":
+    """`OrtApiBase` starts with `GetApi`, which gives NULL for a version that it has dropped."""
+    if api_base:
+        get_api = ctypes.PYFUNCTYPE(c_void_p, c_uint32)(c_void_p.from_address(api_base).value or 0)
+        if table := get_api(callbacks.API_VERSION):
+            return ctypes.cast(table, ctypes.POINTER(c_void_p))
+    raise BackendUnavailableError(
+        f"ONNX Runtime {onnxruntime.__version__} doesn't offer version {callbacks.API_VERSION} of "
+        "its C API, which registers an allocator. Use a plain InferenceSession."
+    )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from allocator_core.errors import AllocatorError, MappingError
 from allocator_core.interop.onnxruntime.signature import ELEMENT_TYPES, check_arguments
-from allocator_core.regions.coherence import count_copy
+from allocator_core.regions.lending import count_copy
 from allocator_core.tensors.tensor import Tensor
 
 # The runtime's message, in its newer and older words: the given shape, and then the computed one.
@@ -84,7 +84,7 @@ class _Argument:
 
     def count_copy(self, reason: str) -> None:
         cause = f"for ONNX Runtime's {self}, {reason}"
-        count_copy(self._tensor.region._backend._manager, self.elements.nbytes, cause)
+        count_copy(self._tensor.region, self.elements.nbytes, cause)
 
     def place(self) -> tuple[Any, ...]:
         """As `IOBinding` takes it."""

@@ -9,6 +9,7 @@ from allocator_core.system.interrupts cimport raise_later
 cdef enum:
     _ALIGNMENT = 64
     _OVERREAD = 32  # Some of its quantised kernels read up to 30 bytes past a buffer.
+    _TRIM_STEP = 4 << 20
 
 cdef struct OrtAllocator:
     uint32_t version
@@ -20,11 +21,15 @@ cdef struct OrtAllocator:
     void *memory_info
     void *owner  # the `Allocator`, valid while there are users
     long long users  # the `Tether`, and each call in progress
+    long long loaded  # bytes asked for during this load
+    long long trim_at  # the next value of `loaded` that trims libc's heap; 0 outside a load
 
 ctypedef void (*Thrower)() noexcept nogil
+ctypedef int (*Trimmer)(size_t) noexcept nogil
 
 cdef void *_api_base
 cdef Thrower _throw_bad_alloc
+cdef Trimmer _malloc_trim
 
 @cython.final
 cdef class Allocator(Malloc):
@@ -43,5 +48,7 @@ cdef void _drop_user(OrtAllocator *callbacks) noexcept nogil
 cdef void *_from_libc(size_t size) noexcept nogil
 @cython.locals(data=cython.p_void)
 cdef void *_allocate(OrtAllocator *callbacks, size_t size) noexcept nogil
+@cython.locals(loaded=cython.longlong, trim_at=cython.longlong)
+cdef void _trim_while_loading(OrtAllocator *callbacks, size_t size) noexcept nogil
 cdef void _free(OrtAllocator *callbacks, void *data) noexcept nogil
 cdef void *_describe(OrtAllocator *callbacks) noexcept nogil

@@ -7,12 +7,12 @@ behind it goes once it is closed and empty, and from then on the struct serves l
 
 from __future__ import annotations
 
-import ctypes
 from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.posix.dlfcn import RTLD_NOW, dlopen, dlsym
 from cython.cimports.posix.stdlib import posix_memalign
 
 from allocator_core.errors import BackendUnavailableError
@@ -28,18 +28,19 @@ if not cython.compiled:  # the .pxd has these
     Pointer = Any
     OrtAllocator: Any = None
     Thrower: Any = None
+    Trimmer: Any = None
     atomics: Any = None
-    _ALIGNMENT = _OVERREAD = 0
+    _ALIGNMENT = _OVERREAD = _TRIM_STEP = 0
     _api_base: Any = None
 
 API_VERSION = 9
 """The first that can register an allocator. Its `OrtAllocator` has only our three functions."""
 
 # The runtime writes through a NULL without a look. Its own allocators throw, and so must this.
-_thrower = ctypes.CDLL("libstdc++.so.6")._ZSt17__throw_bad_allocv
 _throw_bad_alloc = cython.cast(
-    Thrower, cython.cast(cython.size_t, ctypes.cast(_thrower, ctypes.c_void_p).value)
+    Thrower, dlsym(dlopen(b"libstdc++.so.6", RTLD_NOW), b"_ZSt17__throw_bad_allocv")
 )
+_malloc_trim = cython.cast(Trimmer, dlsym(dlopen(cython.NULL, RTLD_NOW), b"malloc_trim"))
 
 
 class Allocator(Malloc):
@@ -57,6 +58,8 @@ class Allocator(Malloc):
                 f"ONNX Runtime needs memory aligned to {_ALIGNMENT} bytes, and the {backend.name} "
                 f"backend aligns to {self.pool.unit}. Open the session on a host backend."
             )
+        if not _throw_bad_alloc:
+            raise BackendUnavailableError("ONNX Runtime's allocator needs libstdc++.so.6")
         self.on_refusal = on_refusal
         tether = Tether()
         callbacks = cython.cast(
@@ -77,6 +80,11 @@ class Allocator(Malloc):
     @property
     def address(self) -> int:
         return cython.cast(cython.size_t, self.callbacks)  # type: ignore[no-any-return]
+
+    def set_loading(self, is_loading: bool) -> None:
+        callbacks = self.callbacks
+        atomics.store(cython.address(callbacks.loaded), 0, atomics.RELAXED)
+        atomics.store(cython.address(callbacks.trim_at), _TRIM_STEP * is_loading, atomics.RELAXED)
 
     def refuse(self, size: int, error: Exception) -> Pointer:
         try:
@@ -116,6 +124,7 @@ def api_base() -> int:
 
 def _allocate(callbacks: Pointer, size: int) -> Pointer:
     size = max(size, size + _OVERREAD)  # The sum may wrap around.
+    _trim_while_loading(callbacks, size)
     if not _add_user(callbacks):
         data = _from_libc(size)
     else:
@@ -128,6 +137,19 @@ def _allocate(callbacks: Pointer, size: int) -> Pointer:
     if not data:
         _throw_bad_alloc()  # It unwinds this frame, which by now has nothing to undo.
     return data
+
+
+def _trim_while_loading(callbacks: Pointer, size: int) -> None:
+    """The runtime frees the parser's copy of each weight that it moves here. Unless libc gives
+    those pages up meanwhile, the load's peak has the weights twice."""
+    trim_at = atomics.load(cython.address(callbacks.trim_at), atomics.RELAXED)
+    if trim_at and _malloc_trim:
+        loaded = atomics.add(cython.address(callbacks.loaded), size, atomics.RELAXED)
+        # A trim walks the whole heap, so the steps grow with the model.
+        if loaded >= trim_at and atomics.replace(
+            cython.address(callbacks.trim_at), trim_at, loaded + max(_TRIM_STEP, loaded >> 4)
+        ):
+            _malloc_trim(0)
 
 
 def _free(callbacks: Pointer, data: Pointer) -> None:

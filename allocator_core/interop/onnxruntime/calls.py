@@ -5,12 +5,14 @@ crashes the runtime. So a run gets that allocation from libc, and stops after it
 """
 
 import threading
+from collections.abc import Callable
 from types import TracebackType
 
 import onnxruntime
 
 from allocator_core.errors import OutOfMemoryError, PluginError
 from allocator_core.system import lifecycle
+from allocator_core.system.interrupts import call_from_finaliser
 from allocator_core.system.waiting import wait_until
 
 # Those loops ask for scratch space. Anything larger is a tensor, which the limit is there to stop.
@@ -48,9 +50,13 @@ class Call:
     """A run with `options`, or else a load. As a `with` block, it raises what stopped it."""
 
     def __init__(
-        self, refusals: Refusals, options: onnxruntime.RunOptions | None, is_async: bool = False
+        self,
+        refusals: Refusals,
+        options: onnxruntime.RunOptions | None,
+        is_async: bool = False,
+        at_end: Callable[[], object] | None = None,
     ) -> None:
-        self.refusals, self.options = refusals, options
+        self.refusals, self.options, self._at_end = refusals, options, at_end
         self.thread = None if is_async else threading.get_ident()
         self._reason: BaseException | None = None
         _calls.add(self)
@@ -71,10 +77,12 @@ class Call:
         reason, self._reason = self._reason, None
         if reason is not None and self.options is not None:
             self.options.terminate = False
+        if self._at_end is not None and _exiting_thread is None:
+            call_from_finaliser(self._at_end)  # An asynchronous run must still call back.
         return reason
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> onnxruntime.RunOptions:
+        return self.options
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None

@@ -4,26 +4,27 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import onnxruntime
+from onnxruntime import RunOptions
 
 from allocator_core.backends.base import Backend
-from allocator_core.errors import AllocatorError, format_bytes
-from allocator_core.interop.onnxruntime import weights
+from allocator_core.errors import BackendUnavailableError
 from allocator_core.interop.onnxruntime.api import Api
 from allocator_core.interop.onnxruntime.callbacks import Allocator
 from allocator_core.interop.onnxruntime.calls import Call, Refusals
-from allocator_core.system import lifecycle
+from allocator_core.system import c_heap, lifecycle
 
 _USE_ENV_ALLOCATORS = "session.use_env_allocators"
+_SHRINK_ARENAS = "memory.enable_memory_arena_shrinkage"
 
 _api = functools.cache(Api)
-_allocators: weakref.WeakKeyDictionary[Backend, tuple[int, Refusals]] = weakref.WeakKeyDictionary()
-_loading = threading.RLock()
+_allocators = weakref.WeakKeyDictionary[Backend, tuple[Allocator, Refusals]]()
+_trimming_options = weakref.WeakSet[RunOptions]()
+_load_lock = threading.RLock()
 """Guards the runtime's one place for an allocator, and the options that a load overrides."""
 
 
@@ -32,10 +33,10 @@ def open_session(
     backend: Backend,
     options: onnxruntime.SessionOptions | None = None,
 ) -> onnxruntime.InferenceSession:
-    """A session whose weights, intermediate tensors and results come from `backend`.
+    """A session whose intermediate tensors, results and repacked weights come from `backend`.
 
     `model` is a path or a file's bytes. Exhaustion raises `OutOfMemoryError`, here or in a run.
-    The session and its results outlive the backend.
+    The session and its results outlive the backend. An `.ort` model has all its weights there.
     """
     if not isinstance(model, str | os.PathLike | bytes):
         raise TypeError(f"model must be a path or bytes, not {type(model).__name__}")
@@ -45,137 +46,130 @@ def open_session(
         options = onnxruntime.SessionOptions()
     elif not isinstance(options, onnxruntime.SessionOptions):
         raise TypeError(f"options must be an onnxruntime.SessionOptions, not {options!r}")
-    return Session(model if isinstance(model, bytes) else os.fsdecode(model), backend, options)
+    if not isinstance(model, bytes):
+        model = os.fsdecode(model)
+        os.stat(model)  # The runtime's own error for a missing file is no `OSError`.
+    return Session(model, backend, options)
 
 
 class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
     """Each way to load or run is the runtime's own, and raises the pool's errors."""
 
     def __init__(
-        self, model: weights.Model, backend: Backend, options: onnxruntime.SessionOptions
+        self, model: str | bytes, backend: Backend, options: onnxruntime.SessionOptions
     ) -> None:
-        self._model, self._backend, self._options = model, backend, options
-        self.set_providers()
+        self._backend, self._options = backend, options
+        with self._loading():
+            super().__init__(model, options, enable_fallback=0)
 
-    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Load the model again. The runtime's own method would leave the backend."""
-        options = self._options
-        choices = {"providers": providers, "provider_options": provider_options}
+    def set_providers(self, providers: object = None, provider_options: object = None) -> None:
+        with self._loading():
+            super().set_providers(providers, provider_options)
 
-        def load_plainly() -> None:
-            with Call(self._refusals, None):
-                onnxruntime.InferenceSession(self._model, options, **choices, enable_fallback=0)
-
-        def load(model: weights.Model) -> None:
-            # A pattern puts all intermediates in one block, which may not fit where they would.
-            unpatterned = weights.overridden(options, enable_mem_pattern=False)
-            with unpatterned, _registered(allocator), Call(self._refusals, None):
-                super(Session, self).__init__(model, options, **choices, enable_fallback=0)
-
-        with _loading:
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        """A session keeps the allocator that it was loaded under, so each backend has a turn."""
+        options = self._options  # Python can't copy them.
+        with _load_lock, contextlib.ExitStack() as afterwards:
             allocator, self._refusals = _allocator_of(self._backend)
-            if weights.config_entry(options, _USE_ENV_ALLOCATORS) != "1":
+            if _entry(options.get_session_config_entry, _USE_ENV_ALLOCATORS) != "1":
                 options.add_session_config_entry(_USE_ENV_ALLOCATORS, "1")
-            obstacle = None
-            try:
-                if weights.is_in_ort_format(self._model) or (
-                    obstacle := self._load_converted(load_plainly, load)
-                ):
-                    load(self._model)
-            finally:
-                weights.trim_libc()
-        if obstacle:
-            message = f"only the weights that ONNX Runtime repacks are on the backend: {obstacle}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            afterwards.callback(c_heap.trim)  # The parser leaves the model's size in free lists.
+            # A pattern puts all intermediates in one block, which may not fit where they would.
+            afterwards.callback(setattr, options, "enable_mem_pattern", options.enable_mem_pattern)
+            options.enable_mem_pattern = False
+            afterwards.callback(_api().unregister)
+            afterwards.callback(allocator.set_loading, False)
+            allocator.set_loading(True)
+            _api().register(allocator.address)
+            with Call(self._refusals, None):
+                yield
 
-    def _load_converted(
-        self, load_plainly: Callable[[], None], load: Callable[[str], None]
-    ) -> str | None:
-        """Load by way of the ORT format, or else say why not."""
-        if weights.stored_bytes(self._model, self._options) > weights.LARGEST_MODEL:
-            return f"the model has over {format_bytes(weights.LARGEST_MODEL)}."
-        if self._options.optimized_model_filepath:
-            load_plainly()  # It writes the caller's file.
-        try:
-            with weights.in_ort_format(self._options, load_plainly) as path:
-                load(path)
-        except (AllocatorError, MemoryError):
-            raise
-        except Exception as error:
-            return f"the model can't pass through a temporary file in ORT format ({error})"
-        return None
+    def _call(self, options: RunOptions | None, is_async: bool = False) -> Call:
+        trim = self._trim if options is not None and _asks_to_shrink(options) else None
+        return Call(self._refusals, options or RunOptions(), is_async, trim)
 
-    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-        options = run_options or onnxruntime.RunOptions()
-        with Call(self._refusals, options):
+    def _trim(self) -> None:
+        with contextlib.suppress(BackendUnavailableError):  # A session outlives its backend.
+            self._backend.trim()
+
+    def run(self, output_names: object, input_feed: object, run_options: RunOptions = None) -> Any:
+        with self._call(run_options) as options:
             return super().run(output_names, input_feed, options)
 
     def run_with_ort_values(
-        self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
+        self, output_names: object, input_dict_ort_values: object, run_options: RunOptions = None
     ) -> Any:
-        options = run_options or onnxruntime.RunOptions()
-        with Call(self._refusals, options):
+        with self._call(run_options) as options:
             return super().run_with_ort_values(output_names, input_dict_ort_values, options)
 
-    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        options = run_options or onnxruntime.RunOptions()
-        if run_options is None:
-            # This is the default. The runtime would find that out by way of a slow C++ exception.
-            options.add_run_config_entry("gpu_graph_id", "0")
-        with Call(self._refusals, options):
+    def run_with_iobinding(self, iobinding: object, run_options: RunOptions = None) -> None:
+        with self._call(run_options) as options:
+            if run_options is None:
+                # The default, which the runtime would find by way of a slow C++ exception.
+                options.add_run_config_entry("gpu_graph_id", "0")
             super().run_with_iobinding(iobinding, options)
 
-    def run_with_ortvaluevector(self, run_options: Any, *values: Any, **named: Any) -> None:
-        with Call(self._refusals, run_options):
-            super().run_with_ortvaluevector(run_options, *values, **named)
+    def run_with_ortvaluevector(
+        self, run_options: RunOptions, *values: object, **named: object
+    ) -> None:
+        with self._call(run_options) as options:
+            super().run_with_ortvaluevector(options, *values, **named)
 
     def run_async(
         self,
-        output_names: Any,
-        input_feed: Any,
-        callback: Callable[[list[Any], Any, str], object],
-        user_data: Any,
-        run_options: Any = None,
+        output_names: object,
+        input_feed: dict[str, object],
+        callback: Callable[[list[object], object, str], object],
+        user_data: object,
+        run_options: RunOptions = None,
     ) -> None:
-        options = run_options or onnxruntime.RunOptions()
         feed = dict(input_feed)  # Older runtimes read its arrays without keeping them.
-        call = Call(self._refusals, options, is_async=True)
+        call = self._call(run_options, is_async=True)
 
-        def report(results: list[Any], user_data: Any, error: str) -> None:
+        def report(results: list[object], user_data: object, error: str) -> None:
             reason = call.end()
             feed.clear()
             if not isinstance(reason, SystemExit):
                 callback([] if reason else results, user_data, str(reason or error))
 
         try:
-            super().run_async(output_names, feed.copy(), report, user_data, options)
+            super().run_async(output_names, feed.copy(), report, user_data, call.options)
         except Exception:
             call.end()
             raise
 
 
-def _allocator_of(backend: Backend) -> tuple[int, Refusals]:
+def _allocator_of(backend: Backend) -> tuple[Allocator, Refusals]:
     backend._pool.prepare()
     if backend not in _allocators:
         refusals = Refusals(backend.allocator_name)
         allocator = Allocator(backend, _api().memory_info.value or 0, refusals)
-        _allocators[backend] = allocator.address, refusals
+        _allocators[backend] = allocator, refusals
     return _allocators[backend]
 
 
-@contextlib.contextmanager
-def _registered(allocator: int) -> Iterator[None]:
-    """A session keeps the allocator that it was loaded under, so each backend can have a turn."""
+def _asks_to_shrink(options: RunOptions) -> bool:
+    """The runtime refuses to shrink a CPU allocator that isn't its arena, so that request moves
+    out of `options` for good. A copy of them would lose their adapters and `terminate`."""
+    arenas = _entry(options.get_run_config_entry, _SHRINK_ARENAS).split(";")
+    others = [arena for arena in arenas if arena not in ("cpu", "cpu:0")]
+    if others != arenas:
+        _trimming_options.add(options)
+        options.add_run_config_entry(_SHRINK_ARENAS, ";".join(others))
+    return options in _trimming_options
+
+
+def _entry(look_up: Callable[[str], str], key: str) -> str:
     try:
-        _api().register(allocator)
-        yield
-    finally:
-        _api().unregister()
+        return look_up(key)
+    except RuntimeError:
+        return ""
 
 
 def _renew_lock() -> None:
-    global _loading
-    _loading = threading.RLock()
+    global _load_lock
+    _load_lock = threading.RLock()
 
 
 lifecycle.at_fork(in_child=_renew_lock)

@@ -1,6 +1,6 @@
+import ctypes
 import gc
 import queue
-import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +14,7 @@ ort = pytest.importorskip("onnxruntime")
 import onnx  # noqa: E402
 
 import onnx_models as models  # noqa: E402
-from allocator_core.interop.onnxruntime import open_session, weights  # noqa: E402
+from allocator_core.interop.onnxruntime import api, callbacks, open_session  # noqa: E402
 from onnx_models import WEIGHT_BYTES, expected, layers, rows, threads  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -51,48 +51,79 @@ def test_results_are_the_runtimes_own(open_backend, name):
         np.testing.assert_array_equal(result, expected(layers(), rows(count)))
 
 
+def in_ort_format(model, folder):
+    options = threads(1)
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "saved.ort"), 4
+    ort.InferenceSession(model, options)
+    return folder / "saved.ort"
+
+
+def test_repacked_weights_are_on_the_backend_and_the_others_are_not(host):
+    session = open_session(layers("MatMul"), host)
+    assert holds(host, 2)
+    session = open_session(layers("Add"), host)
+    assert holds(host, 0)
+    del session
+    assert host.stats().live_bytes == 0
+
+
 @pytest.mark.parametrize(
     ("model", "count"),
     [(layers("MatMul"), 2), (layers("Add"), 2), (models.convolution(), 1)],
     ids=["repacked", "as stored", "optimised"],
 )
-def test_each_weight_is_on_the_backend_once(host, model, count):
-    session = open_session(model, host)
-    assert holds(host, count)
-    del session
-    assert host.stats().live_bytes == 0
-
-
-def test_every_form_of_file_gives_its_weights(host, tmp_path):
-    (tmp_path / "plain é.onnx").write_bytes(layers("Add"))
-    options = threads(1)
-    options.optimized_model_filepath = str(tmp_path / "saved.ort")
-    open_session(layers("Add"), host, options)
-    saved = tmp_path / "saved.ort"
-    forms = [tmp_path / "plain é.onnx", saved_with_external_data(tmp_path)]
-    for model in (*forms, str(saved), saved.read_bytes()):
-        session = open_session(model, host)
-        assert holds(host, 2)
-        assert np.array_equal(session.run(None, rows(1))[0], expected(layers("Add"), rows(1)))
+def test_an_ort_file_has_each_weight_on_the_backend_once(host, tmp_path, model, count):
+    saved = in_ort_format(model, tmp_path)
+    for form in saved, saved.read_bytes():
+        session = open_session(form, host)
+        assert holds(host, count)
         del session
 
 
-def test_a_model_too_large_to_convert_loads_with_a_warning(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "LARGEST_MODEL", MIB)
-    with pytest.warns(RuntimeWarning, match="has over 1.0 MiB") as caught:
-        session = open_session(saved_with_external_data(tmp_path), host)
-    assert caught[0].filename == __file__
-    assert np.array_equal(session.run(None, rows(1))[0], expected(layers("Add"), rows(1)))
+def test_every_form_of_file_loads(host, tmp_path):
+    (tmp_path / "plain é.onnx").write_bytes(layers("Add"))
+    saved = str(in_ort_format(layers("Add"), tmp_path))
+    for model in tmp_path / "plain é.onnx", saved_with_external_data(tmp_path), saved:
+        session = open_session(model, host)
+        assert np.array_equal(session.run(None, rows(1))[0], expected(layers("Add"), rows(1)))
 
 
-def test_no_temporary_file_stays_and_none_is_needed(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    open_session(layers(), host)
-    assert list(tmp_path.iterdir()) == []
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    with pytest.warns(RuntimeWarning, match="temporary file"):
-        session = open_session(layers(), host)
-    assert np.array_equal(session.run(None, rows(1))[0], expected(layers(), rows(1)))
+def test_equal_constants_that_are_listed_as_inputs_stay_optional(host):
+    nodes = [
+        onnx.helper.make_node("Mul", ["x", "a"], ["m"]),
+        onnx.helper.make_node("Add", ["m", "b"], ["y"]),
+    ]
+    inputs, two = [models.value(name, [1]) for name in "xab"], np.full(1, 2, np.float32)
+    model = onnx.load_from_string(
+        models.model(nodes, inputs, [models.value("y", [1])], a=two, b=two)
+    )
+    model.ir_version = 3
+    session = open_session(model.SerializeToString(), host)
+    assert session.run(None, {"x": np.ones(1, np.float32)})[0] == 4
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "Add"])
+def test_a_load_peaks_near_a_plain_one(tmp_path, operator):
+    (tmp_path / "model.onnx").write_bytes(layers(operator, 64))
+    peaks = []
+    for load in "ort.InferenceSession(path)", "open_session(path, ac.open_backend('host'))":
+        run_python(f"""{PRELUDE}
+        path = {str(tmp_path / "model.onnx")!r}
+        session = {load}
+        with open("/proc/self/status") as status, open(path + ".peak", "w") as peak:
+            peak.write(status.read().split("VmHWM:")[1].split()[0])
+        """)
+        peaks.append(int((tmp_path / "model.onnx.peak").read_text()))
+    assert peaks[1] < 1.15 * peaks[0]
+
+
+@pytest.mark.guest
+def test_a_runtime_without_our_version_of_the_c_api_is_refused(monkeypatch):
+    get_api = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint32)(lambda version: None)
+    for base in 0, ctypes.addressof(get_api):
+        monkeypatch.setattr(callbacks, "api_base", lambda base=base: base)
+        with pytest.raises(ac.BackendUnavailableError, match="version 9 of its C API"):
+            api.Api()
 
 
 def test_metadata_stays(host):
@@ -100,9 +131,11 @@ def test_metadata_stays(host):
     onnx.helper.set_model_props(model, {"labels": "cat,dog"})
     session = open_session(model.SerializeToString(), host)
     assert session.get_modelmeta().custom_metadata_map == {"labels": "cat,dog"}
+    assert session.get_modelmeta().graph_name == "test"
     assert session.get_inputs()[0].shape == ["n", models.WIDTH]
 
 
+@pytest.mark.guest
 def test_options_apply_and_can_be_used_again(host, capfd):
     options = threads(3)
     for _ in range(2):
@@ -115,7 +148,7 @@ def test_options_apply_and_can_be_used_again(host, capfd):
 
 
 def test_set_providers_stays_on_the_backend(host):
-    session = open_session(layers("Add"), host)
+    session = open_session(layers(), host)
     session.set_providers(["CPUExecutionProvider"])
     assert holds(host, 2)
 
@@ -146,6 +179,7 @@ def test_guards_find_nothing_wrong(open_backend):
     backend.finish()
 
 
+@pytest.mark.guest
 def test_each_backend_has_its_own_sessions(open_backend):
     def load(count):
         backend = open_backend("host")
@@ -194,56 +228,96 @@ def test_a_session_without_weights_runs_after_its_pool_has_gone():
     assert session.run(None, {"x": np.ones(3, np.float32)})[0].tolist() == [-1] * 3
 
 
-@pytest.mark.parametrize("operator", ["MatMul", "Add"])
 @pytest.mark.parametrize("parallel", ["0", "1"])
-def test_weights_past_the_limit_are_refused(open_backend, operator, parallel):
+@pytest.mark.parametrize("is_ort", [False, True])
+def test_weights_past_the_limit_are_refused(open_backend, tmp_path, is_ort, parallel):
+    def model(count):
+        return in_ort_format(layers("Add", count), tmp_path) if is_ort else layers(count=count)
+
     backend, options = open_backend("host", limit=9 * MIB), threads(4)
     options.add_session_config_entry("session.prepack.enable_parallel", parallel)
     with pytest.raises(ac.OutOfMemoryError, match=r"the limit is 9\.0 MiB"):
-        open_session(layers(operator, 9), backend, options)
+        open_session(model(9), backend, options)
     assert backend.stats().live_bytes == 0
-    session = open_session(layers(operator, 2), backend, options)
+    session = open_session(model(2), backend, options)
     assert holds(backend, 2)
     del session
 
 
-def through_run(session, feed):
-    return session.run(None, feed)[0]
+def through_run(session, feed, options=None):
+    return session.run(None, feed, options)[0]
 
 
-def through_own_options(session, feed):
-    options = ort.RunOptions()
+def through_own_options(session, feed, options=None):
+    options = options or ort.RunOptions()
     try:
-        return session.run(None, feed, options)[0]
+        return session.run(None, feed, run_options=options)[0]
     finally:
         assert not options.terminate
 
 
-def through_values(session, feed):
+def through_values(session, feed, options=None):
     values = {"x": ort.OrtValue.ortvalue_from_numpy(feed["x"])}
-    return session.run_with_ort_values(None, values)[0].numpy()
+    return session.run_with_ort_values(None, values, options)[0].numpy()
 
 
-def through_binding(session, feed):
+def through_vectors(session, feed, options=None):
+    state = ort.capi.onnxruntime_pybind11_state
+    feeds, fetches = state.OrtValueVector(), state.OrtValueVector()
+    feeds.push_back(
+        state.OrtValue.ortvalue_from_numpy(
+            feed["x"], cpu := ort.OrtDevice.make("cpu", 0)._get_c_device()
+        )
+    )
+    session.run_with_ortvaluevector(options, ["x"], feeds, ["y"], fetches, [cpu])
+    return fetches[0].numpy().copy()
+
+
+def through_binding(session, feed, options=None):
     binding = session.io_binding()
     binding.bind_cpu_input("x", feed["x"])
     binding.bind_output("y")
-    session.run_with_iobinding(binding)
+    session.run_with_iobinding(binding, options)
     return binding.copy_outputs_to_cpu()[0]
 
 
-def through_callback(session, feed):
+def through_callback(session, feed, options=None):
     answers = queue.Queue()
-    session.run_async(None, feed, lambda results, _, error: answers.put((results, error)), None)
+    session.run_async(None, feed, lambda out, _, error: answers.put((out, error)), None, options)
     results, error = answers.get(timeout=60)
     if error:
         raise ac.OutOfMemoryError(error)
     return results[0]
 
 
-@pytest.mark.parametrize(
-    "infer", [through_run, through_own_options, through_values, through_binding, through_callback]
+each_way_to_run = pytest.mark.parametrize(
+    "infer",
+    [
+        through_run,
+        through_own_options,
+        through_values,
+        through_vectors,
+        through_binding,
+        through_callback,
+    ],
 )
+
+
+@pytest.mark.guest
+@each_way_to_run
+@pytest.mark.parametrize("arenas", ["cpu:0", "cpu"])
+def test_the_option_that_shrinks_the_arena_trims_the_backend(open_backend, infer, arenas):
+    backend, options = open_backend("host", cache_seconds=None), ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
+    session, right = open_session(layers(), backend, threads(2)), expected(layers(), rows(2048))
+    for _ in range(2):
+        assert np.array_equal(infer(session, rows(2048), options), right)
+        assert backend.stats().reserved_bytes < backend.stats().peak_reserved_bytes - 3 * MIB
+    backend.close()
+    assert np.array_equal(infer(session, rows(2048), options), right)
+
+
+@each_way_to_run
 def test_a_run_past_the_limit_raises_and_the_next_one_works(open_backend, infer):
     backend = open_backend("host", limit=8 * MIB)
     session = open_session(layers(), backend, threads(2))
@@ -253,6 +327,7 @@ def test_a_run_past_the_limit_raises_and_the_next_one_works(open_backend, infer)
     assert backend.stats().peak_reserved_bytes <= 8 * MIB
 
 
+@pytest.mark.guest
 def test_a_refused_run_stops_at_once_and_never_touches_a_large_tensor():
     run_python(f"""{PRELUDE}
         import resource
