@@ -25,7 +25,8 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path):
         pytest.skip("its samples need an NVIDIA GPU")
     script = tmp_path / "samples.py"
     # ONNX Runtime has no wheels for the newest Python, and PyTorch is too large to require.
-    absent = [f"import {name}" for name in ("onnxruntime", "torch") if not find_spec(name)]
+    optional = "onnxruntime", "torch", "transformers"
+    absent = [f"import {name}" for name in optional if not find_spec(name)]
     script.write_text("\n".join(s for s in samples(page) if not any(a in s for a in absent)))
     result = subprocess.run(
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=False

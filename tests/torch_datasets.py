@@ -79,3 +79,54 @@ def mix(samples):
 
 def seed_again(worker_id):
     torch.manual_seed(worker_id)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def oddities(samples):
+    """Each kind of array and tensor, small and large."""
+    kinds = {}
+    for count in 6, 60_000:
+        flat, tensor = np.arange(count, dtype="f4"), torch.arange(float(count))
+        grid, fields = flat.reshape(3, -1), np.zeros(count, [("a", ">i4"), ("b", "f8")])
+        kinds[count] = [
+            *(flat.astype(kind) for kind in (">f8", "?", "c8", "f2", "g", "U3", "O")),
+            *(flat.astype("i8").view("M8[s]"), fields, fields.view(np.recarray)),
+            *(grid.T, grid[:, ::2], grid[::-1], np.broadcast_to(flat, (2, count)), flat[:0]),
+            *(np.array(1.5), np.float32(2), np.ma.masked_greater(flat, 3), flat, flat),
+            *(tensor.to(kind) for kind in (torch.bfloat16, torch.complex64, torch.bool)),
+            *(tensor.expand(2, -1), tensor.view(3, -1).T, tensor[:0], tensor[1], tensor[::2]),
+            tensor.view(1, 2, 3, -1).contiguous(memory_format=torch.channels_last),
+            *(tensor.clone().requires_grad_(), tensor.as_subclass(Tagged), tensor.to("meta")),
+            tensor.view(3, -1).to_sparse(),
+            torch.nn.utils.rnn.pack_sequence([tensor[:5], tensor[:2]]),
+            default_collate([tensor, tensor.int()]),
+            default_collate([tensor, tensor]).numpy(),
+            default_collate([tensor.as_subclass(Tagged)] * 2),
+            *(bytes(count), bytearray(count)),
+        ]
+    return kinds
+
+
+class WithLastBatch:
+    """Reads a batch again after it was sent, as mixup may."""
+
+    def __init__(self):
+        self.last, self.weight = 0, 1
+
+    def __call__(self, samples):
+        batch = default_collate(samples)
+        mixed, self.last = batch + self.weight * self.last, batch
+        return batch, mixed
+
+
+class Reloaded(Numbered):
+    """Each sample comes from a loader without workers."""
+
+    def __init__(self, count, collate_fn):
+        self.count, self.collate_fn = count, collate_fn
+
+    def __getitem__(self, index):
+        return next(iter(torch.utils.data.DataLoader(Numbered(4), 4, collate_fn=self.collate_fn)))

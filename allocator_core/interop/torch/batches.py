@@ -1,66 +1,93 @@
-"""A batch as a pickle whose tensors and arrays keep their bytes out of band."""
+"""A batch as a pickle, and apart from it the bytes of its tensors and arrays: its pieces."""
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-# Below the first, or within the second in all, a pipe is quicker than a frame. Nor does a label
-# that the user keeps then hold the images' memory.
-_SMALL_BYTES, _MOST_IN_BAND_BYTES = 4 << 10, 32 << 10
+_SMALL_BYTES = 4 << 10
+
+
+class Piece(NamedTuple):
+    contents: NDArray[np.uint8]
+    is_storage: bool
+    """Otherwise it is a NumPy array's."""
 
 
 class BatchPickler(pickle.Pickler):
     """As `multiprocessing`'s, which would move each storage to new memory in /dev/shm."""
 
-    def __init__(self, is_shared: Callable[[int], bool]) -> None:
-        self._file, self._is_shared = io.BytesIO(), is_shared
-        self.dispatch_table = ForkingPickler(self._file).dispatch_table
-        self._buffers, self._sent = _Buffers(), set[int]()
-        super().__init__(self._file, 5, buffer_callback=self._buffers.stays_in_band)
+    def __init__(self, frame_addresses: Container[int]) -> None:
+        self.file, self.pieces = io.BytesIO(), list[Piece]()
+        self._frame_addresses, self._sent_whole = frame_addresses, set[int]()
+        self.dispatch_table = ForkingPickler(self.file).dispatch_table
+        super().__init__(self.file)
 
-    def dumps(self, batch: object) -> tuple[bytes, list[pickle.PickleBuffer]]:
-        self.dump(batch)
-        return self._file.getvalue(), self._buffers.out_of_band
-
-    def reducer_override(self, item: Any) -> Any:
-        if type(item) is torch.Tensor and is_plain(item):
-            storage = item.untyped_storage()
-            address = storage.data_ptr()
-            # A slice of the whole data set mustn't take all of that along.
-            is_part = storage.nbytes() > 2 * item.nbytes + _SMALL_BYTES
-            if is_part and address not in self._sent and not self._is_shared(address):
-                item = item.clone()
-            else:
-                self._sent.add(address)
-            place = item.storage_offset(), tuple(item.shape), item.stride()
-            return _tensor_on, (item.untyped_storage(), item.dtype, *place)
-        if isinstance(item, torch.UntypedStorage) and item.device.type == "cpu":
-            stored = torch.empty(0, dtype=torch.uint8, device="cpu").set_(item).numpy()
-            return _storage_on, (pickle.PickleBuffer(stored),)
-        if type(item) is np.ndarray and not item.flags.writeable:
-            return item.copy("K").__reduce_ex__(5)  # From PyTorch's workers it arrives writable.
+    def reducer_override(self, item: object) -> object:  # type: ignore[override]
+        if type(item) is np.ndarray:
+            return self._reduce_array(item)
+        if type(item) is torch.Tensor:
+            return self._reduce_tensor(item)
+        if isinstance(item, torch.UntypedStorage):
+            return self._reduce_storage(item)
         return NotImplemented
 
+    def _reduce_array(self, array: NDArray[np.generic]) -> object:
+        # What NumPy's own pickle does to byte order and to fields depends on the protocol.
+        if array.dtype.kind not in "biufc" or not array.dtype.isnative or not array.size:
+            return NotImplemented
+        order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
+        piece = self._add(array.ravel(order).view(np.uint8), is_storage=False)
+        return _array_on, (piece, array.dtype, array.shape, order)
 
-class _Buffers:
-    """Apart from the pickler, which would otherwise keep the batch in a cycle."""
+    def _reduce_tensor(self, tensor: torch.Tensor) -> object:
+        if not is_plain(tensor) or tensor.is_shared():
+            return NotImplemented
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+        # A slice of the whole data set mustn't take all of that along.
+        is_slice = storage.nbytes() > 2 * tensor.nbytes + _SMALL_BYTES
+        if is_slice and address not in self._sent_whole and address not in self._frame_addresses:
+            tensor = tensor.clone()
+        else:
+            self._sent_whole.add(address)
+        place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return _tensor_on, (tensor.untyped_storage(), tensor.dtype, *place)
 
-    def __init__(self) -> None:
-        self.out_of_band: list[pickle.PickleBuffer] = []
-        self._in_band_bytes = 0
+    def _reduce_storage(self, storage: torch.UntypedStorage) -> object:
+        # PyTorch passes shared memory by reference, so that writes reach the data set.
+        if storage.device.type != "cpu" or storage.is_shared() or not storage.nbytes():
+            return NotImplemented
+        contents = _tensor_on(storage, torch.uint8).numpy()
+        return _storage_on, (self._add(contents, is_storage=True),)
 
-    def stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        size = buffer.raw().nbytes
-        if size < _SMALL_BYTES or self._in_band_bytes + size <= _MOST_IN_BAND_BYTES:
-            self._in_band_bytes += size
-            return True
-        self.out_of_band.append(buffer)
-        return False
+    def _add(self, contents: NDArray[np.uint8], is_storage: bool) -> "_PieceNumber":
+        self.pieces.append(Piece(contents, is_storage))
+        return _PieceNumber(len(self.pieces) - 1)
+
+
+class _PieceNumber(int):
+    """`BatchUnpickler` puts the piece in its place."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _PieceNumber, (int(self),)
+
+
+class BatchUnpickler(pickle.Unpickler):
+    """A piece that is a `memoryview` of a frame stays there. The others are copied."""
+
+    def __init__(self, pickled: bytes, pieces: list[memoryview | NDArray[np.uint8]]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._pieces = pieces
+
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        found: Callable[..., object] = super().find_class(module, name)
+        return self._pieces.__getitem__ if found is _PieceNumber else found
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -73,12 +100,22 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def _storage_on(stored: Any) -> torch.UntypedStorage:
-    if not len(stored):
-        return torch.UntypedStorage(0)
-    tensor = torch.frombuffer(stored, dtype=torch.uint8)
-    return (tensor.clone() if isinstance(stored, bytearray) else tensor).untyped_storage()
+def _array_on(
+    piece: NDArray[np.uint8], dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"]
+) -> NDArray[np.generic]:
+    """A copy, since PyTorch's arrays are private: a forked child's writes don't show."""
+    return np.frombuffer(piece, dtype).reshape(shape, order=order).copy(order)
 
 
-def _tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *place: Any) -> torch.Tensor:
+def _storage_on(piece: memoryview | NDArray[np.uint8]) -> torch.UntypedStorage:
+    tensor = torch.frombuffer(piece, dtype=torch.uint8)
+    if not isinstance(piece, memoryview):
+        return tensor.clone().untyped_storage()
+    storage = tensor.untyped_storage()
+    # `share_memory_()` moves a storage, but not the NumPy arrays that were made of it.
+    storage.allocator_core_frame = piece
+    return storage
+
+
+def _tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *place: object) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *place)

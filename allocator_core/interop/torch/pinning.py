@@ -8,79 +8,108 @@ and PyTorch copies each batch to pin it.
 import collections
 import contextlib
 import ctypes
-import sys
+import functools
+import math
+import threading
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from ctypes import byref, c_int, c_size_t, c_void_p
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.host import HostBackend
-from allocator_core.regions.storage import Memory, Storage
-from allocator_core.system import lifecycle
+from allocator_core.system import background, lifecycle
+from allocator_core.system.interrupts import call_from_finaliser
 
-_PORTABLE, _WITHOUT_TIMING, _NOT_READY = 1, 2, 600
-_MOST_MARKS = 8  # How many batches the host may be ahead of the device.
-_MOST_DROPPED = 64
+_PORTABLE, _WITHOUT_TIMING, _RELAXED, _NOT_READY = 1, 2, 2, 600
+_MOST_MARKS = 8  # How many dropped frames the host may be ahead of the device.
+_POLL_SECONDS = 0.1
 
 
-def find_driver() -> "Driver | None":
+@functools.cache
+def pending_copies() -> "PendingCopies | None":
+    """The process's, or None if nothing can be pinned here."""
     if not (torch.version.cuda and torch.cuda.is_available()):
         return None
-    library = ctypes.CDLL("libcuda.so.1")
-    return Driver(library) if hasattr(library, "cuCtxRecordEvent") else None  # from CUDA 12.5
+    driver = Driver()
+    return PendingCopies(driver) if driver.can_mark else None
 
 
 class Driver:
     """The CUDA driver, on the primary contexts, which PyTorch uses."""
 
-    def __init__(self, library: Any) -> None:
-        self._cuda = library
-        self._contexts: dict[int, ctypes.c_void_p] = {}
+    def __init__(self) -> None:
+        # Calls that never wait keep the GIL, so no Python thread starts a capture between them.
+        self._cuda, self._waiting_cuda = ctypes.PyDLL("libcuda.so.1"), ctypes.CDLL("libcuda.so.1")
+        self._contexts: dict[int, tuple[c_void_p, list[c_void_p]]] = {}  # with PyTorch's streams
+        self.can_mark = hasattr(self._cuda, "cuCtxRecordEvent")  # from CUDA 12.5
 
     def pin(self, address: int, size: int) -> int | None:
         """The device to unpin on, or None if the driver refuses."""
-        device = torch.cuda.current_device()
+        device, register = torch.cuda.current_device(), self._waiting_cuda.cuMemHostRegister_v2
         with self._on(device):
-            place = ctypes.c_void_p(address), ctypes.c_size_t(size)
-            return None if self._cuda.cuMemHostRegister_v2(*place, _PORTABLE) else device
+            return None if register(c_void_p(address), c_size_t(size), _PORTABLE) else device
 
     def unpin(self, address: int, device: int) -> None:
         with self._on(device):
-            self._call("cuMemHostUnregister", ctypes.c_void_p(address))
+            self._waiting_cuda.cuMemHostUnregister(c_void_p(address))
 
-    def mark(self) -> list[ctypes.c_void_p]:
-        """Events that follow all the work so far, on every device that is in use."""
-        events, flags, is_active = [], ctypes.c_uint(), ctypes.c_int()
+    def mark(self) -> list[c_void_p] | None:
+        """Events that follow all the work so far, on every device that is in use.
+
+        None while a graph is being captured, which such an event would spoil.
+        """
+        events, flags, is_active = list[c_void_p](), c_int(), c_int()
         for device in range(torch.cuda.device_count()):
-            state = ctypes.byref(flags), ctypes.byref(is_active)
-            self._call("cuDevicePrimaryCtxGetState", device, *state)
+            self._call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
             if is_active.value:
-                with self._on(device) as context:
-                    events.append(ctypes.c_void_p())
-                    self._call("cuEventCreate", ctypes.byref(events[-1]), _WITHOUT_TIMING)
+                with self._on(device) as (context, streams):
+                    current = c_void_p(torch.cuda.current_stream(device).cuda_stream)
+                    if any(map(self._is_capturing, [current, *streams])):
+                        for event in events:
+                            self._cuda.cuEventDestroy_v2(event)
+                        return None
+                    events.append(c_void_p())
+                    self._call("cuEventCreate", byref(events[-1]), _WITHOUT_TIMING)
                     self._call("cuCtxRecordEvent", context, events[-1])
         return events
 
-    def has_passed(self, events: list[ctypes.c_void_p], wait: bool) -> bool:
-        """It uses up the events that have. After a fault, the device reads nothing more."""
-        ask = self._cuda.cuEventSynchronize if wait else self._cuda.cuEventQuery
-        while events and ask(events[-1]) != _NOT_READY:
-            self._cuda.cuEventDestroy_v2(events.pop())
+    def has_passed(self, events: list[c_void_p], wait: bool) -> bool:
+        """Destroys the events that have passed. After a fault, the device reads nothing more."""
+        ask = self._waiting_cuda.cuEventSynchronize if wait else self._cuda.cuEventQuery
+        mode = self.set_capture_mode(_RELAXED)
+        try:
+            while events and ask(events[-1]) != _NOT_READY:
+                self._cuda.cuEventDestroy_v2(events.pop())
+        finally:
+            self.set_capture_mode(mode)
         return not events
 
+    def set_capture_mode(self, mode: int) -> int:
+        """Return this thread's last. Unless it is relaxed, pinning and polling spoil a capture."""
+        exchanged = c_int(mode)
+        self._cuda.cuThreadExchangeStreamCaptureMode(byref(exchanged))
+        return exchanged.value
+
+    def _is_capturing(self, stream: c_void_p) -> bool:
+        status = c_int()
+        return bool(self._cuda.cuStreamIsCapturing(stream, byref(status)) or status.value)
+
     @contextlib.contextmanager
-    def _on(self, device: int) -> Iterator[ctypes.c_void_p]:
-        if device not in self._contexts:
-            context = ctypes.c_void_p()
-            self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-            self._contexts[device] = context
-        self._call("cuCtxPushCurrent_v2", self._contexts[device])
-        try:
+    def _on(self, device: int) -> Iterator[tuple[c_void_p, list[c_void_p]]]:
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(self.set_capture_mode, self.set_capture_mode(_RELAXED))
+            if device not in self._contexts:
+                self._call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), device)
+                # PyTorch deals out the same 32 streams in turn.
+                streams = {torch.cuda.Stream(device).cuda_stream for _ in range(32)}
+                self._contexts[device] = context, [c_void_p(each) for each in streams]
+            self._call("cuCtxPushCurrent_v2", self._contexts[device][0])
+            afterwards.callback(self._cuda.cuCtxPopCurrent_v2, byref(c_void_p()))
             yield self._contexts[device]
-        finally:
-            self._cuda.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
     def _call(self, name: str, *arguments: object) -> None:
         if code := getattr(self._cuda, name)(*arguments):
@@ -101,80 +130,75 @@ class PinningBackend(HostBackend):
 class _PinnedStorage(Storage):
     def __init__(self, memory: Memory, driver: Driver) -> None:
         super().__init__(memory)
-        self._driver, self._generation = driver, lifecycle.fork_count()
+        self._driver, self._fork_count = driver, lifecycle.fork_count()
         self._device = driver.pin(memory.host.address, memory.size)
 
     def release(self) -> None:
         super().release()
-        if self._device is not None and self._generation == lifecycle.fork_count():
+        if self._device is not None and self._fork_count == lifecycle.fork_count():
             self._driver.unpin(self.memory.host.address, self._device)
 
 
 class PendingCopies:
     """The frames that the user has dropped, and that a device may still be reading.
 
-    While batches are asked for, only that thread calls the driver: an event that another thread
-    recorded would spoil a CUDA graph's capture.
+    Only the thread that drops a frame marks the device's work: the same thread can't be starting a
+    capture at that moment. A finaliser may come in at any step, so each takes what it works on.
     """
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._generation = driver, lifecycle.fork_count()
-        self._dropped: collections.deque[object] = collections.deque()
-        self._marks: collections.deque[tuple[Any, list[object]]] = collections.deque()
-        self._is_polled = True
+        self.driver, self._fork_count = driver, lifecycle.fork_count()
+        self._unmarked = collections.deque[object]()
+        self._marks = collections.deque[tuple[list[c_void_p], list[object]]]()
+        self._is_polled = False
 
-    def guard(self, stored: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """The same bytes, which come here when the last view of them goes."""
-        return np.asarray(_Guarded(stored, self))
+    def guard(self, frame: NDArray[np.uint8]) -> memoryview:
+        """The same bytes. The frame comes here when the last view of them goes."""
+        view = frame[:]
+        weakref.finalize(view, call_from_finaliser, lambda: self._add(frame)).atexit = False
+        return view.data
 
-    def add(self, stored: object) -> None:
-        if self._generation == lifecycle.fork_count():
-            self._dropped.append(stored)
-            if not self._is_polled or len(self._dropped) > _MOST_DROPPED:
-                self._release(0)
-
-    def poll(self) -> None:
-        self._is_polled = True
+    def prepare_for_batch(self) -> None:
+        """On PyTorch's thread for pinning, whose own calls then spoil no capture either."""
+        if threading.current_thread() is not threading.main_thread():
+            self.driver.set_capture_mode(_RELAXED)
         self._release(_MOST_MARKS)
 
-    def finish(self) -> None:
-        """Wait for the device now, and at each drop until the next `poll`."""
-        self._is_polled = False
-        self._release(0)
-
-    def _release(self, most_marks: int) -> None:
-        """A finaliser may come in at any step, so each takes what it works on."""
-        frames = []
+    def _add(self, frame: object) -> None:
+        if self._fork_count != lifecycle.fork_count():
+            return
+        frames = [frame]
         with contextlib.suppress(IndexError):
             while True:
-                frames.append(self._dropped.popleft())
+                frames.append(self._unmarked.popleft())
         try:
-            if frames:
-                self._marks.append((self._driver.mark(), frames))
-        except BaseException:
-            self._dropped.extend(frames)
-            raise
-        del frames
+            if (events := self.driver.mark()) is not None:
+                self._marks.append((events, frames))
+                frames = []
+        finally:
+            self._unmarked.extend(frames)
+        self._release()
+        if not self._is_polled:
+            self._is_polled = True
+            background.add(self._poll, _POLL_SECONDS)
+
+    def _poll(self) -> float | None:
+        """For the last frames, after which no batch comes."""
+        self._release()
+        self._is_polled = False  # Before the look, so that a frame dropped meanwhile is polled.
+        if not self._marks:
+            return None
+        self._is_polled = True
+        return _POLL_SECONDS
+
+    def _release(self, most_marks: float = math.inf) -> None:
+        """Let go of the frames whose marks have passed, waiting for any beyond `most_marks`."""
         with contextlib.suppress(IndexError):
             while True:
                 oldest = self._marks.popleft()
                 try:
-                    if not self._driver.has_passed(oldest[0], len(self._marks) >= most_marks):
+                    if not self.driver.has_passed(oldest[0], len(self._marks) >= most_marks):
                         return
                 finally:
                     if oldest[0]:
                         self._marks.appendleft(oldest)
-
-
-class _Guarded:
-    _is_exiting = staticmethod(
-        sys.is_finalizing
-    )  # On the class, which outlasts the module's names.
-
-    def __init__(self, stored: NDArray[np.uint8], copies: PendingCopies) -> None:
-        self._stored, self._copies = stored, copies
-        self.__array_interface__ = stored.__array_interface__
-
-    def __del__(self) -> None:
-        if not self._is_exiting():
-            self._copies.add(self._stored)

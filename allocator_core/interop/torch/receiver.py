@@ -1,21 +1,31 @@
-"""The loader's side: it turns what a worker sent into a batch on that worker's frames."""
+"""The loader's side: unpickling a worker's `Delivery` gives the batch, on that worker's frames."""
 
-import pickle
-import secrets
-import weakref
-from typing import Any, NamedTuple, TypeAlias
+import functools
+import os
+from typing import NamedTuple
 
-from allocator_core.backends.base import Backend
+import numpy as np
+from numpy.typing import NDArray
+
 from allocator_core.backends.opening import open_backend
 from allocator_core.interop.torch import pinning
+from allocator_core.interop.torch.batches import BatchUnpickler
 from allocator_core.sharing import handover
 from allocator_core.sharing.channel import Reader
-from allocator_core.system import lifecycle
+from allocator_core.system import background, lifecycle
 
-Place: TypeAlias = tuple[int, int, int] | bytearray
-"""Of an out-of-band buffer: which of the batch's frames, an offset and a size. Or the bytes."""
+_readers: dict[tuple[int, str], Reader] = {}
+"""By the worker's process id and the name of its channel."""
 
-_receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
+
+class Place(NamedTuple):
+    """Of a piece, in one of its batch's frames."""
+
+    frame: int
+    start: int
+    stop: int
+    stays: bool
+    """Whether the batch uses it there. Otherwise it is copied out."""
 
 
 class Delivery(NamedTuple):
@@ -24,64 +34,69 @@ class Delivery(NamedTuple):
     So PyTorch can pin it, and a batch that PyTorch discards gives its frames back.
     """
 
-    receiver: str
-    channel: str
+    worker: tuple[int, str]
+    pins: bool
     frame_numbers: list[int | None]
     pickled: bytes
-    places: list[Place]
+    places: list[Place | bytearray]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _deliver, tuple(self)
-
-
-def _deliver(key: str, *contents: Any) -> Any:
-    return _receivers[key].unpack(*contents)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpack, (tuple(self),)
 
 
-class Receiver:
-    def __init__(self, pins: bool) -> None:
-        self.key = secrets.token_hex(8)
-        self._readers: dict[str, Reader] = {}
-        self._generation = lifecycle.fork_count()
-        driver = pinning.find_driver() if pins else None
-        self._copies = None if driver is None else pinning.PendingCopies(driver)
-        self._backend: Backend = (
+def _unpack(fields: Delivery) -> object:
+    worker, pins, frame_numbers, pickled, places = fields
+    copies = pinning.pending_copies() if pins else None
+    if copies is not None:
+        copies.prepare_for_batch()
+    frames = [_receive(worker, number, copies) for number in frame_numbers]
+
+    @functools.cache
+    def lend(index: int) -> memoryview:
+        return frames[index].data if copies is None else copies.guard(frames[index])
+
+    def find(place: Place | bytearray) -> memoryview | NDArray[np.uint8]:
+        if isinstance(place, bytearray):
+            return np.frombuffer(place, np.uint8)
+        frame = lend(place.frame) if place.stays else frames[place.frame]
+        return frame[place.start : place.stop]
+
+    return BatchUnpickler(pickled, [find(place) for place in places]).load()
+
+
+def _receive(
+    worker: tuple[int, str], number: int | None, copies: pinning.PendingCopies | None
+) -> NDArray[np.uint8]:
+    reader = _readers.get(worker)
+    if reader is None:
+        _close_readers()  # The last epoch's memory goes before this one's comes.
+        backend = (
             open_backend("host", "aligned_malloc")
-            if driver is None
-            else pinning.PinningBackend(driver)
+            if copies is None
+            else pinning.PinningBackend(copies.driver)
         )
-        _receivers[self.key] = self
+        background.call_when(functools.partial(_has_ended, worker[0]), _close_readers)
+        reader = _readers[worker] = handover.start_taking(worker[1], backend)
+    # A batch that failed may have left frames behind.
+    while (frame := reader.receive()).number != number:
+        pass
+    return handover.bytes_of(frame)
 
-    def unpack(self, channel: str, numbers: list[int], pickled: bytes, places: list[Place]) -> Any:
-        frames = [self._receive(channel, number) for number in numbers]
-        buffers = [
-            place if isinstance(place, bytearray) else frames[place[0]][place[1] :][: place[2]]
-            for place in places
-        ]
-        return pickle.loads(pickled, buffers=buffers)
 
-    def _receive(self, channel: str, number: int) -> Any:
-        reader = self._readers.get(channel)
-        if reader is None:
-            reader = self._readers[channel] = handover.start_taking(channel, self._backend)
-        # A batch that failed may have left frames behind.
-        while (frame := reader.receive()).number != number:
-            pass
-        stored = handover.bytes_of(frame)
-        return stored if self._copies is None else self._copies.guard(stored)
+def _has_ended(process_id: int) -> bool:
+    try:
+        os.kill(process_id, 0)
+    except OSError:
+        return True
+    return False
 
-    def recycle(self) -> None:
-        """Call before each batch."""
-        if self._copies is not None:
-            self._copies.poll()
 
-    def rest(self) -> None:
-        """Call when no batch may be asked for in a long time."""
-        if self._copies is not None:
-            self._copies.finish()
+def _close_readers(everything: bool = False) -> None:
+    """Those whose workers have ended. Batches that the user still has stay valid."""
+    for worker in _readers.copy():
+        if (everything or _has_ended(worker[0])) and (reader := _readers.pop(worker, None)):
+            reader.close()
 
-    def close(self) -> None:
-        if self._generation == lifecycle.fork_count():
-            self.rest()
-            while self._readers:
-                self._readers.popitem()[1].close()
+
+# The next epoch's workers would otherwise hold this one's memory.
+lifecycle.at_fork(in_child=functools.partial(_close_readers, everything=True))

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import gc
 import multiprocessing
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import torch_datasets as datasets
-from allocator_core.interop.torch import DataLoader
+from allocator_core.interop.torch import DataLoader, sender
+from allocator_core.interop.torch import loader as loader_module
 from support import eventually, open_descriptors, run_python
 from torch_datasets import Numbered
 
@@ -25,12 +27,14 @@ def loader_of(dataset, batch_size=4, kind=DataLoader, **options):
 def assert_same(ours, theirs):
     assert type(ours) is type(theirs)
     if isinstance(ours, torch.Tensor):
-        assert (ours.dtype, ours.layout) == (theirs.dtype, theirs.layout)
-        assert torch.equal(ours.to_dense(), theirs.to_dense())
+        for name in "dtype", "layout", "shape", "device", "requires_grad":
+            assert getattr(ours, name) == getattr(theirs, name)
+        assert ours.is_meta or torch.equal(ours.to_dense(), theirs.to_dense())
         assert ours.is_sparse or ours.stride() == theirs.stride()
     elif isinstance(ours, np.ndarray):
+        assert (ours.dtype, ours.strides) == (theirs.dtype, theirs.strides)
         assert np.array_equal(ours, theirs)
-        assert ours.flags.writeable
+        assert ours.flags.writeable >= theirs.flags.writeable
     elif dataclasses.is_dataclass(ours):
         assert_same(vars(ours), vars(theirs))
     elif isinstance(ours, dict):
@@ -53,7 +57,10 @@ def assert_same(ours, theirs):
         (Numbered(30), {"collate_fn": datasets.mix}),
         (datasets.Stream(), {}),
         (datasets.Stream(), {"persistent_workers": True}),
-        (Numbered(300), {"prefetch_factor": 40, "num_workers": 1}),
+        (Numbered(200), {"prefetch_factor": 40, "num_workers": 1}),
+        (Numbered(2), {"collate_fn": datasets.oddities, "num_workers": 1}),
+        (Numbered(60), {"collate_fn": datasets.WithLastBatch()}),
+        (Numbered(20), {"collate_fn": np.stack, "in_order": False, "num_workers": 1}),
     ],
 )
 def test_the_batches_are_pytorchs_for_two_epochs(dataset, options):
@@ -83,6 +90,10 @@ def mappings():
 
 def file_under(tensor):
     return next(tuple(file) for span, file in mappings().items() if tensor.data_ptr() in span)
+
+
+def is_recycled(tensor):
+    return "/memfd:allocator-core" in file_under(tensor)
 
 
 def frames_mapped():
@@ -119,7 +130,7 @@ def test_labels_that_are_kept_do_not_hold_the_images():
     kept = [labels for _, labels in loader_of(Numbered(16), collate_fn=collate)]
     for labels in kept:
         assert torch.equal(labels, torch.arange(10_000))
-        assert len(next(span for span in mappings() if labels.data_ptr() in span)) < 1 << 20
+        assert not is_recycled(labels)
 
 
 def test_a_slice_of_a_large_tensor_travels_alone():
@@ -160,6 +171,7 @@ def test_nothing_is_left_after_an_early_break(persistent):
         return open_descriptors(), frames_mapped(), len(multiprocessing.active_children())
 
     gc.collect()
+    eventually(lambda: not frames_mapped())
     baseline, in_shm = leftovers(), set(os.listdir("/dev/shm"))
     break_early()
     eventually(lambda: all(map(int.__le__, leftovers(), baseline)))
@@ -168,7 +180,7 @@ def test_nothing_is_left_after_an_early_break(persistent):
 
 def test_exit_is_quiet_in_the_middle_of_an_epoch():
     run_python("""
-        from allocator_core.interop.torch import DataLoader
+        from allocator_core.interop.torch import DataLoader, loader as loader_module, sender
         from torch_datasets import Numbered
 
         loader = DataLoader(
@@ -176,3 +188,103 @@ def test_exit_is_quiet_in_the_middle_of_an_epoch():
         )
         batch = next(iter(loader))
     """)
+
+
+def test_writes_reach_a_data_set_in_shared_memory():
+    state = torch.zeros(8, 100_000).share_memory_()
+    for rows in loader_of(state, collate_fn=list):
+        for row in rows:
+            row[0] += 1
+    assert state[:, 0].tolist() == [1] * 8
+
+
+def in_forked_child(function):
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    return child
+
+
+def test_an_array_is_private_after_a_fork():
+    def collate(samples):
+        return np.stack(samples), torch.utils.data.default_collate(samples).numpy()
+
+    arrays = next(iter(loader_of(Numbered(4), collate_fn=collate, num_workers=1)))
+    in_forked_child(lambda: [array.fill(9) for array in arrays]).join()
+    assert [array[0].max() for array in arrays] == [0, 0]
+
+
+def test_a_forked_childs_batch_stays_right_while_the_parent_goes_on():
+    batches, done = iter(loader_of(Numbered(80), num_workers=1)), multiprocessing.Event()
+    kept = [next(batches)]
+
+    def check():
+        done.wait()
+        assert kept[0].numpy()[0].max() == 0
+
+    child = in_forked_child(check)
+    kept.clear()
+    assert sum(1 for _ in batches) == 19
+    done.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_an_array_stays_right_after_its_batch_is_moved_to_shared_memory():
+    kept = []
+    for batch in loader_of(Numbered(80), num_workers=1):
+        kept.append((batch.numpy(), batch.share_memory_()))
+    assert [array[0].max() for array, _ in kept] == list(range(0, 80, 4))
+
+
+def test_new_workers_do_not_hold_the_last_epochs_memory():
+    loader = loader_of(Numbered(40), persistent_workers=True)
+    files = {file_under(batch) for batch in loader}
+
+    def count_mapped(_):
+        return sum(tuple(file) in files for file in mappings().values())
+
+    assert count_mapped(None)
+    assert list(loader_of([0], collate_fn=count_mapped, num_workers=1)) == [0]
+
+
+def test_the_collate_function_is_the_users_to_every_other_caller():
+    function = datasets.WithLastBatch()
+    loader = loader_of(Numbered(4), collate_fn=function, num_workers=1)
+    loader.collate_fn.weight = 2
+    assert (loader.collate_fn, function.weight, loader.collate_fn.weight) == (function, 2, 2)
+    assert loader.worker_init_fn is None  # Lightning seeds workers only then.
+    assert is_recycled(next(iter(copy.deepcopy(loader)))[0])
+    inner = loader.collate_fn
+    loader.collate_fn = lambda samples: inner(samples)[0] + 1
+    assert next(iter(loader))[:, 0, 0, 0].tolist() == [1, 2, 3, 4]
+    assert inner([torch.ones(1)])[0].tolist() == [[1]]
+    nested = datasets.Reloaded(1, loader_of([]).collate_fn)
+    assert next(iter(loader_of(nested, num_workers=1))).shape == (1, 4, *datasets.SHAPE)
+
+
+def test_workers_that_are_set_later_recycle():
+    loader = DataLoader(Numbered(4), 4)
+    assert loader.collate_fn is torch.utils.data.default_collate
+    loader.num_workers, loader.prefetch_factor, loader.multiprocessing_context = 1, 2, "fork"
+    assert is_recycled(next(iter(loader)))
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize(
+    "change", [(loader_module, "_WORKER_LOOP", "renamed"), (sender, "default_collate_fn_map", {})]
+)
+def test_without_pytorchs_private_names_batches_go_its_own_way(monkeypatch, change):
+    assert is_recycled(next(iter(loader_of(Numbered(4), num_workers=1))))
+    monkeypatch.setattr(*change)
+    batch = next(iter(loader_of(Numbered(4), num_workers=1)))
+    assert batch.is_shared()
+    assert batch[:, 0, 0, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("dataset", [Numbered(40), datasets.Stream()], ids=["map", "iterable"])
+def test_recycling_survives_accelerate(dataset):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(cpu=True, device_placement=False)
+    ours = list(accelerator.prepare(loader_of(dataset)))
+    assert all(is_recycled(batch) for batch in ours if len(batch) == 4)
+    assert_same(ours, list(accelerator.prepare(loader_of(dataset, 4, torch.utils.data.DataLoader))))

@@ -2,11 +2,13 @@
 
 import ctypes
 import gc
+import threading
+import time
 
 import pytest
 import torch
 
-from allocator_core.interop.torch import DataLoader, pinning
+from allocator_core.interop.torch import DataLoader, pinning, receiver
 from support import eventually
 from torch_datasets import Numbered
 
@@ -24,6 +26,8 @@ def loader_of(count, **options):
 class LazyDevice:
     """It makes each copy as late as the rules allow: when someone waits for it."""
 
+    is_capturing = is_idle = False
+
     def __init__(self):
         self.pinned, self.pins, self.queued, self.copied = {}, 0, [], []
 
@@ -40,30 +44,112 @@ class LazyDevice:
         assert self.pinned[batch.data_ptr()] >= batch.nbytes
         self.queued.append(batch.data_ptr())
 
+    def set_capture_mode(self, mode):
+        pass
+
     def mark(self):
-        return [len(self.queued)]
+        return None if self.is_capturing else [len(self.queued)]
 
     def has_passed(self, events, wait):
-        if wait:
+        if wait or self.is_idle:
             for address in self.queued[len(self.copied) : events.pop()]:
                 self.copied.append(ctypes.c_float.from_address(address).value)
         return not events
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_memory_is_pinned_once_and_reused_only_after_its_copies(monkeypatch, persistent):
+@pytest.fixture
+def device(monkeypatch):
     device = LazyDevice()
-    monkeypatch.setattr(pinning, "find_driver", lambda: device)
+    copies = pinning.PendingCopies(device)
+    monkeypatch.setattr(pinning, "pending_copies", lambda: copies)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    yield device
+    device.is_idle = True
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_memory_is_pinned_once_and_reused_only_after_its_copies(device, persistent, rebuilt):
     loader = loader_of(400, persistent_workers=persistent)
+    if rebuilt:
+        names = "num_workers", "collate_fn", "persistent_workers", "multiprocessing_context"
+        options = {name: getattr(loader, name) for name in names}
+        loader = torch.utils.data.DataLoader(loader.dataset, 4, **options)
     for batch in loader:
         device.copy_later(batch)
-    del batch
-    assert device.copied == list(range(0, 400, 4))
-    assert device.pins <= 20
-    del loader
+    del batch, loader
     gc.collect()
+    assert device.pins <= 20
+    device.is_idle = True
     eventually(lambda: not device.pinned)
+    assert device.copied == list(range(0, 400, 4))
+
+
+def test_a_batch_that_is_dropped_during_a_capture_waits_for_a_later_mark(device):
+    for index, batch in enumerate(loader_of(160)):
+        device.is_capturing = 5 <= index < 25
+        device.copy_later(batch)
+    del batch
+    device.is_idle = True
+    eventually(lambda: not device.pinned)
+    assert device.copied == list(range(0, 160, 4))
+
+
+def capture_while(action, mode="global"):
+    graph, total = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph, capture_error_mode=mode):
+        total += 1
+        action()
+        total += 1
+    graph.replay()
+    assert total.item() == 2
+
+
+def labelled(samples):
+    return torch.utils.data.default_collate(samples), torch.arange(4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("warm", [0, 30])
+def test_a_capture_survives_batches_that_come_and_go(warm):
+    batches = iter(loader_of(400, collate_fn=labelled))
+    for _ in range(warm):
+        next(batches)[0].to("cuda", non_blocking=True)
+    capture_while(lambda: [next(batches)[0].is_pinned() for _ in range(20)])
+    firsts = [int(images.cuda()[0].max()) for images, _ in batches]
+    assert firsts == list(range(4 * (warm + 20), 400, 4))
+
+
+@needs_gpu
+def test_a_capture_survives_another_threads_epoch():
+    batches = iter(loader_of(80))
+
+    def use_on_a_thread():
+        thread = threading.Thread(target=lambda: sum(1 for _ in batches))
+        thread.start()
+        thread.join()
+
+    capture_while(use_on_a_thread)
+    assert sum(1 for _ in loader_of(4)) == 1
+
+
+@needs_gpu
+def test_a_capture_survives_the_last_epochs_memory_being_unpinned(monkeypatch):
+    unpinned, unpin = [], pinning.Driver.unpin
+    loaders = [loader_of(80, persistent_workers=True)]
+    for batch in loaders[0]:
+        batch.to("cuda", non_blocking=True)
+    del batch
+    torch.cuda.synchronize()
+    monkeypatch.setattr(pinning.Driver, "unpin", lambda *given: unpinned.append(unpin(*given)))
+
+    def end_workers():
+        loaders.clear()
+        gc.collect()
+        eventually(lambda: unpinned and not receiver._readers)
+        time.sleep(0.2)
+
+    capture_while(end_workers)
 
 
 @needs_gpu
