@@ -20,7 +20,6 @@ WORKERS = min(CORES, 8)
 ROUNDS, ROUND_SECONDS = 5, 0.15
 PREFETCH = 2
 IMAGE = (3, 224, 224)
-USUAL = f"`DataLoader`, {WORKERS} workers"
 
 
 class Stored(torch.utils.data.Dataset):
@@ -72,7 +71,10 @@ def stacked_by_threads(dataset, batch_size, pin_memory) -> Iterator[list[torch.T
 
 
 def seconds_a_batch(batches: Iterable, use: Callable, ahead: int) -> Callable[[], float]:
-    """Each round first uses up the batches that were made ahead while the other sides ran."""
+    """Each round is timed in the steady state, where the workers have no head start.
+
+    While a slow loader hands over the batches that it made ahead, its workers make as many again.
+    """
     batches = iter(batches)
 
     def take(count):
@@ -84,17 +86,19 @@ def seconds_a_batch(batches: Iterable, use: Callable, ahead: int) -> Callable[[]
         return (time.perf_counter() - start) / count
 
     def one_round():
-        take(ahead)
+        take(2 * ahead)
         seconds = take(count)
         time.sleep(min(ahead * seconds, 0.5))  # Its workers mustn't run in the next side's round.
         return seconds
 
     take(2 * ahead)
-    count = ahead * max(1, round(ROUND_SECONDS / take(ahead) / ahead))
+    count = ahead * max(2, round(ROUND_SECONDS / take(ahead) / ahead))
     return one_round
 
 
-def row(work, dataset, batch_size, use, pins=False, threads=False, rounds=ROUNDS) -> Row:
+def row(
+    work, dataset, batch_size, use, pins=False, threads=False, rounds=ROUNDS, workers=WORKERS
+) -> Row:
     def side(kind, workers, pin_memory):
         options = {"prefetch_factor": PREFETCH, "multiprocessing_context": "fork"}
         loader = kind(
@@ -106,8 +110,8 @@ def row(work, dataset, batch_size, use, pins=False, threads=False, rounds=ROUNDS
         )
         return seconds_a_batch(loader, use, PREFETCH * max(workers, 1))
 
-    theirs = torch.utils.data.DataLoader
-    ours, usual = side(DataLoader, WORKERS, pins), side(theirs, WORKERS, pins)
+    theirs, name = torch.utils.data.DataLoader, f"`DataLoader`, {workers} workers"
+    ours, usual = side(DataLoader, workers, pins), side(theirs, workers, pins)
     if threads:
         stacked = stacked_by_threads(dataset, batch_size, pins)
         tuned = {
@@ -116,11 +120,11 @@ def row(work, dataset, batch_size, use, pins=False, threads=False, rounds=ROUNDS
             )
         }
     elif pins:
-        tuned = {f"{USUAL}, not pinned": side(theirs, WORKERS, False)}
+        tuned = {f"{name}, not pinned": side(theirs, workers, False)}
     else:
-        counts = {max(WORKERS // 2, 1), CORES} - {WORKERS}
+        counts = {max(workers // 2, 1), CORES} - {workers}
         tuned = {f"`DataLoader`, {count} workers": side(theirs, count, False) for count in counts}
-    name = f"{USUAL}, pinned" if pins else USUAL
+    name += ", pinned" if pins else ""
     return compare_measured(work, ours, name, usual, tuned=tuned, rounds=rounds)
 
 
@@ -176,7 +180,8 @@ def training_rows() -> Iterator[Row]:
     on_gpu = torch.cuda.is_available()
     count, step = (64, trainer("cuda")) if on_gpu else (32, trainer("cpu"))
     work = f"a small network's training step on {count} JPEGs, on the {'GPU' if on_gpu else 'CPU'}"
-    yield row(work, Photographs(), count, step, pins=on_gpu, rounds=3)
+    for workers in sorted({WORKERS, min(CORES, 16)}):
+        yield row(work, Photographs(), count, step, pins=on_gpu, rounds=3, workers=workers)
 
 
 PARTS = {"host": host_rows, "gpu": gpu_rows, "training": training_rows}
