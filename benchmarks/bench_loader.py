@@ -17,7 +17,7 @@ from harness import Row, compare_measured
 
 CORES = len(os.sched_getaffinity(0))
 WORKERS = min(CORES, 8)
-ROUNDS, ROUND_SECONDS = 5, 0.15
+ROUNDS, ROUND_SECONDS = 5, 0.3
 PREFETCH = 2
 IMAGE = (3, 224, 224)
 

@@ -1,4 +1,4 @@
-"""ResNet-18 on inputs of mixed sizes: `open_session` against ONNX Runtime's own arena."""
+"""Models on inputs of mixed sizes: `open_session` against ONNX Runtime's own arena."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +21,16 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 SIZES = [(1, 224, 224), (4, 224, 224), (1, 480, 640), (2, 320, 320), (1, 720, 1280), (8, 224, 224)]
+VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PHONEMES = [40, 150, 25, 400, 90, 60]
+RESNET, SPEECH = "ResNet-18", "Piper"
 ROUNDS = 4
 IDLE_SECONDS = 4.5  # Memory goes back within twice the default `cache_seconds`.
 OURS, ARENA = "ours", "its arena"
 UNPATTERNED, SHRINKING = "its arena without patterns", "its arena, shrunk after each run"
 NO_ARENA = "no arena or patterns"
+
+Feed = dict[str, np.ndarray]
 
 
 class Model:
@@ -44,20 +49,30 @@ class Model:
         else:
             self._session = onnxruntime.InferenceSession(path, options)
 
-    def infer(self, images: np.ndarray) -> np.ndarray:
-        return self._session.run(None, {"images": images}, self._run_options)[0]
+    def infer(self, feed: Feed) -> np.ndarray:
+        return self._session.run(None, feed, self._run_options)[0]
 
-    def time(self, inputs: list[np.ndarray]) -> float:
+    def time(self, inputs: list[Feed]) -> float:
         start = time.perf_counter()
-        for images in inputs:
-            self.infer(images)
+        for feed in inputs:
+            self.infer(feed)
         return time.perf_counter() - start
 
 
-def batches() -> Iterator[np.ndarray]:
+def images() -> Iterator[Feed]:
     random = np.random.default_rng(0)
     for count, height, width in SIZES:
-        yield random.random((count, 3, height, width), np.float32)
+        yield {"images": random.random((count, 3, height, width), np.float32)}
+
+
+def sentences() -> Iterator[Feed]:
+    random, without_noise = np.random.default_rng(0), np.array([0, 1, 0], np.float32)
+    for count in PHONEMES:
+        phonemes = random.integers(14, 39, (1, count))
+        yield {"input": phonemes, "input_lengths": np.array([count]), "scales": without_noise}
+
+
+FEEDS = {RESNET: images, SPEECH: sentences}
 
 
 @contextlib.contextmanager
@@ -87,48 +102,66 @@ def busy_thread() -> Iterator[None]:
         thread.join()
 
 
-def time_rows() -> Iterator[Row | str]:
+def pass_rows(name: str, path: str) -> Iterator[Row | str]:
+    ours, arena, inputs = Model(OURS, path), Model(ARENA, path), list(FEEDS[name]())
+    for feed in inputs:
+        assert np.array_equal(ours.infer(feed), arena.infer(feed))
     yield f"ONNX Runtime {onnxruntime.__version__}, with one compute thread."
-    yield f"A pass has {len(SIZES)} inputs, from 224x224 to 720x1280, in batches of 1 to 8."
-    with saved_model() as path:
-        ours, arena = Model(OURS, path), Model(ARENA, path)
-    inputs = list(batches())
-    for images in inputs:
-        assert np.array_equal(ours.infer(images), arena.infer(images))
     yield "The outputs are the same, bit for bit."
     mine, theirs = (functools.partial(model.time, inputs) for model in (ours, arena))
-    yield compare_measured("ResNet-18: a pass", mine, ARENA, theirs, rounds=ROUNDS)
-    with busy_thread():
-        row = compare_measured(
-            "ResNet-18: a pass beside a busy Python thread", mine, ARENA, theirs, rounds=ROUNDS
-        )
-    yield row
+    yield compare_measured(f"{name}: a pass", mine, ARENA, theirs, rounds=ROUNDS)
+    if name == RESNET:
+        with busy_thread():
+            work = f"{name}: a pass beside a busy Python thread"
+            row = compare_measured(work, mine, ARENA, theirs, rounds=ROUNDS)
+        yield row
 
 
-def measure_memory(side: str, path: str) -> dict[str, int]:
+def measure_memory(side: str, name: str, path: str) -> dict[str, int]:
     model = Model(side, path)
+    figures = {"peak memory of the load": mallocs.peak_resident_bytes()}
     for _ in range(2):  # The arena uses a size's pattern from its second run.
-        for images in batches():
-            model.infer(images)
+        for feed in FEEDS[name]():
+            model.infer(feed)
     time.sleep(IDLE_SECONDS)
-    return {"peak": mallocs.peak_resident_bytes(), "idle": mallocs.resident_bytes()}
+    figures["peak memory"] = mallocs.peak_resident_bytes()
+    figures[f"memory after {IDLE_SECONDS} s idle"] = mallocs.resident_bytes()
+    return figures
 
 
-def memory_rows() -> Iterator[Row | str]:
+def memory_rows(name: str, path: str) -> Iterator[Row | str]:
     yield "Memory is the whole of a fresh process, which loads the model and makes two passes."
-    with saved_model() as path:
-        processes = {
-            side: subprocess.Popen([sys.executable, __file__, side, path], stdout=subprocess.PIPE)
-            for side in (OURS, ARENA, UNPATTERNED, SHRINKING, NO_ARENA)
-        }
-        figures = {side: json.loads(each.communicate()[0]) for side, each in processes.items()}
-    for key, work in ("peak", "peak memory"), ("idle", f"memory after {IDLE_SECONDS} s idle"):
-        sides = {side: each[key] for side, each in figures.items()}
+    processes = {
+        side: subprocess.Popen([sys.executable, __file__, side, name, path], stdout=subprocess.PIPE)
+        for side in (OURS, ARENA, UNPATTERNED, SHRINKING, NO_ARENA)
+    }
+    figures = {side: json.loads(each.communicate()[0]) for side, each in processes.items()}
+    for work in figures[OURS]:
+        sides = {side: each[work] for side, each in figures.items()}
         ours, arena = sides.pop(OURS), sides.pop(ARENA)
-        yield from_figures(f"ResNet-18: {work}", ARENA, ours, arena, tuned=sides)
+        yield from_figures(f"{name}: {work}", ARENA, ours, arena, tuned=sides)
 
 
-PARTS = {"time": time_rows, "memory": memory_rows}
+def on_resnet(rows: Callable[[str, str], Iterator[Row | str]]) -> Iterator[Row | str]:
+    yield f"ResNet-18 gets {len(SIZES)} inputs, from 224x224 to 720x1280, in batches of 1 to 8."
+    with saved_model() as path:
+        yield from rows(RESNET, path)
+
+
+def on_speech(rows: Callable[[str, str], Iterator[Row | str]]) -> Iterator[Row | str]:
+    from huggingface_hub import hf_hub_download
+
+    lengths = f"{min(PHONEMES)} to {max(PHONEMES)} phonemes"
+    yield f"Piper's LJSpeech voice says {len(PHONEMES)} sentences of {lengths}."
+    yield from rows(SPEECH, hf_hub_download(*VOICE))
+
+
+PARTS = {
+    "time": functools.partial(on_resnet, pass_rows),
+    "memory": functools.partial(on_resnet, memory_rows),
+    "speech-time": functools.partial(on_speech, pass_rows),
+    "speech-memory": functools.partial(on_speech, memory_rows),
+}
 
 
 def run() -> Iterator[Row | str]:
