@@ -24,7 +24,7 @@ _DEVICE_ALLOCATOR = _DEFAULT_MEMORY = 0
 
 
 class Api:
-    """Its reference to the process's one `OrtEnv` is never released, nor its `OrtMemoryInfo`."""
+    """Holds the process's one `OrtEnv`, and an `OrtMemoryInfo`, for good."""
 
     def __init__(self) -> None:
         onnxruntime.SessionOptions().register_custom_ops_library(callbacks.__file__)

@@ -5,7 +5,6 @@ import ctypes
 import itertools
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -37,7 +36,7 @@ def run(
     results = [_Argument(name, tensor, True) for name, tensor in outputs.items()]
     with contextlib.ExitStack() as copies:
         with contextlib.ExitStack() as maps:
-            # A map covers the gaps, where other arguments may lie. Those with gaps let go at once.
+            # Other arguments may lie in a tensor's gaps, so it is copied and unmapped first.
             for argument in sorted(sources + results, key=lambda each: not each.has_gaps):
                 argument.open(maps, copies)
             _refuse_overlap(results)
@@ -47,12 +46,12 @@ def run(
 
 
 class _Argument:
-    """It has a region of its own, so another thread's `free` or `unmap` can't take the memory."""
+    """An input or an output, on a subregion that another thread's `free` or `unmap` can't end."""
 
-    elements: NDArray[Any]
-    """The tensor's."""
-    dense: NDArray[Any]
-    """What the runtime sees: the same, or a copy."""
+    elements: NDArray[np.generic]
+    """The tensor's elements, where they lie."""
+    dense: NDArray[np.generic]
+    """What the runtime sees: `elements`, or a copy of them."""
 
     def __init__(self, name: str, tensor: Tensor, is_output: bool) -> None:
         self.name, self._is_output, self.has_gaps = name, is_output, tensor.info.has_gaps
@@ -86,13 +85,13 @@ class _Argument:
         cause = f"for ONNX Runtime's {self}, {reason}"
         count_copy(self._tensor.region, self.elements.nbytes, cause)
 
-    def place(self) -> tuple[Any, ...]:
-        """As `IOBinding` takes it."""
+    def as_bound(self) -> tuple[str, str, int, int, tuple[int, ...], int]:
+        """The arguments of `IOBinding.bind_input` and `bind_output`."""
         dense = self.dense
         element_type = ELEMENT_TYPES[dense.dtype.name][1]
         return self.name, "cpu", 0, element_type, dense.shape, dense.ctypes.data
 
-    def take(self, value: onnxruntime.OrtValue) -> None:
+    def collect(self, value: onnxruntime.OrtValue) -> None:
         """The runtime ignores the binding of an output that is also an input."""
         if (shape := tuple(value.shape())) != self.dense.shape:
             raise ValueError(f"{self} must have shape {shape}, not {self.dense.shape}")
@@ -119,9 +118,9 @@ def _run_bound(
 ) -> None:
     binding = session.io_binding()
     for source in sources:
-        binding.bind_input(*source.place())
+        binding.bind_input(*source.as_bound())
     for result in results:
-        binding.bind_output(*result.place())
+        binding.bind_output(*result.as_bound())
     try:
         session.run_with_iobinding(binding)
     except AllocatorError:
@@ -135,4 +134,4 @@ def _run_bound(
                 ) from error
         raise
     for result, value in zip(results, binding.get_outputs(), strict=True):
-        result.take(value)
+        result.collect(value)

@@ -79,7 +79,7 @@ class Allocator(Malloc):
 
     @property
     def address(self) -> int:
-        return cython.cast(cython.size_t, self.callbacks)  # type: ignore[no-any-return]
+        return int(cython.cast(cython.size_t, self.callbacks))
 
     def set_loading(self, is_loading: bool) -> None:
         callbacks = self.callbacks
@@ -119,7 +119,7 @@ def RegisterCustomOps(options: Pointer, api_base: Pointer) -> Pointer:
 
 
 def api_base() -> int:
-    return cython.cast(cython.size_t, _api_base)  # type: ignore[no-any-return]
+    return int(cython.cast(cython.size_t, _api_base))
 
 
 def _allocate(callbacks: Pointer, size: int) -> Pointer:
@@ -128,7 +128,7 @@ def _allocate(callbacks: Pointer, size: int) -> Pointer:
     if not _add_user(callbacks):
         data = _from_libc(size)
     else:
-        # `allocate` would take the GIL to find this out.
+        # `allocate` would take the GIL to learn that the pool is closed.
         if cython.cast(Allocator, callbacks.owner).pool.closed:
             data = _from_libc(size)
         else:

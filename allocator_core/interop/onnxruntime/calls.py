@@ -15,7 +15,7 @@ from allocator_core.system import lifecycle
 from allocator_core.system.interrupts import call_from_finaliser
 from allocator_core.system.waiting import wait_until
 
-# Those loops ask for scratch space. Anything larger is a tensor, which the limit is there to stop.
+# Parallel loops ask only for scratch space. Anything larger is a tensor, which the limit must stop.
 _LARGEST_OVERDRAFT = 64 << 20
 _EXIT_PATIENCE_SECONDS = 30.0
 
@@ -68,11 +68,11 @@ class Call:
         self._reason = self._reason or reason
         if self.options is not None:
             self.options.terminate = True
-            if self not in _calls:  # It has ended meanwhile.
+            if self not in _calls:  # The call has ended meanwhile.
                 self.options.terminate = False
 
     def end(self) -> BaseException | None:
-        """Return what stopped it, if anything."""
+        """Return the error that stopped this call, if any."""
         _calls.discard(self)
         reason, self._reason = self._reason, None
         if reason is not None and self.options is not None:
@@ -101,7 +101,7 @@ def _end_other_threads_calls() -> None:
     _exiting_thread = threading.get_ident()
     others = [call for call in _calls.copy() if call.thread != _exiting_thread]
     for call in others:
-        call.stop(SystemExit())  # It ends a thread without a word.
+        call.stop(SystemExit())  # `SystemExit` ends a thread without a word.
     wait_until(lambda: _calls.isdisjoint(others), _EXIT_PATIENCE_SECONDS)
 
 

@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import onnxruntime
 from onnxruntime import RunOptions
@@ -93,13 +92,15 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         with contextlib.suppress(BackendUnavailableError):  # A session outlives its backend.
             self._backend.trim()
 
-    def run(self, output_names: object, input_feed: object, run_options: RunOptions = None) -> Any:
+    def run(
+        self, output_names: object, input_feed: object, run_options: RunOptions = None
+    ) -> object:
         with self._call(run_options) as options:
             return super().run(output_names, input_feed, options)
 
     def run_with_ort_values(
         self, output_names: object, input_dict_ort_values: object, run_options: RunOptions = None
-    ) -> Any:
+    ) -> object:
         with self._call(run_options) as options:
             return super().run_with_ort_values(output_names, input_dict_ort_values, options)
 

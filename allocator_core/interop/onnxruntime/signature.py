@@ -1,7 +1,6 @@
 """Checks tensors against what a model says of its inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import onnxruntime
 
@@ -52,7 +51,9 @@ def check_arguments(
         raise ValueError(f"outputs is empty. The model has {_names(session.get_outputs())}.")
 
 
-def _check(role: str, tensors: Mapping[str, Tensor], arguments: Sequence[Any]) -> None:
+def _check(
+    role: str, tensors: Mapping[str, Tensor], arguments: Sequence[onnxruntime.NodeArg]
+) -> None:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"{role}s must be a dict of tensors by name, not {type(tensors).__name__}")
     by_name = {each.name: each for each in arguments}
@@ -80,5 +81,5 @@ def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
     )
 
 
-def _names(arguments: Sequence[Any]) -> str:
+def _names(arguments: Sequence[onnxruntime.NodeArg]) -> str:
     return ", ".join(repr(each.name) for each in arguments) or "none"

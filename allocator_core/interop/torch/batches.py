@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 _SMALL_BYTES = 4 << 10
+_ANY_ELEMENT = bytearray(16)
 
 
 class Piece(NamedTuple):
@@ -19,13 +20,12 @@ class Piece(NamedTuple):
     """Otherwise it is a NumPy array's."""
 
 
-class BatchPickler(pickle.Pickler):
-    """As `multiprocessing`'s, which would move each storage to new memory in /dev/shm."""
+class BatchPickler(ForkingPickler):
+    """PyTorch's own reducers, less the one that moves each storage to new memory in /dev/shm."""
 
     def __init__(self, frame_addresses: Container[int]) -> None:
         self.file, self.pieces = io.BytesIO(), list[Piece]()
         self._frame_addresses, self._sent_whole = frame_addresses, set[int]()
-        self.dispatch_table = ForkingPickler(self.file).dispatch_table
         super().__init__(self.file)
 
     def reducer_override(self, item: object) -> object:  # type: ignore[override]
@@ -108,14 +108,13 @@ def _array_on(
 
 
 def _storage_on(piece: memoryview | NDArray[np.uint8]) -> torch.UntypedStorage:
-    tensor = torch.frombuffer(piece, dtype=torch.uint8)
-    if not isinstance(piece, memoryview):
-        return tensor.clone().untyped_storage()
-    storage = tensor.untyped_storage()
+    contents = piece if isinstance(piece, memoryview) else piece.copy()
+    storage = torch.frombuffer(contents, dtype=torch.uint8).untyped_storage()
     # `share_memory_()` moves a storage, but not the NumPy arrays that were made of it.
-    storage.allocator_core_frame = piece
+    storage.allocator_core_contents = contents
     return storage
 
 
 def _tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *place: object) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *place)
+    # Unlike `torch.empty`, `frombuffer` keeps the GIL, which the training loop would take.
+    return torch.frombuffer(_ANY_ELEMENT, dtype=dtype).set_(storage, *place)

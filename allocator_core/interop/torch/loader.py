@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch.utils.data
+from torch.utils.data import get_worker_info
 
 from allocator_core.interop.torch.sender import sender_of_worker
 
@@ -48,7 +49,7 @@ class _RecyclingCollate:
         # The loop calls a fetcher, which calls us. Any other caller looks at the result.
         fetcher = sys._getframe().f_back
         loop = fetcher and fetcher.f_back
-        if loop is None or loop.f_code.co_name != _WORKER_LOOP:
+        if loop is None or loop.f_code.co_name != _WORKER_LOOP or not get_worker_info():
             return self.__wrapped__(*samples, **options)
         return sender_of_worker(*vars(self)["_transport"]).send(self.__wrapped__, *samples)
 

@@ -62,13 +62,14 @@ class Driver:
 
         None while a graph is being captured, which such an event would spoil.
         """
+        if torch.cuda.is_current_stream_capturing():
+            return None
         events, flags, is_active = list[c_void_p](), c_int(), c_int()
         for device in range(torch.cuda.device_count()):
             self._call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
             if is_active.value:
                 with self._on(device) as (context, streams):
-                    current = c_void_p(torch.cuda.current_stream(device).cuda_stream)
-                    if any(map(self._is_capturing, [current, *streams])):
+                    if self._any_is_capturing(streams):
                         for event in events:
                             self._cuda.cuEventDestroy_v2(event)
                         return None
@@ -94,22 +95,26 @@ class Driver:
         self._cuda.cuThreadExchangeStreamCaptureMode(byref(exchanged))
         return exchanged.value
 
-    def _is_capturing(self, stream: c_void_p) -> bool:
-        status = c_int()
-        return bool(self._cuda.cuStreamIsCapturing(stream, byref(status)) or status.value)
+    def _any_is_capturing(self, streams: list[c_void_p]) -> bool:
+        ask, place = self._cuda.cuStreamIsCapturing, byref(status := c_int())
+        return any(ask(stream, place) or status.value for stream in streams)
 
     @contextlib.contextmanager
     def _on(self, device: int) -> Iterator[tuple[c_void_p, list[c_void_p]]]:
-        with contextlib.ExitStack() as afterwards:
-            afterwards.callback(self.set_capture_mode, self.set_capture_mode(_RELAXED))
+        mode = self.set_capture_mode(_RELAXED)
+        try:
             if device not in self._contexts:
                 self._call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), device)
                 # PyTorch deals out the same 32 streams in turn.
                 streams = {torch.cuda.Stream(device).cuda_stream for _ in range(32)}
                 self._contexts[device] = context, [c_void_p(each) for each in streams]
             self._call("cuCtxPushCurrent_v2", self._contexts[device][0])
-            afterwards.callback(self._cuda.cuCtxPopCurrent_v2, byref(c_void_p()))
-            yield self._contexts[device]
+            try:
+                yield self._contexts[device]
+            finally:
+                self._cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
+        finally:
+            self.set_capture_mode(mode)
 
     def _call(self, name: str, *arguments: object) -> None:
         if code := getattr(self._cuda, name)(*arguments):

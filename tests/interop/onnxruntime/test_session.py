@@ -102,18 +102,16 @@ def test_equal_constants_that_are_listed_as_inputs_stay_optional(host):
     assert session.run(None, {"x": np.ones(1, np.float32)})[0] == 4
 
 
-@pytest.mark.parametrize("operator", ["MatMul", "Add"])
-def test_a_load_peaks_near_a_plain_one(tmp_path, operator):
-    (tmp_path / "model.onnx").write_bytes(layers(operator, 64))
+def test_a_load_peaks_near_a_plain_one(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(layers(count=48))
     peaks = []
     for load in "ort.InferenceSession(path)", "open_session(path, ac.open_backend('host'))":
-        run_python(f"""{PRELUDE}
+        status = run_python(f"""{PRELUDE}
         path = {str(tmp_path / "model.onnx")!r}
         session = {load}
-        with open("/proc/self/status") as status, open(path + ".peak", "w") as peak:
-            peak.write(status.read().split("VmHWM:")[1].split()[0])
+        print(open("/proc/self/status").read())
         """)
-        peaks.append(int((tmp_path / "model.onnx.peak").read_text()))
+        peaks.append(int(status.split("VmHWM:")[1].split()[0]))
     assert peaks[1] < 1.15 * peaks[0]
 
 

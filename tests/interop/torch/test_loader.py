@@ -1,8 +1,10 @@
 import copy
 import dataclasses
 import gc
+import io
 import multiprocessing
 import os
+import pickle
 import resource
 from pathlib import Path
 
@@ -73,6 +75,7 @@ def test_the_batches_are_pytorchs_for_two_epochs(dataset, options):
     assert_same(*results)
 
 
+@pytest.mark.guest
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_every_start_method_works(method):
     options = {"num_workers": 1, "collate_fn": datasets.mix, "shuffle": True}
@@ -190,6 +193,7 @@ def test_exit_is_quiet_in_the_middle_of_an_epoch():
     """)
 
 
+@pytest.mark.guest
 def test_writes_reach_a_data_set_in_shared_memory():
     state = torch.zeros(8, 100_000).share_memory_()
     for rows in loader_of(state, collate_fn=list):
@@ -229,6 +233,7 @@ def test_a_forked_childs_batch_stays_right_while_the_parent_goes_on():
     assert child.exitcode == 0
 
 
+@pytest.mark.guest
 def test_an_array_stays_right_after_its_batch_is_moved_to_shared_memory():
     kept = []
     for batch in loader_of(Numbered(80), num_workers=1):
@@ -236,6 +241,7 @@ def test_an_array_stays_right_after_its_batch_is_moved_to_shared_memory():
     assert [array[0].max() for array, _ in kept] == list(range(0, 80, 4))
 
 
+@pytest.mark.guest
 def test_new_workers_do_not_hold_the_last_epochs_memory():
     loader = loader_of(Numbered(40), persistent_workers=True)
     files = {file_under(batch) for batch in loader}
@@ -260,6 +266,21 @@ def test_the_collate_function_is_the_users_to_every_other_caller():
     assert inner([torch.ones(1)])[0].tolist() == [[1]]
     nested = datasets.Reloaded(1, loader_of([]).collate_fn)
     assert next(iter(loader_of(nested, num_workers=1))).shape == (1, 4, *datasets.SHAPE)
+
+
+def test_a_users_function_with_the_name_of_pytorchs_loop_gets_a_batch():
+    def _worker_loop(collate):
+        return (lambda: collate([1, 2]))()
+
+    assert _worker_loop(loader_of([]).collate_fn).tolist() == [1, 2]
+
+
+def test_a_batch_can_be_saved_and_copied():
+    batch = next(iter(loader_of([(torch.rand(70_000), 1)] * 4, num_workers=1)))
+    torch.save(batch, file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    for other in saved, pickle.loads(pickle.dumps(batch)), copy.deepcopy(batch):
+        assert_same(other, batch)
 
 
 def test_workers_that_are_set_later_recycle():

@@ -109,6 +109,7 @@ def labelled(samples):
     return torch.utils.data.default_collate(samples), torch.arange(4)
 
 
+@pytest.mark.guest
 @needs_gpu
 @pytest.mark.parametrize("warm", [0, 30])
 def test_a_capture_survives_batches_that_come_and_go(warm):
@@ -120,6 +121,7 @@ def test_a_capture_survives_batches_that_come_and_go(warm):
     assert firsts == list(range(4 * (warm + 20), 400, 4))
 
 
+@pytest.mark.guest
 @needs_gpu
 def test_a_capture_survives_another_threads_epoch():
     batches = iter(loader_of(80))
