@@ -14,7 +14,7 @@ arrays on an allocator.
 Options:
   --allocator NAME         An installed Malloc allocator.
   --option KEY=VALUE       An option of the allocator. May be repeated.
-  --limit SIZE             The most memory that each process may hold, such as 2GiB.
+  --limit SIZE             The most memory for each process's NumPy arrays, such as 2GiB.
   --cache-limit SIZE       The most unused memory that each process keeps.
   --cache-seconds SECONDS  How long unused memory is kept, or "none" for no end.
   --report FILE            Trace the first process, and write an HTML report at exit.
