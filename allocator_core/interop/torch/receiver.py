@@ -50,15 +50,13 @@ def _unpack(fields: Delivery) -> object:
     if copies is not None:
         copies.prepare_for_batch()
     frames = [_receive(worker, number, copies) for number in frame_numbers]
-
-    @functools.cache
-    def lend(index: int) -> memoryview:
-        return frames[index].data if copies is None else copies.guard(frames[index])
+    staying = {place.frame for place in places if isinstance(place, Place) and place.stays}
+    lent = {i: frames[i].data if copies is None else copies.guard(frames[i]) for i in staying}
 
     def find(place: Place | bytearray) -> memoryview | NDArray[np.uint8]:
         if isinstance(place, bytearray):
             return np.frombuffer(place, np.uint8)
-        frame = lend(place.frame) if place.stays else frames[place.frame]
+        frame = lent[place.frame] if place.stays else frames[place.frame]
         return frame[place.start : place.stop]
 
     return BatchUnpickler(pickled, [find(place) for place in places]).load()
