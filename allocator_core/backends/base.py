@@ -23,7 +23,7 @@ from allocator_core.ordering.timeline import Event, Timeline
 from allocator_core.planning import DEFAULT_TIME_LIMIT
 from allocator_core.pool import upstream
 from allocator_core.pool.pool import Pool
-from allocator_core.pool.settings import CACHE_SECONDS, HOST_ALIGNMENT, settings_for
+from allocator_core.pool.settings import CACHE_SECONDS, HOST_ALIGNMENT, Settings
 from allocator_core.regions import dlpack
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
@@ -123,7 +123,7 @@ class Backend(Importer):
         if plugin.source == MemorySource.OpaqueFd:
             self._require_same_gpu()
         guarded = bool(debug) and not self.protected_mode
-        settings = settings_for(
+        settings = Settings(
             plugin,
             self.alignment,
             limit=limit,

@@ -60,7 +60,7 @@ class Recorder(Attachment):
         self.pool = pool
         for slab in self.pool.all_slabs():
             self._add_slab(slab)
-        figures = self.pool.accounts.read()
+        figures = self.pool.cache.read()
         self.peak_bytes = self.untraced_bytes = figures.live_bytes
         self.traced_bytes = 0
         self.curve.add(0, figures.live_bytes, figures.reserved_bytes)
@@ -170,7 +170,7 @@ class Recorder(Attachment):
 
     def _add(self, event: int, subject: Any, size: int, line: Any) -> int:
         self._tick()
-        figures = self.pool.accounts.read()
+        figures = self.pool.cache.read()
         if event in (ALLOCATED, UNTRACED, FREED):
             block = cython.cast(cython.pointer[Block], cython.cast(cython.size_t, subject))
             size = place_of(block).size

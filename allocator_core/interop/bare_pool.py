@@ -10,7 +10,7 @@ from allocator_core.pool import upstream
 from allocator_core.pool.attachment import Progress
 from allocator_core.pool.memory import Memory
 from allocator_core.pool.pool import Pool
-from allocator_core.pool.settings import HOST_ALIGNMENT, settings_for
+from allocator_core.pool.settings import HOST_ALIGNMENT, Settings
 
 
 class _Unwrapped:
@@ -36,7 +36,7 @@ class BarePool:
     def __init__(self, allocator: ICustomAllocator, allocator_name: str, **options: Any) -> None:
         self.allocator_name = allocator_name
         plugin = upstream.Upstream(allocator, allocator_name)
-        self._pool = Pool(plugin, Progress(), settings_for(plugin, HOST_ALIGNMENT, **options))
+        self._pool = Pool(plugin, Progress(), Settings(plugin, HOST_ALIGNMENT, **options))
 
     def _wrap_slab(self, memory: Memory) -> _Unwrapped:
         return _Unwrapped()

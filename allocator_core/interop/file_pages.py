@@ -54,24 +54,28 @@ def _zero(mapping: Area, start: int, size: int) -> bool:
     return True
 
 
-def copy_for_child(mapping: Area, in_use: range) -> "DiskCopy | MemoryCopy":
-    return (DiskCopy if is_on_disk(mapping) else MemoryCopy)(mapping, in_use)
+def copy_for_child(mapping: Area, pages: range, used: list[range]) -> "DiskCopy | MemoryCopy":
+    return DiskCopy(mapping, pages) if is_on_disk(mapping) else MemoryCopy(mapping, pages, used)
 
 
 class MemoryCopy:
-    """Shared memory's contents at a fork, in private pages, for the child."""
+    """What shared memory's `used` bytes hold at a fork, in private pages, for the child."""
 
-    def __init__(self, mapping: Area, in_use: range) -> None:
-        self.addresses = in_use
-        self._copy = map_anonymous(len(in_use))
-        origin = mapping.start - mapping.offset
-        parts = [range(in_use.start - origin, in_use.stop - origin)]
+    def __init__(self, mapping: Area, pages: range, used: list[range]) -> None:
+        self.addresses = pages
+        self._copy = map_anonymous(len(pages))
+        origin, shift = mapping.start - mapping.offset, self._copy.address - pages.start
         with file_under(mapping) as file:
-            if file is not None:
-                parts = data_in(file, parts[0].start, parts[0].stop)
-        for part in parts:
-            source = origin + part.start
-            ctypes.memmove(self._copy.address + source - in_use.start, source, len(part))
+            for each in used:
+                start, stop = (
+                    max(each.start, pages.start) - origin,
+                    min(each.stop, pages.stop) - origin,
+                )
+                parts = [range(start, stop)]
+                if file is not None and stop - start >= _CHUNK:  # Reading a hole would fill it.
+                    parts = data_in(file, start, stop)
+                for part in parts:
+                    ctypes.memmove(origin + part.start + shift, origin + part.start, len(part))
 
     def close(self) -> None:
         self._copy.close()

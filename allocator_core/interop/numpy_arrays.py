@@ -3,7 +3,7 @@
 import contextlib
 
 from allocator_core.backends.base import Backend
-from allocator_core.interop.numpy_blocks import NumPyBlock
+from allocator_core.interop.numpy_handler import NumPyBlock
 
 
 class UseForNumPy(NumPyBlock, contextlib.ContextDecorator):

@@ -6,10 +6,8 @@ from allocator_core.interop.numpy_api cimport PyDataMem_Handler, PyDataMemAlloca
 from allocator_core.pool.blocks cimport Block, place_of
 from allocator_core.system cimport atomics
 from allocator_core.system.atomics cimport Flag
-from allocator_core.system.interrupts cimport raise_later
-from allocator_core.system.pages cimport is_resident, zero_lazily
 
-cdef size_t _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC, _WORTH_A_FILE_LOOKUP
+cdef size_t _MAPPED_BY_MALLOC, _ALWAYS_MAPPED_BY_MALLOC, _WORTH_A_FILE_LOOKUP, _page_mask
 cdef PyDataMemAllocator *_numpy
 
 @cython.final
@@ -24,6 +22,17 @@ cdef class Handler(Malloc):
     @cython.locals(held=size_t, roomy=size_t)
     cdef void *reallocate(self, void *data, size_t size) noexcept nogil
 
+@cython.final
+cdef class Entry:
+    cdef readonly object handler, capsule
+    cdef public object token
+
+cdef class NumPyBlock:
+    cdef object backend
+    cdef dict entries
+
+cdef bint _zero_lazily(size_t start, size_t size, size_t capacity) noexcept nogil
+cdef void _zero_edge(size_t start, size_t stop) noexcept nogil
 @cython.locals(done=bint)
 cdef bint _zero_through_file(size_t address, size_t size) noexcept
 cdef void *_malloc(void *handler, size_t size) noexcept nogil

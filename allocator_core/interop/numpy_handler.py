@@ -1,9 +1,10 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 # cython: auto_pickle=False
-"""NumPy's four allocation callbacks (NEP 49), served from a pool."""
+"""NumPy's allocation handler (NEP 49), served from a pool, and the block that installs it."""
 
 from __future__ import annotations
 
+import contextvars
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -15,6 +16,8 @@ from cython.cimports.allocator_core.interop.numpy_api import (
     PyDataMem_SetHandler,
     capsule_context,
 )
+from cython.cimports.allocator_core.system.interrupts import raise_later
+from cython.cimports.allocator_core.system.pages import is_resident
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.pycapsule import (
@@ -24,24 +27,28 @@ from cython.cimports.cpython.pycapsule import (
 )
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 from cython.cimports.libc.string import memcpy, memset, strcpy
+from cython.cimports.posix.mman import MADV_DONTNEED, MADV_FREE, madvise
 
 from allocator_core.interop.malloc import Malloc
+from allocator_core.system.host import PAGE
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.backends.base import Backend
     from allocator_core.interop.bare_pool import BarePool
-    from allocator_core.system.pages import is_resident, zero_lazily
 
     Pointer = Any
     atomics: Any = None
     place_of: Any = None
-    raise_later: Any = None
 
 # From the first size glibc's calloc is lazy on new memory, and from the second on any.
 _MAPPED_BY_MALLOC = 128 << 10
 _ALWAYS_MAPPED_BY_MALLOC = 32 << 20
 # Below this, finding the file under an array takes longer than clearing it.
 _WORTH_A_FILE_LOOKUP = 1 << 20
+_page_mask = PAGE - 1
+
+_open_entries: contextvars.ContextVar[tuple[object, tuple[Entry, ...]]]
+_open_entries = contextvars.ContextVar("NumPy's allocators", default=(None, ()))
 
 PyArray_ImportNumPyAPI()
 _numpy = cython.address(
@@ -118,7 +125,7 @@ class Handler(Malloc):
         block = self.pool.block_at(address)
         capacity = place_of(block).capacity if block and not self.has_margins else size
         with cython.nogil:
-            if lazy and zero_lazily(address, size, capacity):
+            if lazy and _zero_lazily(address, size, capacity):
                 return
             if may_ask_file:
                 with cython.gil:
@@ -146,9 +153,80 @@ class Handler(Malloc):
         return moved
 
 
-def install(capsule: object) -> object:
-    """Make NumPy allocate through `capsule` in the current context. Return the one it replaces."""
-    return PyDataMem_SetHandler(capsule)
+@cython.cclass
+class Entry:
+    """One entry of a block."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler, self.capsule = handler, handler.capsule()
+        self.token: Any = None
+
+
+@cython.cclass
+class NumPyBlock:
+    """The `with` block of `use_for_numpy`.
+
+    Generators end their blocks in any order, so each context lists its open entries. The newest is
+    installed. With none left, NumPy gets back what it had before the first.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.entries: dict[Entry, bool] = {}
+
+    def __enter__(self) -> None:
+        entry = Entry(Handler(self.backend))
+        original, others = _open_entries.get()
+        replaced = PyDataMem_SetHandler(entry.capsule)
+        entry.token = _open_entries.set((original if others else replaced, (*others, entry)))
+        self.entries[entry] = True
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        original, entries = _open_entries.get()
+        # Several threads or tasks may be in this one block, and each leaves by its own entry.
+        for entry in reversed(entries):
+            if self.entries.pop(entry, False):
+                break
+        else:
+            entry, _ = self.entries.popitem()
+        token, entry.token = entry.token, None
+        try:
+            _open_entries.reset(token)
+        except ValueError:
+            # A generator has moved to another thread or task, and the first is out of reach.
+            entry.handler.retire()
+            return
+        others = tuple(
+            [each for each in entries if each is not entry and not each.handler.is_retired]
+        )
+        _open_entries.set((original if others else None, others))
+        PyDataMem_SetHandler(others[-1].capsule if others else original)
+
+    def __del__(self) -> None:
+        # On Python 3.14, Ctrl-C can come between a `with`'s entry and its block.
+        while self.entries:
+            self.__exit__(None, None, None)
+
+
+def _zero_lazily(start: int, size: int, capacity: int) -> bool:
+    """Zero `size` of `capacity` bytes by dropping pages. False where the memory forbids that."""
+    first = (start + _page_mask) & ~_page_mask
+    last = min(start + size + _page_mask, start + capacity) & ~_page_mask
+    pages = cython.cast(cython.p_void, first)
+    # Only private anonymous pages come back as zeros, and MADV_FREE refuses every other kind.
+    if madvise(pages, last - first, MADV_FREE) or madvise(pages, last - first, MADV_DONTNEED):
+        return False
+    _zero_edge(start, first)
+    _zero_edge(last, start + size)
+    return True
+
+
+def _zero_edge(start: int, stop: int) -> None:
+    # Reading costs no memory, where a write may bring in a whole huge page.
+    while start < stop and not cython.cast(cython.p_char, start)[0]:
+        start += 1
+    if start < stop:
+        memset(cython.cast(cython.p_void, start), 0, stop - start)
 
 
 def _zero_through_file(address: int, size: int) -> bool:

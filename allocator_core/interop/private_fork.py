@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from allocator_core.pool.pool import Pool
 from allocator_core.system import lifecycle
 from allocator_core.system.address_space import Area, shared_mappings
-from allocator_core.system.host import PAGE, HostMemory
+from allocator_core.system.host import PAGE
 from allocator_core.system.unraisable import call_unraisably
 
 if TYPE_CHECKING:
@@ -33,24 +33,32 @@ def _copy_shared_slabs() -> None:
     copies = _copies[threading.get_ident()] = []
     for pool in filter(None, [alive() for alive in _pools.copy()]):
         with pool.lock:  # It keeps the slabs from going back to the plugin.
-            if slabs := pool.shared_memory_by_address():
-                _copy([memory.host for memory in slabs], copies)
+            slabs = pool.shared_blocks()
+            mappings = shared_mappings() if slabs else []
+            for slab, blocks in slabs.items():
+                if all(block.owners for block in blocks):  # A C library's block has only a pin.
+                    continue
+                start, stop = slab.memory.host.address, slab.memory.host.address + slab.size
+                used = [range(start, stop)]
+                if pool.settings.divisible:
+                    used = [range(block.address, block.address + block.size) for block in blocks]
+                # Its first and last page may hold some of another slab.
+                used += [range(start & -PAGE, start), range(stop, stop + -stop % PAGE)]
+                for mapping in mappings:
+                    if part := range(
+                        max(start & -PAGE, mapping.start), min(used[-1].stop, mapping.stop)
+                    ):
+                        call_unraisably(_copy, mapping, part, used, copies)
 
 
-def _copy(slabs: list[HostMemory], copies: list[DiskCopy | MemoryCopy]) -> None:
+def _copy(
+    mapping: Area, part: range, used: list[range], copies: list[DiskCopy | MemoryCopy]
+) -> None:
     # Most plugins' pages are private, and never need this.
     from allocator_core.interop.file_pages import copy_for_child
 
-    def copy_part(mapping: Area, part: range) -> None:
-        if not any(part[0] in each.addresses and part[-1] in each.addresses for each in copies):
-            copies.append(copy_for_child(mapping, part))
-
-    mappings = shared_mappings()
-    for slab in slabs:
-        start, stop = slab.address - slab.address % PAGE, slab.address + slab.size
-        for mapping in mappings:
-            if part := range(max(start, mapping.start), min(stop + -stop % PAGE, mapping.stop)):
-                call_unraisably(copy_part, mapping, part)
+    if not any(part[0] in each.addresses and part[-1] in each.addresses for each in copies):
+        copies.append(copy_for_child(mapping, part, used))
 
 
 def _discard_copies() -> None:

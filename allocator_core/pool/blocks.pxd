@@ -18,6 +18,12 @@ cdef enum Fate:
 
 cdef struct Block
 
+# Which requests may lie in a slab, so that none holds it hostage. The policy chooses these.
+cdef struct Admission:
+    Py_ssize_t least  # in any case
+    Py_ssize_t least_alone  # in the idle slab
+    Py_ssize_t spread  # the greatest ratio to `first_size` in the slab in use, or 0 for any
+
 cdef struct SlabRecord:
     void *slab  # the `Slab` around it
     void *wrapper  # what the backend has made of its memory
@@ -25,11 +31,14 @@ cdef struct SlabRecord:
     SlabRecord *next_candidate
     size_t address
     Py_ssize_t size, purged_bytes
-    Py_ssize_t least_block  # anything smaller would hold it hostage
+    Admission admission
+    Py_ssize_t first_size  # the capacity of the block that last ended its idleness
     Py_ssize_t live  # its blocks that are LIVE or HELD. With none it is idle.
     Py_ssize_t pins  # counted only once the pool is closed
     long long idle_since
+    int advice_count  # calls of `madvise` on parts of it, since the last on all of it
     bint small, divisible, purgeable
+    bint has_huge_pages  # where the pool allows them
     bint is_candidate  # listed as perhaps unused
     bint retired  # goes back as soon as it is idle
     bint leaving
@@ -42,7 +51,7 @@ cdef struct Block:
     Py_ssize_t capacity
     Py_ssize_t size  # as its owner asked
     long long ticket  # the last command that used any of it
-    int size_class
+    int size_class  # in a heap, the index of its free list
     int pins  # holders that outlast `close`
     unsigned char state, fate
     unsigned char owned  # by whoever took it, and `close` doesn't wait for that holder

@@ -3,9 +3,8 @@ cimport cython
 from allocator_core.pool.blocks cimport (
     CACHED, FREE, HELD, INSPECT, LIVE, LOST, RECYCLE, Block, SlabRecord
 )
-from allocator_core.pool.heap cimport Heap
-from allocator_core.pool.size_classes cimport CLASS_COUNT, floor_class
-from allocator_core.pool.table cimport AddressTable
+from allocator_core.pool.heap cimport FEW, Heap
+from allocator_core.pool.size_classes cimport CLASS_COUNT
 from allocator_core.system.atomics cimport Count, Flag
 from allocator_core.system.background cimport wake_within
 from allocator_core.system.waiting cimport now
@@ -15,13 +14,16 @@ from allocator_core.system.mutex cimport Mutex, hold, let_go
 cdef enum:
     SMALL_BLOCK = 65536  # Anything smaller lies in small slabs, apart from the rest.
     _INSPECTED_BLOCK = 8388608
+    _INSPECTIONS_PER_SWEEP = 8
+    _MANY = 64  # blocks of one list, past which a walk of it would make growth quadratic
+    _FEWEST_BUCKETS = 256
 
 # How far a search goes.
 cdef enum Effort:
     QUICK  # what is free and idle, or purged and within the budget
-    THOROUGH  # all that is free, busy or not
+    THOROUGH  # what is free, busy or not
     OVER_BUDGET  # and purged pages, up to the limit
-    ANYWHERE  # and slabs that are meant for other sizes
+    ANYWHERE  # and every free block, also in slabs that are meant for other sizes
 
 # What `release` did.
 cdef enum Outcome:
@@ -38,15 +40,35 @@ cdef struct Figures:
     Py_ssize_t used_bytes  # the capacity of the LIVE blocks
     Py_ssize_t demand  # the recent peak of that
     Py_ssize_t reserved_bytes, peak_reserved_bytes
+    Py_ssize_t cached_bytes  # what could go back to the plugin. Only `read` sets it.
     Py_ssize_t idle_bytes, idle_slabs, small_slab_bytes
     unsigned long long served_bytes  # all that was ever handed out
     long long idlings  # how often a slab has fallen idle
 
+# What the policy has decided, as far as the cache acts on it by itself.
 cdef struct Bounds:
-    Py_ssize_t limit, cached_bytes, idle_slabs
+    Py_ssize_t limit
+    Py_ssize_t cached_bytes, idle_slabs  # A release that passes either asks for attention.
     Py_ssize_t slack_percent, slack_bytes  # the budget, over the demand
-    int inspections
+    Py_ssize_t huge_pages_from  # With so many bytes in use, commits end on a huge page.
+    double sweep_seconds
+    bint purges
     bint is_tight  # so that small slabs are added only when those there are full
+
+@cython.final
+cdef class AddressTable:
+    cdef Block **buckets
+    cdef size_t mask, count
+    cdef Block *newest
+
+    @cython.locals(scattered=size_t)
+    cdef inline Block **_bucket(self, size_t address) noexcept nogil
+    @cython.locals(index=size_t, old_size=size_t)
+    cdef bint _resize(self, size_t size) noexcept nogil
+    cdef inline void _insert(self, Block *block) noexcept nogil
+    cdef void add(self, Block *block) noexcept nogil
+    cdef void remove(self, Block *block) noexcept nogil
+    cdef Block *find(self, size_t address) noexcept nogil
 
 @cython.final
 cdef class Bins:
@@ -69,8 +91,8 @@ cdef class Cache:
     cdef int shift
     cdef Flag attention, observed
     cdef readonly bint closed
-    cdef Flag purges
-    cdef double sweep_seconds, sweep_due
+    cdef double sweep_due
+    cdef int inspections
     cdef Count *completed
     cdef object progress
     cdef Bins bins
@@ -85,14 +107,15 @@ cdef class Cache:
     cdef inline Block *find(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
     @cython.locals(small=bint)
     cdef Block *_carve(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
-    @cython.locals(thorough=bint, padded=Py_ssize_t, most=Py_ssize_t, added=Py_ssize_t)
+    @cython.locals(tries=Py_ssize_t, budget=Py_ssize_t, most=Py_ssize_t, generous=Py_ssize_t, added=Py_ssize_t)
     cdef Block *_carve_from(self, Heap heap, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
     cdef inline void hand_out(self, Block *block, Py_ssize_t size) noexcept nogil
     @cython.locals(demand=Py_ssize_t)
-    cdef Py_ssize_t budget(self, Py_ssize_t size) noexcept nogil
+    cdef Py_ssize_t _budget(self, Py_ssize_t size) noexcept nogil
     cdef void merge(self, bint even_busy) noexcept nogil
     @cython.locals(index=int, kept=int, size_class=int)
     cdef inline void _merge_bins(self, bint large, bint even_busy) noexcept nogil
+    @cython.locals(kept=int)
     cdef inline void _merge_bin(self, int size_class, bint even_busy) noexcept nogil
     cdef void list_as(self, Block *block, int state) noexcept nogil
     cdef void unlist(self, Block *block) noexcept nogil
@@ -107,6 +130,7 @@ cdef class Cache:
     cdef inline int _free(self, Block *block, bint withhold) noexcept nogil
     cdef int _release_after_close(self, Block *block, bint pinned) noexcept nogil
     cdef inline int recycle(self, Block *block) noexcept nogil
+    cdef inline void enter_slab(self, SlabRecord *slab) noexcept nogil
     cdef inline void leave_slab(self, SlabRecord *slab) noexcept nogil
     cdef inline void nominate(self, SlabRecord *slab) noexcept nogil
     cdef inline Py_ssize_t cached_bytes(self) noexcept nogil
@@ -114,6 +138,14 @@ cdef class Cache:
     @cython.locals(seconds=double)
     cdef void _schedule(self, bint soon) noexcept nogil
     cdef void ask_for_attention(self) noexcept nogil
-    cdef void plan_sweep(self) noexcept nogil
-    cdef void clear_attention(self) noexcept nogil
-    cdef inline bint has_overflowed(self) noexcept nogil
+    cpdef void plan_sweep(self) noexcept
+    cpdef void set_attention(self, bint attention) noexcept
+    cdef inline bint _has_overflowed(self) noexcept nogil
+    cdef bint has_overflowed(self) noexcept
+    cdef bint has_too_many_slabs(self, Py_ssize_t more) noexcept
+    cpdef Figures read(self) noexcept
+    cpdef Py_ssize_t over_budget(self, Py_ssize_t size) noexcept
+    cpdef void note_peak(self) noexcept
+    cpdef void lower_demand(self, Py_ssize_t size) noexcept
+    cdef double seconds_to_sweep(self) noexcept
+    cdef void begin_sweep(self) noexcept

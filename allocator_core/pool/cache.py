@@ -10,25 +10,98 @@ gives NULL, and `release` says so.
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.allocator_core.pool.size_classes import floor_class, round_to_class
 from cython.cimports.allocator_core.system.mutex import hold, let_go
 from cython.cimports.libc.math import INFINITY
-from cython.cimports.libc.stdlib import free
-
-from allocator_core.system.host import PAGE
+from cython.cimports.libc.stdlib import calloc, free
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.pool.heap import Heap
-    from allocator_core.pool.size_classes import floor_class
-    from allocator_core.pool.table import AddressTable
+    from allocator_core.pool.heap import FEW, Heap
     from allocator_core.system.background import wake_within
     from allocator_core.system.lifecycle import enrol, retire
     from allocator_core.system.waiting import now
 
     Pointer = Any
     CACHED = FREE = HELD = INSPECT = LIVE = LOST = RECYCLE = 0
-    SMALL_BLOCK = _INSPECTED_BLOCK = 0
+    Block: Any = None
+    Bounds: Any = None
+    SMALL_BLOCK = _INSPECTED_BLOCK = _INSPECTIONS_PER_SWEEP = _MANY = _FEWEST_BUCKETS = 0
     QUICK, THOROUGH, OVER_BUDGET, ANYWHERE = range(4)
     KEPT, RECYCLED, OVERFLOWED, WITHHELD, UNPINNED, UNKNOWN, DEFERRED = range(7)
+
+
+class AddressTable:
+    """Finds a block by its address, which is all that a C library hands back.
+
+    A header in front of the block would touch pages that `calloc` leaves alone. So this is a hash
+    table, chained through the blocks. A block stays listed while it waits in a bin.
+    """
+
+    if TYPE_CHECKING:
+        buckets: Pointer
+        mask: int
+        count: int
+        newest: Pointer  # the last that was handed out, which is usually the next to come back
+
+    def __init__(self) -> None:
+        if not self._resize(_FEWEST_BUCKETS):
+            raise MemoryError
+
+    def __dealloc__(self) -> None:
+        free(self.buckets)
+
+    def _bucket(self, address: int) -> Pointer:
+        # Only the high bits are scattered. Neighbours tend to be freed together, and so their
+        # buckets share cache lines.
+        scattered = (address >> 16) * cython.cast(cython.size_t, 0x9E3779B97F4A7C15) >> 32
+        return self.buckets + ((scattered + (address >> 6)) & self.mask)
+
+    def _resize(self, size: int) -> bool:
+        """If this fails, the chains just get longer."""
+        buckets = cython.cast(
+            cython.pointer[cython.pointer[Block]], calloc(size, cython.sizeof(cython.p_void))
+        )
+        if not buckets:
+            return False
+        old, old_size = self.buckets, self.mask + 1 if self.buckets else 0
+        self.buckets, self.mask = buckets, size - 1
+        for index in range(old_size):
+            while old[index]:
+                block = old[index]
+                old[index] = block.next_in_bucket
+                self._insert(block)
+        free(old)
+        return True
+
+    def _insert(self, block: Pointer) -> None:
+        bucket = self._bucket(block.address)
+        block.next_in_bucket = bucket[0]
+        bucket[0] = block
+
+    def add(self, block: Pointer) -> None:
+        if self.count > self.mask >> 1:
+            self._resize(2 * (self.mask + 1))
+        self._insert(block)
+        self.count += 1
+        block.listed = True
+
+    def remove(self, block: Pointer) -> None:
+        link = self._bucket(block.address)
+        while link[0] != block:
+            link = cython.address(link[0].next_in_bucket)
+        link[0] = block.next_in_bucket
+        self.count -= 1
+        block.listed = False
+        if self.newest == block:
+            self.newest = cython.NULL
+        if self.count < self.mask >> 8 and self.mask >> 4 >= _FEWEST_BUCKETS:
+            self._resize((self.mask + 1) >> 4)
+
+    def find(self, address: int) -> Pointer:
+        block = self._bucket(address)[0]
+        while block and block.address != address:
+            block = block.next_in_bucket
+        return block
 
 
 class Bins:
@@ -72,9 +145,7 @@ class Cache:
         attention: bool  # the slow path has work, so nothing is taken until it has run
         observed: bool  # someone must hear of every block, which takes the GIL
         closed: bool
-        purges: bool
         sweep_due: float  # 0 while no sweep is planned
-        sweep_seconds: float
         completed: Pointer  # into `progress`
         progress: object
 
@@ -85,14 +156,18 @@ class Cache:
         self.unit = unit
         self.shift = unit.bit_length() - 1
         self.bins = Bins(self.class_of(SMALL_BLOCK))
-        self.small, self.large = Heap(unit, PAGE), Heap(unit, PAGE)
-        self.table = AddressTable()
+        self.small, self.large = Heap(unit), Heap(unit)
+        self.table, self.inspections = AddressTable(), _INSPECTIONS_PER_SWEEP
 
     def __dealloc__(self) -> None:
         retire(cython.address(self.mutex))
 
     def class_of(self, size: int) -> int:
         return floor_class((size - 1) >> self.shift) + 1 if size else 1
+
+    def rounded(self, size: int) -> int:
+        """The largest size of the class that `size` is in."""
+        return round_to_class(size, self.unit)  # type: ignore[no-any-return]
 
     def is_idle(self, block: Pointer) -> bool:
         return block.ticket <= self.completed[0]  # type: ignore[no-any-return]
@@ -133,7 +208,7 @@ class Cache:
             # Carving around cached blocks would scatter what should lie together.
             self._merge_bins(True, effort != QUICK)
             return self._carve_from(self.large, size, alignment, effort)
-        block = self.small.take(size, alignment, False, False)
+        block = self.small.take(size, alignment, FEW, False)
         # With room for only a few, each request would merge the bins of all other sizes.
         if block or (8 * size > self.figures.small_slab_bytes and not self.bounds.is_tight):
             return block
@@ -142,23 +217,23 @@ class Cache:
         return self._carve_from(self.small, size, alignment, effort)
 
     def _carve_from(self, heap: Heap, size: int, alignment: int, effort: int) -> Pointer:
-        thorough = effort != QUICK
-        block = heap.take(size, alignment, thorough, effort == ANYWHERE)
-        if block or not self.purges or effort == THOROUGH:
+        tries = FEW if effort == QUICK else _MANY if effort != ANYWHERE else self.bounds.limit + 1
+        block = heap.take(size, alignment, tries, effort == ANYWHERE)
+        if block or effort == THOROUGH:
             return block
-        most = self.bounds.limit if thorough else min(self.bounds.limit, self.budget(size))
-        padded = size + max(0, alignment - self.unit)
-        added = heap.commit(padded, most - self.figures.reserved_bytes)
+        figures = cython.address(self.figures)
+        budget = min(self.bounds.limit, self._budget(size))
+        most = (budget if effort == QUICK else self.bounds.limit) - figures.reserved_bytes
+        generous = most if figures.used_bytes + size >= self.bounds.huge_pages_from else 0
+        added = heap.commit(size + max(0, alignment - self.unit), most, generous)
         if not added:
             return cython.NULL
-        self.figures.reserved_bytes += added
-        if not thorough:  # The slow path purges first, and then notes the peak.
-            self.figures.peak_reserved_bytes = max(
-                self.figures.peak_reserved_bytes, self.figures.reserved_bytes
-            )
-        block = heap.take(size, alignment, True, True)
-        if block and added >= _INSPECTED_BLOCK and self.bounds.inspections > 0:
-            self.bounds.inspections -= 1
+        figures.reserved_bytes += added
+        if effort == QUICK:  # The slow path purges first, and then notes the peak.
+            figures.peak_reserved_bytes = max(figures.peak_reserved_bytes, figures.reserved_bytes)
+        block = heap.take(size, alignment, FEW, True)
+        if block and added >= _INSPECTED_BLOCK and self.inspections > 0:
+            self.inspections -= 1
             block.fate = INSPECT
         return block
 
@@ -166,9 +241,8 @@ class Cache:
         figures = cython.address(self.figures)
         block.state, block.owned, block.size = LIVE, True, size
         if not block.slab.live:
-            figures.idle_bytes -= block.slab.size
-            figures.idle_slabs -= 1
-        block.slab.live += 1
+            block.slab.first_size = block.capacity
+        self.enter_slab(block.slab)
         figures.live_blocks += 1
         figures.live_bytes += size
         figures.used_bytes += block.capacity
@@ -178,7 +252,7 @@ class Cache:
         if figures.used_bytes > figures.demand:
             figures.demand = figures.used_bytes
 
-    def budget(self, size: int) -> int:
+    def _budget(self, size: int) -> int:
         """The most to have reserved once `size` more bytes are in use."""
         demand = max(self.figures.demand, self.figures.used_bytes + size)
         return demand + demand * self.bounds.slack_percent // 100 + self.bounds.slack_bytes  # type: ignore[no-any-return]
@@ -201,17 +275,17 @@ class Cache:
         self.bins.counts[large] = kept
 
     def _merge_bin(self, size_class: int, even_busy: bool) -> None:
-        link = cython.address(self.bins.heads[size_class])
+        link, kept = cython.address(self.bins.heads[size_class]), 0
         while link[0]:
             block = link[0]
-            if even_busy or self.is_idle(block) or block.slab.retired:
+            if even_busy or kept >= _MANY or self.is_idle(block) or block.slab.retired:
                 link[0] = block.following
                 if block.listed:
                     self.table.remove(block)
                 block.used_start, block.used_stop = block.address, block.address + block.capacity
                 self.list_as(block, FREE)
             else:
-                link = cython.address(block.following)
+                link, kept = cython.address(block.following), kept + 1
 
     def list_as(self, block: Pointer, state: int) -> None:
         if block.slab.small:
@@ -324,12 +398,18 @@ class Cache:
     def recycle(self, block: Pointer) -> int:
         self.bins.push(block)
         self.leave_slab(block.slab)
-        return OVERFLOWED if self.has_overflowed() else RECYCLED
+        return OVERFLOWED if self._has_overflowed() else RECYCLED
 
-    def has_overflowed(self) -> bool:
+    def _has_overflowed(self) -> bool:
         if self.figures.idle_slabs > self.bounds.idle_slabs:
             return True
         return self.cached_bytes() > self.bounds.cached_bytes  # type: ignore[no-any-return]
+
+    def enter_slab(self, slab: Pointer) -> None:
+        if not slab.live:
+            self.figures.idle_bytes -= slab.size
+            self.figures.idle_slabs -= 1
+        slab.live += 1
 
     def leave_slab(self, slab: Pointer) -> None:
         slab.live -= 1
@@ -347,8 +427,7 @@ class Cache:
             slab.next_candidate, self.candidates = self.candidates, slab
 
     def cached_bytes(self) -> int:
-        """What could go back to the plugin."""
-        if self.purges:
+        if self.bounds.purges:
             return self.figures.reserved_bytes - self.figures.used_bytes  # type: ignore[no-any-return]
         return self.figures.idle_bytes  # type: ignore[no-any-return]
 
@@ -362,7 +441,7 @@ class Cache:
     def _schedule(self, soon: bool) -> None:
         seconds = INFINITY
         if not self.sweep_due:
-            seconds = self.sweep_seconds
+            seconds = self.bounds.sweep_seconds
             self.sweep_due = now() + seconds
         if soon and not self.attention:
             self.attention = True
@@ -381,7 +460,75 @@ class Cache:
         hold(cython.address(self.mutex))
         self.unlock(RECYCLED)
 
-    def clear_attention(self) -> None:
+    def set_attention(self, attention: bool) -> None:
+        """While it is set, other threads take the slow path, and so wait for the pool's lock."""
         hold(cython.address(self.mutex))
-        self.attention = self.closed
+        self.attention = attention or self.closed
+        let_go(cython.address(self.mutex))
+
+    # The rest is for the slow path. Hits go on meanwhile, so each answer is of one moment.
+
+    def read(self) -> Any:
+        """The figures. Python gets them as a dict."""
+        hold(cython.address(self.mutex))
+        figures = self.figures
+        figures.cached_bytes = self.cached_bytes()
+        let_go(cython.address(self.mutex))
+        return figures
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.read().reserved_bytes  # type: ignore[no-any-return]
+
+    def set_bounds(self, **changes: float) -> None:
+        """Callers hold the pool's lock."""
+        bounds = cython.declare(Bounds, dict(self.bounds, **changes))
+        hold(cython.address(self.mutex))
+        self.bounds = bounds
+        let_go(cython.address(self.mutex))
+
+    def over_budget(self, size: int) -> int:
+        """By how much `reserved_bytes` passes the budget for `size` more bytes in use."""
+        hold(cython.address(self.mutex))
+        excess: int = self.figures.reserved_bytes - min(self._budget(size), self.bounds.limit)
+        let_go(cython.address(self.mutex))
+        return excess
+
+    def has_overflowed(self) -> bool:
+        hold(cython.address(self.mutex))
+        has_overflowed = self._has_overflowed()
+        let_go(cython.address(self.mutex))
+        return has_overflowed
+
+    def has_too_many_slabs(self, more: int) -> bool:
+        """Whether the idle ones, and `more` that are about to be, are past their bound."""
+        hold(cython.address(self.mutex))
+        too_many = self.figures.idle_slabs + more > self.bounds.idle_slabs
+        let_go(cython.address(self.mutex))
+        return too_many  # type: ignore[no-any-return]
+
+    def note_peak(self) -> None:
+        figures = cython.address(self.figures)
+        hold(cython.address(self.mutex))
+        figures.peak_reserved_bytes = max(figures.peak_reserved_bytes, figures.reserved_bytes)
+        let_go(cython.address(self.mutex))
+
+    def lower_demand(self, size: int) -> None:
+        """So much of the recent peak is no reason to keep memory."""
+        hold(cython.address(self.mutex))
+        self.figures.demand = max(self.figures.used_bytes, self.figures.demand - size)
+        let_go(cython.address(self.mutex))
+
+    def seconds_to_sweep(self) -> float:
+        """Infinite while none is planned."""
+        hold(cython.address(self.mutex))
+        due = self.sweep_due
+        let_go(cython.address(self.mutex))
+        return due - now() if due else float("inf")
+
+    def begin_sweep(self) -> None:
+        """Any release from now on plans the next."""
+        hold(cython.address(self.mutex))
+        self.sweep_due = 0
+        self.inspections = _INSPECTIONS_PER_SWEEP
         let_go(cython.address(self.mutex))

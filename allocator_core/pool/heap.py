@@ -1,20 +1,129 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""Splits and merges the free blocks of slabs: segregated best fit, in constant time.
+"""The unused parts of slabs, with and without pages: segregated best fit, in constant time.
 
 Callers hold the cache's mutex. A block that is in no free list is HELD, so nothing merges with it.
+
+A huge page mustn't cover a purged page, or a first touch or `khugepaged` would bring that back. So
+a slab that is purged forbids huge pages, except in ranges that were committed whole.
 """
 
 from typing import TYPE_CHECKING, Any
 
 import cython
-from cython.cimports.libc.stdlib import calloc, free, malloc
+from cython.cimports.allocator_core.system.bits import leading_zeros, trailing_zeros
+from cython.cimports.libc.stdlib import free, malloc
+from cython.cimports.posix.mman import MADV_HUGEPAGE, MADV_NOHUGEPAGE, madvise
+
+from allocator_core.system.host import HUGE_PAGE, PAGE
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.pool.size_classes import FreeList
-
     Pointer = Any
     Block: Any = None
-    FREE = HELD = PURGED = _NEIGHBOURS_TRIED = 0
+    floor_class: Any = None
+    FREE = HELD = PURGED = FEW = _NEIGHBOURS_TRIED = _MOST_ADVICE = 0
+
+_PAGE, _HUGE_PAGE = PAGE, HUGE_PAGE
+_MADV_COLD = cython.declare(cython.int, 20)
+_ODD_BITS = cython.declare(cython.ulonglong, 0xAAAAAAAAAAAAAAAA)
+
+
+def whole_pages(block: Pointer) -> int:
+    """How many of its bytes could be purged."""
+    size: int = cython.cast(cython.Py_ssize_t, block.capacity - (-block.address & (_PAGE - 1)))
+    return max(0, size & -_PAGE)
+
+
+def _admits(slab: Pointer, size: int) -> bool:
+    rule = cython.address(slab.admission)
+    if size < (rule.least if slab.live else rule.least_alone):
+        return False
+    if not rule.spread or not slab.live:
+        return True
+    return bool(max(size, slab.first_size) <= rule.spread * min(size, slab.first_size))
+
+
+class FreeLists:
+    """Blocks by the largest class that fits in them, newest first.
+
+    Each class has two lists. The odd one has the blocks that contain a whole page, so that a purge
+    never walks the others. A two-level bitmap says which lists aren't empty.
+    """
+
+    if TYPE_CHECKING:
+        heads: Pointer
+        words: list[int]
+        summary: int
+
+    def __init__(self, unit: int) -> None:
+        self.shift = unit.bit_length() - 1
+
+    def add(self, block: Pointer) -> None:
+        index, one = 2 * floor_class(block.capacity >> self.shift) + (whole_pages(block) > 0), 1
+        block.size_class, block.previous, block.following = index, cython.NULL, self.heads[index]
+        self.heads[index] = block
+        if block.following:
+            block.following.previous = block
+        else:
+            self.words[index >> 6] |= one << (index & 63)
+            self.summary |= one << (index >> 6)
+
+    def remove(self, block: Pointer) -> None:
+        if block.following:
+            block.following.previous = block.previous
+        if block.previous:
+            block.previous.following = block.following
+            return
+        index, one = block.size_class, 1
+        self.heads[index] = block.following
+        if not block.following:
+            self.words[index >> 6] &= ~(one << (index & 63))
+            if not self.words[index >> 6]:
+                self.summary &= ~(one << (index >> 6))
+
+    def find(self, size: int, alignment: int, tries: int, anywhere: bool) -> Pointer:
+        """The best fit among the first `tries` blocks of each list.
+
+        Only `anywhere` lets a request into a slab that it could hold hostage.
+        """
+        index = self._first_from(2 * floor_class(size >> self.shift))
+        while index >= 0:
+            block, tried = self.heads[index], 0
+            while block and tried < tries:
+                padding = -block.address & (alignment - 1)
+                if (
+                    padding + size <= block.capacity
+                    and (anywhere or _admits(block.slab, size))
+                    and (block.slab.divisible or not padding)
+                ):
+                    return block
+                block, tried = block.following, tried + 1
+            index = self._first_from(index + 1)
+        return cython.NULL
+
+    def _first_from(self, index: int) -> int:
+        """The first list from `index` on that isn't empty, or -1."""
+        word = self.words[index >> 6] >> (index & 63)
+        if not word:
+            word = self.summary >> (index >> 6) >> 1
+            if not word:
+                return -1
+            index = ((index >> 6) + 1 + trailing_zeros(word)) << 6
+            word = self.words[index >> 6]
+        index += trailing_zeros(word)
+        return index
+
+    def next_smaller(self, block: Pointer, with_page: bool) -> Pointer:
+        """Walks all blocks, or those with a whole page, from the largest. NULL starts and ends."""
+        if block and block.following:
+            return block.following
+        index = block.size_class - 1 if block else (64 - leading_zeros(self.summary | 1)) * 64 - 1
+        wanted = _ODD_BITS if with_page else _ODD_BITS | _ODD_BITS >> 1
+        while index >= 0:
+            word = (self.words[index >> 6] & wanted) << (63 - (index & 63))
+            if word:
+                return self.heads[index - leading_zeros(word)]
+            index = (index & -64) - 1
+        return cython.NULL
 
 
 class Heap:
@@ -23,24 +132,14 @@ class Heap:
     if TYPE_CHECKING:
         spare: Pointer  # a record left by a merge, which the next split usually takes
 
+    def __init__(self, unit: int) -> None:
+        self.unit, self.free, self.purged = unit, FreeLists(unit), FreeLists(unit)
+
     def __dealloc__(self) -> None:
         free(self.spare)
 
-    def __init__(self, unit: int, page: int) -> None:
-        self.unit, self.page = unit, page
-        self.free, self.purged = FreeList(unit), FreeList(unit)
-
-    def add_slab(self, slab: Pointer, lead: int) -> Pointer:
-        """Its one block, which starts `lead` bytes in and is in no list. NULL with no memory."""
-        block = cython.cast(cython.pointer[Block], calloc(1, cython.sizeof(Block)))
-        if block:
-            block.slab, block.state = slab, HELD
-            block.address, block.capacity = slab.address + lead, slab.size - lead
-            slab.first = block
-        return block
-
-    def take(self, size: int, alignment: int, thorough: bool, anywhere: bool) -> Pointer:
-        block = self.free.find(size, alignment, thorough, anywhere)
+    def take(self, size: int, alignment: int, tries: int, anywhere: bool) -> Pointer:
+        block = self.free.find(size, alignment, tries, anywhere)
         if not block:
             return cython.NULL
         self.remove(block)
@@ -82,49 +181,57 @@ class Heap:
             self.purged.remove(block)
         block.state = HELD
 
-    def commit(self, size: int, most: int) -> int:
+    def commit(self, size: int, most: int, generous: int) -> int:
         """Turn the fewest purged pages into a free block of `size`. Return how many bytes that is.
 
-        It does nothing if there is no such place, or it would take over `most` bytes.
+        It does nothing if there is no such place, or it would take over `most` bytes. It goes on
+        to the end of a huge page if that takes no more than `generous` bytes in all.
         """
-        if not self.purged.filled.summary:
+        if not self.purged.summary:
             return 0
-        block, tried = self.free.largest(), 0
+        block, tried = self.free.next_smaller(cython.NULL, False), 0
         while block and tried < _NEIGHBOURS_TRIED:
-            missing = (size - block.capacity + self.page - 1) & -self.page
+            missing = (size - block.capacity + _PAGE - 1) & -_PAGE
             ahead, behind = _purged_size(block.after), _purged_size(block.before)
             if 0 < missing <= ahead + behind:
                 if missing > most:
                     return 0
-                before, ahead = block.before, min(ahead, missing)
+                before, ahead, spare = block.before, min(ahead, missing), generous - missing
                 missing -= ahead
                 if ahead:
-                    ahead = self._commit(block.after, 0, ahead)
-                return ahead + (self._commit(before, behind - missing, missing) if missing else 0)
-            block, tried = self.free.next_smaller(block), tried + 1
-        missing = (size + self.page - 1) & -self.page
-        block = self.purged.find(missing, 1, False, True)
-        return self._commit(block, 0, missing) if block and missing <= most else 0
+                    ahead = self._commit(block.after, 0, ahead, spare)
+                if missing:
+                    ahead += self._commit(before, behind - missing, missing, 0)
+                return ahead
+            block, tried = self.free.next_smaller(block, False), tried + 1
+        missing = (size + _PAGE - 1) & -_PAGE
+        block = self.purged.find(missing, 1, FEW, True)
+        if not block or missing > most:
+            return 0
+        return self._commit(block, 0, missing, generous - missing)
 
-    def _commit(self, block: Pointer, start: int, wanted: int) -> int:
+    def _commit(self, block: Pointer, start: int, wanted: int, spare: int) -> int:
         self.remove(block)
         if start:
             front, block = block, self._split(block, start)
             self.add(front, PURGED)
             if not block:
                 return 0
+        extra = -(block.address + wanted) & (_HUGE_PAGE - 1)
+        if block.slab.has_huge_pages and extra <= min(spare, block.capacity - wanted):
+            wanted += extra
         rest = self._split(block, wanted)
         if rest:
             self.add(rest, PURGED)
         size: int = block.capacity
         block.slab.purged_bytes -= size
+        _allow_huge_pages(block)
         self.add(block, FREE)
         return size
 
     def cut_pages(self, block: Pointer, start: int, stop: int) -> Pointer:
         """Take the whole pages between two addresses out of a free block. NULL if it has none."""
-        mask = self.page - 1
-        first, last = (start + mask) & ~mask, stop & ~mask
+        first, last = (start + _PAGE - 1) & -_PAGE, stop & -_PAGE
         if first >= last:
             return cython.NULL
         self.remove(block)
@@ -132,22 +239,6 @@ class Heap:
         if block and block.address + block.capacity != last:  # no memory for the split
             self.add(block, FREE)
             return cython.NULL
-        return block
-
-    def widen_over_purged(self, block: Pointer) -> Pointer:
-        """Join an unlisted block with its purged neighbours, whose bytes become its `size`.
-
-        A huge page may reach into those, and goes only if all of it is purged.
-        """
-        absorbed = _purged_size(block.after) + _purged_size(block.before)
-        if _purged_size(block.after):
-            self.remove(block.after)
-            self._absorb_next(block)
-        if _purged_size(block.before):
-            block = block.before
-            self.remove(block)
-            self._absorb_next(block)
-        block.size = absorbed
         return block
 
     def _split(self, block: Pointer, size: int) -> Pointer:
@@ -186,3 +277,47 @@ class Heap:
 
 def _purged_size(block: Pointer) -> int:
     return block.capacity if block and block.state == PURGED else 0
+
+
+def _allow_huge_pages(block: Pointer) -> None:
+    """In the huge pages that lie wholly inside a block that has just been committed."""
+    first = (block.address + _HUGE_PAGE - 1) & -_HUGE_PAGE
+    last = (block.address + block.capacity) & -_HUGE_PAGE
+    if block.slab.has_huge_pages and first < last:
+        if block.slab.advice_count >= _MOST_ADVICE:
+            _forbid_in_whole_slab(block.slab)
+        _advise(block.slab, first, last, MADV_HUGEPAGE)
+
+
+def forbid_huge_pages(block: Pointer) -> None:
+    """In every huge page that reaches into a block that is about to be purged."""
+    slab, start, stop = block.slab, block.address, block.address + block.capacity
+    if not slab.advice_count or slab.advice_count >= _MOST_ADVICE:
+        _forbid_in_whole_slab(slab)
+    if not slab.has_huge_pages:
+        return
+    if not _advise(
+        slab, start & -_HUGE_PAGE, (stop + _HUGE_PAGE - 1) & -_HUGE_PAGE, MADV_NOHUGEPAGE
+    ):
+        _forbid_in_whole_slab(slab)  # The process may have all the mappings that it is allowed.
+    # The kernel goes on charging for all of a huge page until it is split, which this makes it do.
+    if start & (_HUGE_PAGE - 1):
+        madvise(cython.cast(cython.p_void, start), _PAGE, _MADV_COLD)
+    if stop & (_HUGE_PAGE - 1):
+        madvise(cython.cast(cython.p_void, stop - _PAGE), _PAGE, _MADV_COLD)
+
+
+def _forbid_in_whole_slab(slab: Pointer) -> None:
+    """Advice on a part splits the mapping, which counts toward `vm.max_map_count`. This joins it.
+
+    Huge pages that are there already stay.
+    """
+    slab.advice_count = 0
+    _advise(slab, slab.address, slab.address + slab.size, MADV_NOHUGEPAGE)
+
+
+def _advise(slab: Pointer, start: int, stop: int, advice: int) -> bool:
+    first = (max(start, slab.address) + _PAGE - 1) & -_PAGE
+    last = min(stop, slab.address + slab.size) & -_PAGE
+    slab.advice_count += 1
+    return bool(madvise(cython.cast(cython.p_void, first), last - first, advice) == 0)

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Callable
+from typing import Any
 
 from allocator_core.contract import Handle, ICustomAllocator
 from allocator_core.errors import PluginError
@@ -16,10 +16,8 @@ class PluginCalls:
 
     def __init__(self, allocator: ICustomAllocator) -> None:
         self._allocator = allocator
-        self.sharers: list[weakref.WeakMethod[Callable[[], None]]] = []
-        """For each pool on this plugin, what makes it give up its cache."""
-        self._held_by_pool: dict[int, int] = {}
-        self.peak_held_bytes = 0
+        self.sharers: list[weakref.ref[Any]] = []
+        """The `Supply` of each pool on this plugin."""
         self.reset()
 
     def reset(self) -> None:
@@ -54,17 +52,6 @@ class PluginCalls:
         finally:
             self._free_queued()
         return True
-
-    @property
-    def held_bytes(self) -> int:
-        return sum(list(self._held_by_pool.values()))  # `list` takes them in one step.
-
-    def note_held(self, pool: int, size: int) -> None:
-        """Pools share no lock, so each has an entry of its own."""
-        self._held_by_pool[pool] = size
-        if not size:
-            self._held_by_pool.pop(pool, None)
-        self.peak_held_bytes = max(self.peak_held_bytes, self.held_bytes)
 
     def _free_queued(self) -> None:
         lock = self._lock

@@ -1,18 +1,35 @@
 cimport cython
 
-from allocator_core.pool.accounts cimport Accounts
-from allocator_core.pool.blocks cimport INSPECT, SHARED, Block
-from allocator_core.pool.cache cimport OVERFLOWED, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.attachment cimport Attachment, HeldBlock, Progress, hold_block
-from allocator_core.pool.reclaim cimport Reclaimer
+from allocator_core.pool.blocks cimport INSPECT, RECYCLE, SHARED, Block
+from allocator_core.pool.cache cimport OVERFLOWED, RECYCLED, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.slabs cimport Request, Slabs
 from allocator_core.system.atomics cimport Flag
-from allocator_core.system.interrupts cimport raise_later
+from allocator_core.system.interrupts cimport call_from_finaliser
 from allocator_core.system.waiting cimport Lock
 from allocator_core.system.mutex cimport hold, let_go
 
 # Unlike an ordinary global, this one outlasts the wiping of the module.
 cdef object _last_module
+
+@cython.final
+cdef class Reclaimer:
+    cdef Cache cache
+    cdef Slabs slabs
+    cdef Progress progress
+    cdef Lock lock
+    cdef object giving_back
+    cdef list attachments, returned, leaving, unwrapped
+    cdef bint has_retired
+    cdef Py_ssize_t untouched_bytes
+
+    cpdef catch_up(self)
+    @cython.locals(attachment=Attachment, is_left=bint, index=Py_ssize_t)
+    cpdef reclaim(self, bint wait)
+    @cython.locals(held=HeldBlock, attachment=Attachment)
+    cdef int _pass_on_returned(self) except -1
+    cdef Attachment _attachment(self, Py_ssize_t index)
+    cdef void _take_back(self, HeldBlock held) noexcept
 
 @cython.final
 cdef class Pool:
@@ -23,14 +40,13 @@ cdef class Pool:
     cdef readonly bint orphaned
     cdef readonly object settings, upstream, source
     cdef bint by_descriptor
-    cdef Progress progress
-    cdef Accounts accounts
     cdef Slabs slabs
     cdef Reclaimer reclaimer
-    cdef object giving_back, supply, sweeper, shutdown
+    cdef object giving_back, supply, shutdown
     cdef list attachments, observers, checkers
     cdef object __weakref__
 
+    cdef _follow(self, Progress progress)
     cdef Block *take(self, Py_ssize_t size) noexcept
     cdef Block *acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner) except NULL
     cdef Block *_acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL

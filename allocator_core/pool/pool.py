@@ -4,44 +4,163 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import cython
 from cython.cimports.allocator_core.system.mutex import hold, let_go
+from cython.cimports.allocator_core.system.pages import resident_eighths
 
 from allocator_core.errors import BackendUnavailableError
 from allocator_core.pool import forks
-from allocator_core.pool.accounts import UNBOUNDED
-from allocator_core.pool.audit import audit
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.purging import Purger
+from allocator_core.pool.policy import Policy
 from allocator_core.pool.shutdown import Shutdown
 from allocator_core.pool.supply import Supply
-from allocator_core.pool.sweeper import Sweeper
 from allocator_core.system import background, lifecycle
 from allocator_core.system.cpython import never_drop
-from allocator_core.system.host import PAGE
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.pool.accounts import Accounts
-    from allocator_core.pool.attachment import Attachment, Progress, hold_block
-    from allocator_core.pool.cache import OVERFLOWED, UNPINNED, WITHHELD, Cache
-    from allocator_core.pool.memory import Memory, Owner
-    from allocator_core.pool.reclaim import Reclaimer
+    from allocator_core.pool.attachment import Attachment, HeldBlock, Progress, hold_block
+    from allocator_core.pool.cache import OVERFLOWED, RECYCLED, UNPINNED, WITHHELD, Cache
+    from allocator_core.pool.memory import Owner
     from allocator_core.pool.settings import Settings
-    from allocator_core.pool.slabs import Request, Slab, Slabs
+    from allocator_core.pool.slabs import BlockInUse, Request, Slab, Slabs
     from allocator_core.pool.upstream import Upstream
-    from allocator_core.system.interrupts import raise_later
+    from allocator_core.system.interrupts import call_from_finaliser
 
     Pointer = Any
-    INSPECT = SHARED = 0
+    INSPECT = RECYCLE = SHARED = 0
 
+_RETRY_SECONDS = 0.01
 _last_module = lifecycle.last_module
 
 _open_pools: set[Pool] = set()
 """Pools that hold memory. These references keep the collector off plugins that still have some."""
+
+
+class Reclaimer:
+    """Runs the steps that a finaliser may not: those that call a driver or the plugin.
+
+    A withheld block is `returned`, passes each attachment in turn, and ends in the cache. Callers
+    hold the pool's lock, which the background thread's chores only try.
+    """
+
+    def __init__(
+        self,
+        slabs: Slabs,
+        progress: Progress,
+        giving_back: GivingBack,
+        attachments: list[Attachment],
+    ) -> None:
+        self.slabs, self.giving_back, self.attachments = slabs, giving_back, attachments
+        self.cache, self.progress, self.lock = slabs.cache, progress, progress.lock
+        self.leaving, self.unwrapped = giving_back.leaving, giving_back.unwrapped
+        self.returned: list[HeldBlock] = []
+        self.has_retired, self.untouched_bytes = False, 0
+
+    def catch_up(self) -> None:
+        """`reclaim`, with fresh news of the device."""
+        if not self.cache.closed:
+            self.progress.poll()
+            self.reclaim(False)
+
+    def reclaim(self, wait: bool) -> None:
+        """With `wait`, little is left to wait for the device."""
+        if self.cache.closed:
+            return
+        self.cache.set_attention(False)
+        try:
+            is_left, index = False, 0
+            self._pass_on_returned()
+            while (attachment := self._attachment(index)) is not None:
+                is_left = attachment.collect(wait) or is_left
+                self._pass_on_returned()
+                index += 1
+            if self.untouched_bytes:
+                size, self.untouched_bytes = self.untouched_bytes, 0
+                self.cache.lower_demand(size)
+                self.giving_back.shed(self.cache.over_budget(0))
+            if self.has_retired or self.cache.has_overflowed():
+                self.giving_back.enforce_bounds()
+                self.has_retired = False
+            if self.leaving or self.unwrapped:
+                self.giving_back.release_finished(wait)
+        except BaseException:
+            self.cache.ask_for_attention()
+            raise
+        if is_left or self.leaving or self.unwrapped:
+            self.cache.plan_sweep()
+
+    def _pass_on_returned(self) -> int:
+        while self.returned and not self.cache.closed:
+            held = self.returned.pop()
+            while held.block and (attachment := self._attachment(held.stage)) is not None:
+                held.stage += 1
+                try:
+                    if attachment.keep(held):
+                        break
+                except BaseException:
+                    held.stage -= 1
+                    self.returned.append(held)
+                    raise
+            else:
+                self._take_back(held)
+        return 0
+
+    def _attachment(self, index: int) -> Attachment | None:
+        """Observers come and go without the lock, so the list may shrink at any time."""
+        try:
+            return self.attachments[index] if index < len(self.attachments) else None
+        except IndexError:
+            return None
+
+    def _take_back(self, held: HeldBlock) -> None:
+        block, held.block = held.block, cython.NULL
+        if not block or self.cache.closed:
+            return
+        # Untouched pages would be used in place of resident ones, and would inflate the budget.
+        if block.fate == INSPECT and resident_eighths(block.address, block.capacity) < 3:
+            self.untouched_bytes += block.capacity
+        hold(cython.address(self.cache.mutex))
+        block.ticket = max(block.ticket, held.ticket)
+        if block.fate in (RECYCLE, INSPECT):
+            block.fate = RECYCLE
+            self.cache.recycle(block)
+            self.cache.unlock(RECYCLED)
+        else:
+            let_go(cython.address(self.cache.mutex))
+            self.slabs.lose(block)
+            self.has_retired = True
+
+    def sweep_when_due(self) -> float | None:
+        """The pool's lasting chore. A release plans a sweep, as does a sweep that leaves any."""
+        seconds = self.cache.seconds_to_sweep()
+        if seconds > 0 and not self.cache.has_overflowed():
+            return seconds
+        if not self.lock.try_enter():
+            return _RETRY_SECONDS
+        try:
+            if seconds <= 0:
+                self.cache.begin_sweep()
+            self.catch_up()
+            if seconds <= 0 and not self.cache.closed:
+                self.giving_back.sweep()
+        finally:
+            self.lock.leave()
+        return self.cache.seconds_to_sweep()
+
+    def reclaim_if_free(self) -> float | None:
+        """`reclaim`, unless another thread has the lock. As a chore, it then tries again."""
+        if not self.lock.try_enter():
+            return _RETRY_SECONDS
+        try:
+            self.reclaim(False)
+        finally:
+            self.lock.leave()
+        return None
 
 
 class Pool:
@@ -52,8 +171,9 @@ class Pool:
     """
 
     def __init__(self, upstream: Upstream, progress: Progress, settings: Settings) -> None:
-        self.upstream, self.progress, self.settings = upstream, progress, settings
-        self.source, self.lock = upstream.source, self.progress.lock
+        self.upstream, self.settings = upstream, settings
+        self.source, self.lock = upstream.source, progress.lock
+        # If a cgroup's limit rises later, larger requests are served by the slow path.
         self.unit, self.largest = settings.unit, settings.largest
         self.by_descriptor = settings.by_descriptor
         self.closed = False
@@ -62,31 +182,26 @@ class Pool:
         self.observers: list[Attachment] = []
         self.checkers: list[Attachment] = []
 
-        self.cache = cache = Cache(settings.unit)
-        self.cache.progress = progress
-        self.cache.completed = cython.address(self.progress.completed)
-        # Purged memory comes back in whole pages, so the last one may be only partly allowed.
-        limit = min(settings.most_bytes + -settings.most_bytes % PAGE, UNBOUNDED)
-        self.accounts = accounts = Accounts(cache, limit, settings.cache_seconds)
-        if settings.limit is not None or not settings.divisible:
-            accounts.tighten()
-        self.slabs = slabs = Slabs(cache)
-        purger, attachments = Purger(cache, upstream.plugin.purge), self.attachments
+        self.cache = Cache(settings.unit)
+        self.slabs = slabs = Slabs(self.cache)
+        policy = Policy(settings, self.cache, upstream.capacity)
         self.giving_back = giving_back = GivingBack(
-            settings, upstream, progress, accounts, slabs, purger, attachments
+            policy, upstream, progress, slabs, self.attachments
         )
-        self.reclaimer = reclaimer = Reclaimer(accounts, slabs, progress, giving_back, attachments)
-        self.supply = Supply(
-            settings, upstream, progress, accounts, slabs, giving_back, reclaimer, attachments
-        )
-        self.sweeper = Sweeper(progress, accounts, giving_back, reclaimer, attachments)
-        self.shutdown = Shutdown(progress, slabs, giving_back, attachments, self._end)
+        self.reclaimer = Reclaimer(slabs, progress, giving_back, self.attachments)
+        self.supply = Supply(policy, upstream, self.lock, giving_back, self.reclaimer.reclaim)
+        self.shutdown = Shutdown(giving_back, self._end)
+        self._follow(progress)
         _open_pools.add(self)
-        background.add(self.sweeper, float("inf"))
+        background.add(self.reclaimer.sweep_when_due, float("inf"))
+
+    def _follow(self, progress: Progress) -> None:
+        self.cache.progress = self.giving_back.progress = self.reclaimer.progress = progress
+        self.cache.completed = cython.address(self.reclaimer.progress.completed)
 
     def take(self, size: int) -> Pointer:
         """The hit path: a block, or NULL if it takes `acquire`."""
-        if size > self.largest or self.cache.observed:
+        if size > self.largest or self.cache.observed or self.orphaned:
             return cython.NULL
         return self.cache.take(size, 1)
 
@@ -105,7 +220,7 @@ class Pool:
         return block
 
     def _miss(self, size: int, alignment: int, owner: Owner, is_nested: bool) -> Pointer:
-        self.supply.refuse_impossible(size)
+        self.refuse_impossible(size)
         request = Request.__new__(Request)
         request.cache, request.size, request.alignment = self.cache, size, alignment
         request.owner, request.is_nested = owner, is_nested
@@ -147,13 +262,13 @@ class Pool:
 
     def take_pinned(self, size: int) -> Pointer:
         """`take` for a caller that keeps only the address, and may not have the GIL."""
-        if size > cython.cast(cython.size_t, self.largest):
+        if size > cython.cast(cython.size_t, self.largest) or self.orphaned:
             return cython.NULL
         return self.cache.take_pinned(size)
 
     def acquire_pinned(self, size: int, owner: Owner) -> Pointer:
         """`acquire`, likewise. The block's one holder is a pin."""
-        self.supply.refuse_impossible(size)
+        self.refuse_impossible(size)
         is_nested = self.lock.is_mine()
         with self.lock:  # Until it is pinned, `close` would take the block's slab.
             block = self._acquire(size, 1, owner, is_nested)
@@ -172,7 +287,7 @@ class Pool:
         return self.cache.is_idle(block)
 
     def wait_until_idle(self, block: Pointer) -> int:
-        return self.progress.settle(block.ticket)
+        return self.reclaimer.progress.settle(block.ticket)
 
     def retain(self, block: Pointer) -> None:
         """Add a pin: a holder that keeps the block's memory past `close`."""
@@ -209,22 +324,14 @@ class Pool:
                     returned.append(hold_block(block, returned, was_exposed))
             self.cache.ask_for_attention()
             if is_large:  # Last, as it may start the collector, and a `close` frees the block.
-                background.add(self.sweeper.take_back_once, 0.05)
+                background.add(self.reclaimer.reclaim_if_free, 0.05)
         # The program may need a descriptor before any other thread has had a turn, and a plugin
         # that wipes shouldn't be left waiting with a secret.
         is_urgent = not self.upstream.reusable or (
-            self.by_descriptor and self.accounts.has_too_many_slabs(len(self.reclaimer.returned))
+            self.by_descriptor and self.cache.has_too_many_slabs(len(self.reclaimer.returned))
         )
         if is_urgent and _last_module.intact and not self.lock.is_mine():
-            try:
-                with uninterrupted:
-                    if self.lock.try_enter():
-                        try:
-                            self.reclaimer.reclaim(False)
-                        finally:
-                            self.lock.leave()
-            except KeyboardInterrupt as interrupt:
-                raise_later(interrupt)
+            _finish_uninterrupted(self.reclaimer.reclaim_if_free)
         return 0
 
     def mark_as_shared(self, block: Pointer) -> None:
@@ -239,11 +346,7 @@ class Pool:
 
     def unpinned_after_close(self) -> int:
         if _last_module.intact and not self.orphaned:
-            try:
-                with uninterrupted:
-                    self.shutdown.release_from_finaliser()
-            except KeyboardInterrupt as interrupt:
-                raise_later(interrupt)
+            _finish_uninterrupted(self.shutdown.release_from_finaliser)
         return 0
 
     def ask_for_attention(self) -> None:
@@ -256,7 +359,7 @@ class Pool:
 
     def prepare(self) -> int:
         """Begin one of the backend's own calls."""
-        if self.cache.attention:
+        if self.cache.attention or self.orphaned:
             self._admit()
         if self.checkers:
             for checker in self.checkers[:]:
@@ -297,38 +400,41 @@ class Pool:
                 self.giving_back.give_all(True)
 
     def refuse_impossible(self, size: int) -> None:
+        """Raise `OutOfMemoryError` for a size that not even an empty pool could serve."""
         self.supply.refuse_impossible(size)
 
     def figures(self) -> dict[str, int]:
         """After `close`, only what pins hold counts as live."""
-        figures = self.accounts.figures()
+        figures: dict[str, int] = cython.cast(object, self.cache.read())
         for name in ("reserved_bytes", "peak_reserved_bytes"):
             figures[name] = min(figures[name], self.settings.most_bytes)
         if self.closed:
             with self.lock:
-                figures["live_bytes"], figures["live_blocks"] = self.slabs.pinned()
+                slabs = [self.slabs.blocks_in_use(slab) for slab in self.all_slabs()]
+            sizes = [block.size for blocks in slabs for block in blocks if block.pins]
+            figures["live_bytes"], figures["live_blocks"] = sum(sizes), len(sizes)
         return figures
 
     @property
     def reserved_bytes(self) -> int:
-        return self.accounts.reserved_bytes
-
-    @property
-    def purges(self) -> bool:
-        return self.accounts.purges
+        return self.cache.reserved_bytes
 
     def all_slabs(self) -> list[Slab]:
         return list(self.slabs.members)
 
-    def shared_memory_by_address(self) -> list[Memory]:
-        """What a fork wouldn't copy, of the memory that C libraries have. Hold the lock."""
-        shared = forks.shared_slabs(self.slabs)
-        return [slab.memory for slab in shared if self.slabs.has_blocks_by_address(slab)]
+    def shared_blocks(self) -> dict[Slab, list[BlockInUse]]:
+        """Those that a fork wouldn't copy. Hold the lock."""
+        return {slab: self.slabs.blocks_in_use(slab) for slab in forks.shared_slabs(self.slabs)}
 
     def check(self) -> None:
-        """Assert that the records agree with each other."""
+        """Raise `AssertionError` unless the records agree with each other."""
         with self.lock:
-            audit(self.slabs)
+            members = self.all_slabs()
+            hold(cython.address(self.cache.mutex))
+            fault = self.slabs.fault(members)
+            let_go(cython.address(self.cache.mutex))
+        if fault:
+            raise AssertionError(fault)
 
     def attach(self, attachment: Attachment) -> None:
         """Those that keep or check blocks attach first and stay, as a held block counts them."""
@@ -380,10 +486,10 @@ class Pool:
                 call_unraisably(attachment.closing)
             if not self.closed:  # A finaliser may have come first.
                 with cython.critical_section(self):
-                    self.closed, self.reclaimer.is_active = True, False
+                    self.closed = True
                     self.slabs.close()
                 del self.checkers[:], self.reclaimer.returned[:]
-                background.remove(self.sweeper)
+                background.remove(self.reclaimer.sweep_when_due)
 
     def release_unpinned(self, from_finaliser: bool = False) -> None:
         if from_finaliser:
@@ -401,18 +507,37 @@ class Pool:
 
     def _enter_child(self) -> None:
         self.lock.renew()
-        self.accounts.begin_sweep()
-        if not self.progress.survives_fork:
-            self.orphaned, self.reclaimer.is_active = True, False
-            self.cache.attention = True
-            never_drop(self)
-            return
+        self.cache.begin_sweep()
+        if not self.reclaimer.progress.survives_fork:
+            self._orphan()
         for attachment in self.attachments:
             attachment.enter_child()
         forks.leave_handles_to_parent(self.slabs)
         if not self.closed:
-            self.reclaimer.has_retired = self.cache.attention = True
-            background.add(self.sweeper, float("inf"))
+            background.add(self.reclaimer.sweep_when_due, float("inf"))
+        # A fork from inside one of the pool's own steps leaves this to the next call.
+        self.reclaimer.has_retired = self.cache.attention = True
+        if not self.lock.is_mine() and not self.closed:
+            with self.lock:
+                self.reclaimer.reclaim(False)
+                self.giving_back.give_all(False)
+
+    def _orphan(self) -> None:
+        """The driver is dead here, so drop all that would call it. Freed memory still goes."""
+        never_drop((self, self.reclaimer.progress, self.attachments[:]))
+        del self.attachments[:], self.checkers[:]
+        self.orphaned = True
+        self._sort_attachments()
+        self._follow(Progress())
+        self.reclaimer.progress.completed = 1 << 62
+
+
+def _finish_uninterrupted(step: Callable[[], object]) -> None:
+    def run() -> None:
+        with uninterrupted:
+            step()
+
+    call_from_finaliser(run)
 
 
 @cython.cfunc  # type: ignore[untyped-decorator]

@@ -3,13 +3,13 @@
 import math
 import numbers
 import resource
-from typing import NamedTuple
 
 from allocator_core.pool.upstream import DESCRIPTOR_SOURCES, DEVICE_SOURCES, Upstream
 from allocator_core.system import machine
 from allocator_core.system.arguments import byte_count
 from allocator_core.system.host import PAGE
 
+UNBOUNDED = 1 << 60
 HOST_ALIGNMENT = 64
 CACHE_SECONDS = 2
 _MOST_CACHED_BYTES = 1 << 30
@@ -18,65 +18,50 @@ _MOST_CACHED_DESCRIPTORS = 256
 _SHORTEST_CACHE_SECONDS = 0.01
 
 
-class Settings(NamedTuple):
-    unit: int
-    """Every block starts at a multiple of this power of two."""
-    largest: int
-    """The most bytes in one slab."""
-    limit: int | None
-    cache_limit: int
-    cache_seconds: float
-    """Infinite to keep the cache until `trim`."""
-    pooled: bool
-    """Whether a freed block is used again."""
-    divisible: bool
-    """Whether a slab may hold several blocks."""
-    by_descriptor: bool
-    """Whether each slab costs the process a descriptor."""
-    margin: int
-    """With `debug=True`, the room before and after each block."""
+class Settings:
+    """The options of `open_backend`, checked and combined with what the plugin declares."""
 
-    @property
-    def most_bytes(self) -> int:
-        return 1 << 60 if self.limit is None else self.limit
-
-
-def settings_for(
-    plugin: Upstream,
-    alignment: int,
-    *,
-    limit: int | None = None,
-    cache_limit: int | None = None,
-    cache_seconds: float | None = CACHE_SECONDS,
-    pool: bool = True,
-    guarded: bool = False,
-    divides_slabs: bool = True,
-    largest_allocation: int | None = None,
-) -> Settings:
-    """Check the options of `open_backend`, and combine them with what the plugin declares."""
-    pooled = bool(pool) and plugin.reusable and not guarded
-    by_descriptor = plugin.source in DESCRIPTOR_SOURCES
-    if cache_limit is None:
-        cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
-    return Settings(
+    def __init__(
+        self,
+        plugin: Upstream,
+        alignment: int,
+        *,
+        limit: int | None = None,
+        cache_limit: int | None = None,
+        cache_seconds: float | None = CACHE_SECONDS,
+        pool: bool = True,
+        guarded: bool = False,
+        divides_slabs: bool = True,
+        largest_allocation: int | None = None,
+    ) -> None:
+        self.limit = None if limit is None else byte_count(limit, "limit")
+        self.most_bytes = UNBOUNDED if self.limit is None else self.limit
+        if cache_limit is None:
+            cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
+        self.cache_limit = min(byte_count(cache_limit, "cache_limit"), UNBOUNDED)
+        self.cache_seconds = _checked_seconds(cache_seconds)
+        """Infinite to keep the cache until `trim`."""
+        self.pooled = bool(pool) and plugin.reusable and not guarded
+        """Whether a freed block is used again."""
+        self.by_descriptor = plugin.source in DESCRIPTOR_SOURCES
+        """Whether each slab costs the process a descriptor."""
+        self.divisible = self.pooled and not self.by_descriptor and divides_slabs
+        """Whether a slab may hold several blocks."""
         # A driver that takes each slab whole takes its pages, which no other slab may share.
-        unit=PAGE if by_descriptor or not divides_slabs else alignment,
-        largest=_largest_slab(plugin, largest_allocation),
-        limit=None if limit is None else byte_count(limit, "limit"),
-        cache_limit=min(byte_count(cache_limit, "cache_limit"), 1 << 60),
-        cache_seconds=_checked_seconds(cache_seconds),
-        pooled=pooled,
-        divisible=pooled and not by_descriptor and divides_slabs,
-        by_descriptor=by_descriptor,
-        margin=PAGE if guarded else 0,
-    )
+        self.unit = PAGE if self.by_descriptor or not divides_slabs else alignment
+        """Every block starts at a multiple of this power of two."""
+        self.margin = PAGE if guarded else 0
+        """With `debug=True`, the room before and after each block."""
+        self._capacity, self._device_bound = plugin.capacity, largest_allocation
+        if self._capacity is None and plugin.source in DEVICE_SOURCES:
+            self._capacity = largest_allocation
+        self.largest = self.read_largest()
 
-
-def _largest_slab(plugin: Upstream, largest_allocation: int | None) -> int:
-    largest = machine.total_memory() if plugin.capacity is None else plugin.capacity
-    if plugin.source in DEVICE_SOURCES and plugin.capacity is None:
-        return largest_allocation or largest
-    return min(largest, largest_allocation or largest, 1 << 56)
+    def read_largest(self) -> int:
+        """Update `largest`, the most bytes in one slab. A cgroup's limit may have changed."""
+        total = machine.total_memory() if self._capacity is None else self._capacity
+        self.largest = min(total, self._device_bound or total, 1 << 56)
+        return self.largest
 
 
 def _checked_seconds(cache_seconds: object) -> float:

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from allocator_core.pool.attachment import Attachment, Progress, final_ticket, is_over
+from allocator_core.pool.attachment import final_ticket, is_over
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.slabs import Slabs
 from allocator_core.system import background
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.waiting import wait_until
@@ -15,16 +14,9 @@ _PATIENCE_SECONDS = 0.05
 class Shutdown:
     """Pins outlast `close`, so this may run many times. `ended` is called after the last."""
 
-    def __init__(
-        self,
-        progress: Progress,
-        slabs: Slabs,
-        giving_back: GivingBack,
-        attachments: list[Attachment],
-        ended: Callable[[], object],
-    ) -> None:
-        self._progress, self._slabs, self._giving_back = progress, slabs, giving_back
-        self._attachments, self._ended = attachments, ended
+    def __init__(self, giving_back: GivingBack, ended: Callable[[], object]) -> None:
+        self._giving_back, self._progress, self._ended = giving_back, giving_back.progress, ended
+        self._slabs, self._attachments = giving_back.slabs, giving_back.attachments
         self.has_unseen_work = True
         """There may be commands that the final ticket doesn't cover."""
         self._final_ticket = 0
@@ -48,7 +40,7 @@ class Shutdown:
         self._poll_again = True
         if not self._is_polled:
             self._is_polled = True
-            background.call_when(self._poll, _nothing)
+            background.call_when(self._poll, lambda: None)
 
     def _poll(self) -> bool:
         self._poll_again = False
@@ -90,7 +82,3 @@ class Shutdown:
             self._progress.end()
             self._ended()
         return not self._giving_back.leaving and not self._giving_back.unwrapped
-
-
-def _nothing() -> None:
-    pass

@@ -1,10 +1,12 @@
 cimport cython
 
 from allocator_core.pool.blocks cimport (
-    DISCARD, FREE, HELD, LIVE, LOST, PURGED, RECYCLE, SHARED, Block, SlabRecord
+    CACHED, DISCARD, FREE, HELD, LIVE, LOST, PURGED, RECYCLE, SHARED, Admission, Block, SlabRecord
 )
-from allocator_core.pool.cache cimport ANYWHERE, OVER_BUDGET, QUICK, SMALL_BLOCK, THOROUGH, Cache
-from allocator_core.pool.heap cimport Heap
+from allocator_core.pool.cache cimport (
+    ANYWHERE, OVER_BUDGET, QUICK, SMALL_BLOCK, THOROUGH, Cache, Figures
+)
+from allocator_core.pool.heap cimport FreeLists, Heap, forbid_huge_pages, whole_pages
 from allocator_core.system.mutex cimport hold, let_go
 
 @cython.final
@@ -16,6 +18,7 @@ cdef class Slab:
     cdef readonly long long ticket
 
     cdef SlabRecord _read(self) noexcept
+    cpdef restrict(self, Admission admission)
 
 @cython.final
 cdef class Request:
@@ -29,7 +32,7 @@ cdef class Request:
 
 @cython.final
 cdef class Slabs:
-    cdef Cache cache
+    cdef readonly Cache cache
     cdef readonly dict members
 
     @cython.locals(heap=Heap, lead=Py_ssize_t)
@@ -41,13 +44,35 @@ cdef class Slabs:
     cdef void _withdraw_leaving(self) noexcept
     cpdef forget(self, Slab slab)
     cdef void lose(self, Block *block) noexcept
-    cpdef restrict(self, Slab slab, Py_ssize_t least_block)
     cpdef mark_live_as_shared(self, Slab slab)
     cpdef disown(self, Slab slab)
-    cpdef bint has_blocks_by_address(self, Slab slab) except -1
+    cpdef make_purgeable(self, Slab slab)
+    @cython.locals(found=list)
+    cpdef list blocks_in_use(self, Slab slab)
     @cython.locals(slab=Slab)
     cpdef close(self)
-    @cython.locals(slab=Slab, size=Py_ssize_t, count=Py_ssize_t)
-    cpdef tuple pinned(self)
+    @cython.locals(slab=Slab, found=Figures, listed=Py_ssize_t, live=Py_ssize_t, purged=Py_ssize_t, size_class=int, fault=str)
+    cdef str fault(self, list members)
+
+@cython.final
+cdef class Purger:
+    cdef Cache cache
+    cdef Block *chosen
+    cdef Py_ssize_t chosen_bytes
+    cdef readonly bint has_more
+
+    @cython.locals(purged=Py_ssize_t, done=bint, failed=bint)
+    cpdef Py_ssize_t purge(self, object function, Py_ssize_t wanted, bint only_stale) except -1
+    @cython.locals(gathered=Py_ssize_t)
+    cdef Block *_gather(self, Heap heap, Py_ssize_t wanted) noexcept
+    @cython.locals(start=size_t, stop=size_t, used_start=size_t, used_stop=size_t, missing=Py_ssize_t)
+    cdef void _choose(self, Heap heap, Py_ssize_t wanted, bint only_stale) noexcept
+    cdef void _cut(self, Heap heap, Block *block, size_t start, size_t stop) noexcept
+    @cython.locals(ticket=cython.longlong)
+    cpdef last_ticket(self)
 
 cdef bint _is_unused(Cache cache, SlabRecord *slab) noexcept
+@cython.locals(ticket=cython.longlong)
+cdef long long _last_ticket(Heap heap) noexcept
+@cython.locals(lists=FreeLists, heap=Heap)
+cdef str _fault_of(Cache cache, Block *block)

@@ -2,25 +2,20 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import OutOfMemoryError, format_bytes
-from allocator_core.pool.accounts import Accounts
-from allocator_core.pool.attachment import Attachment, Progress
-from allocator_core.pool.budget import Budget
-from allocator_core.pool.ceiling import Ceiling
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.growth import Growth
-from allocator_core.pool.memory import Memory, Owner, Wrapper
-from allocator_core.pool.reclaim import Reclaimer
-from allocator_core.pool.settings import Settings
-from allocator_core.pool.slabs import Request, Slab, Slabs
+from allocator_core.pool.memory import Memory, Wrapper
+from allocator_core.pool.policy import Policy
+from allocator_core.pool.slabs import Request, Slab
 from allocator_core.pool.upstream import Upstream
 from allocator_core.system.garbage import collect_until
-from allocator_core.system.host import PAGE
+from allocator_core.system.host import PAGE, gets_huge_pages
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
-from allocator_core.system.waiting import wait_until
+from allocator_core.system.waiting import Lock, wait_until
 
 # Two pools that both run out may each hold the lock that the other asks for.
 _SHARER_PATIENCE_SECONDS = 0.2
@@ -35,25 +30,18 @@ class Supply:
 
     def __init__(
         self,
-        settings: Settings,
+        policy: Policy,
         upstream: Upstream,
-        progress: Progress,
-        accounts: Accounts,
-        slabs: Slabs,
+        lock: Lock,
         giving_back: GivingBack,
-        reclaimer: Reclaimer,
-        attachments: list[Attachment],
+        reclaim: Callable[[bool], object],
     ) -> None:
-        self._settings, self._upstream, self._progress = settings, upstream, progress
-        self._accounts, self._slabs, self._attachments = accounts, slabs, attachments
-        self._giving_back, self._reclaimer = giving_back, reclaimer
-        self._ceiling = Ceiling(upstream.capacity)
-        self._growth = Growth(settings, accounts, self._ceiling)
-        self._budget, self._was_scarce = Budget(accounts), False
-        self._limit = settings.most_bytes
-        self._may_purge = upstream.can_purge and settings.divisible
-        sharers = upstream.plugin.sharers
-        sharers.append(weakref.WeakMethod(self._give_way, sharers.remove))
+        self._policy, self._settings, self._upstream = policy, policy.settings, upstream
+        self._lock, self._giving_back, self._reclaim = lock, giving_back, reclaim
+        self._slabs, self._cache = giving_back.slabs, giving_back.slabs.cache
+        self._limit = self._settings.most_bytes
+        self._may_purge = upstream.can_purge and self._settings.divisible
+        upstream.plugin.sharers.append(weakref.ref(self, upstream.plugin.sharers.remove))
 
     def serve(self, request: Request) -> None:
         """Fill `request`, unless the pool is closed meanwhile. Raises `OutOfMemoryError`."""
@@ -61,51 +49,50 @@ class Supply:
             return
         refusal = self._grow(request, frugally=False)
         if refusal is not None:
-            self._accounts.tighten()
+            self._cache.set_bounds(is_tight=True)
         for make_way in (None, self._trim_sharers, functools.partial(self._collect, request)):
             if refusal is None:
                 return
             if make_way is not None:
                 make_way()
-                if not self._reclaimer.is_active:
+                if self._cache.closed:
                     return
-            self._reclaimer.reclaim(True)
+            self._reclaim(True)
             if request.take_free():
                 return
             self._giving_back.give_all(True)
             refusal = self._grow(request, frugally=True)
             if refusal is not None and request.take_anywhere():
                 refusal = None
-                self._accounts.note_peak()
+                self._cache.note_peak()
         if refusal is not None:
             raise self.exhausted(request.size, refusal)
 
     def _collect(self, request: Request) -> None:
-        target = self._accounts.figures()["used_bytes"] - request.size
+        target = self._cache.read()["used_bytes"] - request.size
         collect = functools.partial(
-            collect_until, lambda: self._accounts.figures()["used_bytes"] <= target
+            collect_until, lambda: self._cache.read()["used_bytes"] <= target
         )
         if request.is_nested:
             collect()
         else:
-            self._progress.lock.call_without(collect)
+            self._lock.call_without(collect)
 
     def _grow(self, request: Request, frugally: bool) -> str | None:
         """Reserve more, for `request`. Or else say what refused."""
         with uninterrupted:
             if self._may_purge:
                 self._may_purge = False
-                self._accounts.purges = not request.owner.pins_memory()
-                self._budget.choose_slack(is_scarce=False)
+                self._policy.set_purging(not request.owner.pins_memory())
             try:
-                if not (self._accounts.purges and self._commit(request)):
+                if not (self._policy.purges and self._commit(request)):
                     self._add_slab(request, frugally)
             except _Refused as refusal:
                 return str(refusal)
-            if self._accounts.purges:
+            if self._policy.purges:
                 # The new pages are untouched, so the peak doesn't have both them and the old.
-                self._shed(self._accounts.reserved_bytes - self._accounts.budget(0), 0)
-            self._accounts.note_peak()
+                self._shed(self._cache.over_budget(0), 0)
+            self._cache.note_peak()
         return None
 
     def _commit(self, request: Request) -> bool:
@@ -113,12 +100,12 @@ class Supply:
         if request.take_purged():
             return True
         needed = request.size + request.alignment + PAGE
-        excess = self._accounts.reserved_bytes + needed - self._limit
-        return excess > 0 and self._giving_back.shed(excess) > 0 and request.take_purged()
+        excess = self._cache.reserved_bytes + needed - self._limit
+        return self._giving_back.shed(excess) > 0 and request.take_purged()
 
     def _shed(self, excess: int, requested: int) -> int:
-        shed = self._giving_back.shed(excess) if excess > 0 else 0
-        self._budget.note_shed(shed, requested)
+        shed = self._giving_back.shed(excess)
+        self._policy.budget.note_shed(shed, requested)
         return shed
 
     def _add_slab(self, request: Request, frugally: bool) -> None:
@@ -131,74 +118,66 @@ class Supply:
         least = size + padding
         if least > settings.largest and settings.limit is None:
             raise _Refused("the alignment needs too much padding")
-        if self._accounts.purges and settings.limit is not None:
-            self._accounts.stop_hits()  # They take purged pages, and with those the room for this.
-        if self._accounts.purges and not request.is_small and self._add_arena(request):
+        if self._policy.purges and settings.limit is not None:
+            self._cache.set_attention(True)  # Hits would commit pages, and take the room for this.
+        if self._policy.purges and not request.is_small and self._add_arena(request):
             return
         wanted = (
-            least if frugally else self._make_room(request, self._growth.rounded(size) + padding)
+            least if frugally else self._make_room(request, self._policy.rounded(size) + padding)
         )
-        room = self._limit - self._accounts.reserved_bytes
+        if self._policy.widen_spread(request.size) and request.take_free():
+            return
+        room = self._limit - self._cache.reserved_bytes
         if least > room:
             raise _Refused("")
         wanted += -wanted % self._upstream.granule
         wanted = min(wanted, room, max(least, settings.largest))
-        self._enter(request, *self._get(request, least, wanted), is_purged=False)
+        self._enter(request, *self._get(request, least, wanted))
 
     def _make_room(self, request: Request, needed: int) -> int:
         """Choose the next slab's size, and give back idle slabs that it would make redundant."""
         if not self._settings.divisible:
-            self._giving_back.shed(self._accounts.reserved_bytes + needed - self._limit)
+            self._giving_back.shed(self._cache.reserved_bytes + needed - self._limit)
             return needed
-        wanted = self._growth.slab_size(needed, request.is_small)
-        if self._accounts.purges:
+        wanted = self._policy.slab_size(needed, request.is_small)
+        if self._policy.purges:
             return wanted
-        self._adapt_to_scarcity(needed)
-        budget = min(self._accounts.budget(request.size), self._limit)
-        shed = self._shed(self._accounts.reserved_bytes + wanted - budget, request.size)
-        room = budget - self._accounts.reserved_bytes
-        return self._growth.slab_size(needed, request.is_small, shed, room)
-
-    def _adapt_to_scarcity(self, needed: int) -> None:
-        is_scarce = self._growth.is_scarce(needed)
-        if is_scarce != self._was_scarce:
-            self._was_scarce = is_scarce
-            self._budget.choose_slack(is_scarce)
-            self._accounts.tighten()
-            for slab in list(self._slabs.members):
-                least_block = self._growth.least_block(slab.size, slab.is_small, False)
-                self._slabs.restrict(slab, least_block)
+        self._policy.adapt_to_scarcity(needed)
+        shed = self._shed(self._cache.over_budget(request.size) + wanted, request.size)
+        room = -self._cache.over_budget(request.size)
+        return self._policy.slab_size(needed, request.is_small, shed, room)
 
     def _add_arena(self, request: Request) -> bool:
         """A large slab that starts out purged. False where only one of the exact size will do."""
         least = request.size + max(0, request.alignment - self._settings.unit)
         least += -least % PAGE
-        if least > min(self._limit - self._accounts.reserved_bytes, self._settings.largest):
+        if least > min(self._limit - self._cache.reserved_bytes, self._settings.largest):
             return False
         self._giving_back.evict(0)
-        memory, wrapper = self._get(request, least, self._growth.arena_size(least), PAGE)
-        purged = False
+        memory, wrapper = self._get(request, least, self._policy.arena_size(least), PAGE)
+        purged = is_huge = False
         try:
-            purged = wrapper.purgeable and self._upstream.plugin.purge(
-                memory.handle, 0, memory.size
-            )
+            if wrapper.purgeable:
+                is_huge = gets_huge_pages(memory.host.address, memory.size)
+                purged = self._upstream.plugin.purge(memory.handle, 0, memory.size)
         except Exception as error:
             report_unraisable(error)
         finally:
-            if not purged:
-                _discard(memory, wrapper)
+            if not purged:  # No command has used it, so the driver lets go at once.
+                call_unraisably(wrapper.release)
+                wait_until(wrapper.is_released, 1.0)
+                memory.release()
         if purged:
-            self._enter(request, memory, wrapper, is_purged=True)
+            self._enter(request, memory, wrapper, is_arena=True, is_huge=is_huge)
         else:
-            self._accounts.purges = False
-            self._budget.choose_slack(is_scarce=False)
+            self._policy.set_purging(False)
         return purged
 
     def _get(
         self, request: Request, least: int, wanted: int, alignment: int = 1
     ) -> tuple[Memory, Wrapper]:
         """Ask for less after each refusal."""
-        owner: Owner = request.owner
+        owner = request.owner
         while True:
             memory = None
             try:
@@ -209,44 +188,52 @@ class Supply:
                     memory.release()
                 if not owner.is_exhaustion(error):
                     raise
-                self._ceiling.note_refusal(self._accounts.reserved_bytes + wanted)
+                self._policy.ceiling.note_refusal(self._cache.reserved_bytes + wanted)
                 if wanted <= least + -least % self._upstream.granule:
                     raise _Refused(str(error) or type(error).__name__) from None
             wanted = max(least, wanted // 2 // least * least)
             wanted += -wanted % self._upstream.granule
 
-    def _enter(self, request: Request, memory: Memory, wrapper: Wrapper, is_purged: bool) -> None:
-        purgeable = self._accounts.purges and wrapper.purgeable
+    def _enter(
+        self,
+        request: Request,
+        memory: Memory,
+        wrapper: Wrapper,
+        is_arena: bool = False,
+        is_huge: bool = False,
+    ) -> None:
+        purgeable = self._policy.purges and wrapper.purgeable
         slab = Slab(
             memory,
             wrapper,
-            least_block=self._growth.least_block(memory.size, request.is_small, purgeable),
+            admission=self._policy.admission(memory.size, request.is_small, purgeable),
             divisible=self._settings.divisible,
             purgeable=purgeable,
+            has_huge_pages=is_huge,
             reusable=self._settings.pooled,
         )
-        self._slabs.add(slab, request, self._settings.margin, is_purged)
-        self._upstream.count(slab.size)
-        self._growth.note_slab()
-        if self._settings.divisible and not self._accounts.purges:
-            self._ceiling.note_grant(memory, self._accounts.reserved_bytes)
-        for attachment in self._attachments[:]:
+        self._slabs.add(slab, request, self._settings.margin, is_arena)
+        self._policy.note_slab(slab, self._policy.rounded(request.size))
+        for attachment in self._giving_back.attachments[:]:
             attachment.slab_added(slab)
 
+    def _sharers(self) -> list["Supply"]:
+        """Those of the other pools on the same plugin."""
+        everyone = [alive() for alive in self._upstream.plugin.sharers[:]]
+        return [each for each in everyone if each is not None and each is not self]
+
     def _trim_sharers(self) -> None:
-        for sharer in self._upstream.plugin.sharers[:]:
-            give_way = sharer()
-            if give_way is not None and give_way != self._give_way:
-                call_unraisably(give_way)
+        for sharer in self._sharers():
+            call_unraisably(sharer._give_way)
 
     def _give_way(self) -> None:
         """Another pool on the same plugin has been refused."""
-        lock = self._progress.lock
+        lock = self._lock
         if lock.is_mine():
             return
         try:
-            if wait_until(lock.try_enter, _SHARER_PATIENCE_SECONDS) and self._reclaimer.is_active:
-                self._reclaimer.reclaim(True)
+            if wait_until(lock.try_enter, _SHARER_PATIENCE_SECONDS) and not self._cache.closed:
+                self._reclaim(True)
                 self._giving_back.give_all(True)
         finally:
             if lock.is_mine():
@@ -255,7 +242,7 @@ class Supply:
     def refuse_impossible(self, size: int) -> None:
         if self._settings.limit is not None and size > self._settings.limit:
             raise self.exhausted(size, "")
-        if size > self._settings.largest:
+        if size > self._settings.largest and size > self._settings.read_largest():
             where = "on this machine and device"
             if self._settings.largest == self._upstream.capacity:
                 where = "by its capacity"
@@ -265,13 +252,14 @@ class Supply:
             )
 
     def exhausted(self, size: int, refusal: str) -> OutOfMemoryError:
-        figures, plugin = self._accounts.figures(), self._upstream.plugin
+        figures = self._cache.read()
         live, count, reserved = (
             figures[k] for k in ("live_bytes", "live_blocks", "reserved_bytes")
         )
         if refusal or self._settings.limit is None:
             obstacle, advice = f"no more was to be had ({refusal})", "Free regions."
-            room = (self._upstream.capacity or plugin.peak_held_bytes) - plugin.held_bytes
+            held = reserved + sum(sharer._cache.reserved_bytes for sharer in self._sharers())
+            room = (self._upstream.capacity or figures["peak_reserved_bytes"]) - held
         else:
             obstacle = f"the limit is {format_bytes(self._limit)}"
             advice, room = "Free regions or raise limit=.", self._limit - reserved
@@ -287,10 +275,3 @@ class Supply:
             f"{format_bytes(live)} is live in {count} region{'' if count == 1 else 's'} "
             f"({format_bytes(reserved)} reserved) and {obstacle}. {advice}"
         )
-
-
-def _discard(memory: Memory, wrapper: Wrapper) -> None:
-    """No command has used it, so the driver lets go at once."""
-    call_unraisably(wrapper.release)
-    wait_until(wrapper.is_released, 1.0)
-    memory.release()

@@ -43,7 +43,7 @@ class Upstream:
         self.capacity = _capacity_of(allocator, name)
         self.granule = OPAQUE_GRANULE if source == MemorySource.OpaqueFd else 1
         """A slab takes a multiple of this, whatever its size."""
-        self.allocations = self._held_bytes = 0
+        self.allocations = 0
         self.has_margins = False
         """A descriptor's memory lies between `alignment` private bytes and a private page."""
 
@@ -64,11 +64,6 @@ class Upstream:
             error.__traceback__ = error.__context__ = None
             give_back()
             raise
-
-    def count(self, size: int) -> None:
-        """Note bytes that the pool has taken on, or if negative, given back."""
-        self._held_bytes += size
-        self.plugin.note_held(id(self), self._held_bytes)
 
     def _margins(self, alignment: int) -> int:
         return alignment + PAGE if self.has_margins else 0

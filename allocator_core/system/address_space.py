@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from allocator_core.errors import MemoryImportError, format_bytes
-from allocator_core.system.host import HostMemory
-from allocator_core.system.pages import is_past_end_of_file
+from allocator_core.system.host import HostMemory, is_past_end_of_file
 
 MAPS = "/proc/self/maps"
 _PROCMAP_QUERY = 0xC0686611

@@ -1,19 +1,18 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Memory that this process can address: a buffer object, an address, or a mapping of ours."""
 
 from __future__ import annotations
 
+import ctypes
+import errno
+import functools
 import mmap
 import os
+import sys
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import cython
 import numpy as np
-from cython.cimports.allocator_core.system.arrays import array_on
-from cython.cimports.allocator_core.system.filesystems import FilesystemStatus, fstatfs
-from cython.cimports.libc.errno import errno as last_error
-from cython.cimports.posix import mman
 
 from allocator_core.system.dma_buf_sync import DmaBufSync
 from allocator_core.system.machine import huge_page_size
@@ -23,13 +22,25 @@ if TYPE_CHECKING:
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = huge_page_size()
 
-_NO_OWNER = object()
-_MADV_COLLAPSE = 25
-_READ_WRITE = mman.PROT_READ | mman.PROT_WRITE
+# Some Arm kernels have huge pages of 32 or 512 MiB, too much to make resident at one touch.
+_LARGEST_USEFUL_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 14, 22, 25
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
 _DMA_BUF_MAGIC = 0x444D4142
 _TMPFS_MAGIC = 0x01021994
 _HUGETLBFS_MAGIC = 0x958458F6
+_FilesystemStatus = ctypes.c_long * 32  # room for a `struct statfs`, which starts with the type
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_int, _size = ctypes.c_int, ctypes.c_size_t
+_libc.mmap.argtypes = _size, _size, _int, _int, _int, ctypes.c_long
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = _size, _size
+_libc.madvise.argtypes = _size, _size, _int
+_libc.mincore.argtypes = _size, _size, ctypes.c_char_p
 
 
 class HostMemory:
@@ -59,7 +70,8 @@ class HostMemory:
 
     def array(self, offset: int, size: int) -> NDArray[np.uint8]:
         """A range as an array of bytes, for a backend's own use. It keeps nothing alive."""
-        return array_on(_NO_OWNER, self.address + offset, size, None)  # type: ignore[no-any-return]
+        layout = {"data": (self.address + offset, False), "shape": (size,), "typestr": "|u1"}
+        return np.asarray(types.SimpleNamespace(__array_interface__=layout | {"version": 3}))
 
     def begin_access(self, mode: str) -> None:
         if self._sync is not None:
@@ -105,11 +117,11 @@ def export_buffer(owner: Any) -> HostMemory:
 def map_anonymous(size: int, alignment: int = PAGE, is_sparse: bool = False) -> HostMemory:
     """Private pages, which cost nothing until they are touched. Sparse ones may exceed the RAM."""
     large = size >= HUGE_PAGE
-    boundary, flags = max(alignment, HUGE_PAGE if large else PAGE), mman.MAP_NORESERVE
-    base, length, address = _reserve(size, boundary, _READ_WRITE, flags if is_sparse else 0)
+    boundary, flags = max(alignment, HUGE_PAGE if large else PAGE), _MAP_NORESERVE * is_sparse
+    base, length, address = _reserve(size, boundary, _READ_WRITE, flags)
     if large:
-        _advise(address, size, mman.MADV_HUGEPAGE)
-    return HostMemory(address, size, lambda: _unmap(base, length))
+        allow_huge_pages(address, size)
+    return HostMemory(address, size, _unmapping(base, length))
 
 
 def map_descriptor(
@@ -121,14 +133,14 @@ def map_descriptor(
     """
     dma_buf = descriptor if is_dma_buf(descriptor) else None
     if not margins:
-        return _map_file(descriptor, size, _READ_WRITE, mman.MAP_SHARED, alignment, dma_buf)
+        return _map_file(descriptor, size, _READ_WRITE, mmap.MAP_SHARED, alignment, dma_buf)
     page = _page_size(descriptor)
     boundary = max(alignment, page)
     base, length, address = _reserve(boundary + size + -size % page + PAGE, boundary, _READ_WRITE)
     start, total = address + boundary - alignment, alignment + size + PAGE
-    memory = HostMemory(start, total, lambda: _unmap(base, length), dma_buf)
+    memory = HostMemory(start, total, _unmapping(base, length), dma_buf)
     memory.lead = alignment
-    return _overlay(memory, size, _READ_WRITE, mman.MAP_SHARED, descriptor)
+    return _overlay(memory, size, _READ_WRITE, mmap.MAP_SHARED, descriptor)
 
 
 def map_read_only(descriptor: int, size: int) -> HostMemory:
@@ -136,13 +148,13 @@ def map_read_only(descriptor: int, size: int) -> HostMemory:
     dma_buf = descriptor if is_dma_buf(descriptor) else None
     # Before Linux 6.7 a write-sealed memfd can't be mapped shared at all. Pages of a private
     # mapping that nobody writes go on showing the file.
-    flags = mman.MAP_PRIVATE if dma_buf is None else mman.MAP_SHARED
-    return _map_file(descriptor, size, mman.PROT_READ, flags, PAGE, dma_buf)
+    flags = mmap.MAP_PRIVATE if dma_buf is None else mmap.MAP_SHARED
+    return _map_file(descriptor, size, mmap.PROT_READ, flags, PAGE, dma_buf)
 
 
 def map_copy_on_write(descriptor: int, size: int) -> HostMemory:
     """Shows a memfd's bytes, and takes a write without passing it on."""
-    return _map_file(descriptor, size, _READ_WRITE, mman.MAP_PRIVATE | mman.MAP_NORESERVE)
+    return _map_file(descriptor, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
 def give_huge_pages(descriptor: int, size: int) -> None:
@@ -159,13 +171,46 @@ def give_huge_pages(descriptor: int, size: int) -> None:
     for offset in range(0, size, HUGE_PAGE):
         os.posix_fallocate(descriptor, offset, 1)
     try:
-        memory = _map_file(descriptor, size, _READ_WRITE, mman.MAP_SHARED)
+        memory = _map_file(descriptor, size, _READ_WRITE, mmap.MAP_SHARED)
     except OSError:  # Small pages need no address space.
         return
     try:
-        _advise(memory.address, size, _MADV_COLLAPSE)
+        _libc.madvise(memory.address, size, _MADV_COLLAPSE)
     finally:
         memory.close()
+
+
+def allow_huge_pages(address: int, size: int) -> None:
+    _libc.madvise(address, size, _MADV_HUGEPAGE)
+
+
+def gets_huge_pages(address: int, size: int) -> bool:
+    """Whether a first touch of this untouched memory brings in a huge page. It reads one byte."""
+    first = address + -address % HUGE_PAGE
+    if HUGE_PAGE > _LARGEST_USEFUL_HUGE_PAGE or first + HUGE_PAGE > address + size:
+        return False
+    before, after = ctypes.create_string_buffer(1), ctypes.create_string_buffer(1)
+    _libc.mincore(first + HUGE_PAGE - PAGE, PAGE, before)
+    ctypes.string_at(first, 1)
+    _libc.mincore(first + HUGE_PAGE - PAGE, PAGE, after)
+    return after.raw[0] & 1 > before.raw[0] & 1
+
+
+def drop_pages(address: int, size: int) -> bool:
+    """Give private pages back to the kernel. Tell whether it took them."""
+    return not _libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def replace_pages(address: int, size: int) -> bool:
+    """Put untouched private pages in place of whatever is mapped there. Tell whether it worked."""
+    flags = _ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+    return bool(_libc.mmap(address, size, _READ_WRITE, flags, -1, 0) != -1)
+
+
+def is_past_end_of_file(address: int) -> bool:
+    """Whether touching it would raise SIGBUS. Linux before 5.14 can't tell."""
+    failed = _libc.madvise(address & -PAGE, PAGE, _MADV_POPULATE_READ)
+    return bool(failed) and ctypes.get_errno() == errno.EFAULT
 
 
 def is_dma_buf(descriptor: int) -> bool:
@@ -178,8 +223,8 @@ def is_shared_memory(descriptor: int) -> bool:
 
 def _filesystem(descriptor: int) -> int:
     # `os.fstatvfs` leaves the type out.
-    status = cython.declare(FilesystemStatus)
-    return 0 if fstatfs(descriptor, cython.address(status)) else status.f_type
+    status = _FilesystemStatus()
+    return 0 if _libc.fstatfs(descriptor, status) else int(status[0])
 
 
 def _page_size(descriptor: int) -> int:
@@ -200,9 +245,9 @@ def _map_file(
     alignment = max(alignment, page, HUGE_PAGE if size >= HUGE_PAGE else PAGE)
     if alignment <= PAGE:
         address = _map(0, size, protection, flags, descriptor)
-        return HostMemory(address, size, lambda: _unmap(address, size), dma_buf)
+        return HostMemory(address, size, _unmapping(address, size), dma_buf)
     base, length, address = _reserve(size + -size % page, alignment, 0)
-    memory = HostMemory(address, size, lambda: _unmap(base, length), dma_buf)
+    memory = HostMemory(address, size, _unmapping(base, length), dma_buf)
     return _overlay(memory, size, protection, flags, descriptor)
 
 
@@ -211,7 +256,7 @@ def _overlay(
 ) -> HostMemory:
     """Put a file in reserved memory, after its lead."""
     try:
-        _map(memory.address + memory.lead, size, protection, flags | mman.MAP_FIXED, descriptor)
+        _map(memory.address + memory.lead, size, protection, flags | _MAP_FIXED, descriptor)
     except BaseException:
         memory.close()
         raise
@@ -221,27 +266,18 @@ def _overlay(
 def _reserve(size: int, alignment: int, protection: int, flags: int = 0) -> tuple[int, int, int]:
     """Map enough for `size` aligned bytes. Return the start, the length and the aligned address."""
     length = size + alignment - PAGE
-    base = _map(0, length, protection, flags | mman.MAP_PRIVATE | mman.MAP_ANONYMOUS, -1)
+    base = _map(0, length, protection, flags | _ANONYMOUS, -1)
     return base, length, base + -base % alignment
 
 
 def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
     """Python's own mmap duplicates the descriptor, which would halve how many can be open."""
-    with cython.nogil:
-        start = cython.cast(cython.p_void, address)
-        mapped = mman.mmap(start, size, protection, flags, descriptor, 0)
-        code = last_error
-    if mapped == mman.MAP_FAILED:
-        raise OSError(code, os.strerror(code))
-    return cython.cast(cython.size_t, mapped)  # type: ignore[no-any-return]
+    size = min(size, sys.maxsize)  # ctypes would silently wrap a larger one around.
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped
 
 
-def _unmap(address: int, size: int) -> None:
-    with cython.nogil:
-        mman.munmap(cython.cast(cython.p_void, address), size)
-
-
-def _advise(address: int, size: int, advice: int) -> None:
-    """The kernel is free to decline."""
-    with cython.nogil:
-        mman.madvise(cython.cast(cython.p_void, address), size, advice)
+def _unmapping(address: int, size: int) -> Callable[[], object]:
+    return functools.partial(_libc.munmap, address, size)

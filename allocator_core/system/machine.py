@@ -1,10 +1,10 @@
 """How much memory the machine can give, so that a hopeless request never wakes the OOM killer."""
 
+import collections
 import contextlib
-import functools
 import mmap
 import os
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from allocator_core.errors import format_bytes
 from allocator_core.system.arguments import byte_count
@@ -13,31 +13,20 @@ _MEMINFO = "/proc/meminfo"
 _HUGE_PAGE_SIZE = "/sys/kernel/mm/transparent_hugepage/hpage_pmd_size"
 _CGROUPS = "/sys/fs/cgroup"
 _MEMBERSHIP = "/proc/self/cgroup"
-# The limit, the usage, and the prefix of the figures in memory.stat that include subgroups.
-_VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-_VERSION_2 = "memory.max", "memory.current", ""
+_NO_LIMIT = 1 << 62
 # A look is slow, so each one vouches for this much more than it was asked about.
 _MARGIN_BYTES = 16 << 20
 _unchecked_bytes = 0
 
 
-class _Cgroup(NamedTuple):
-    limit: int
-    usage_file: str
-    prefix: str
-
-    def room(self) -> int:
-        """What it can still give. The kernel drops cached files before it kills anything."""
-        lines = _read(os.path.dirname(self.usage_file), "memory.stat").splitlines()
-        cache_names = f"{self.prefix}active_file", f"{self.prefix}inactive_file"
-        cached = sum(int(value) for name, value in map(str.split, lines) if name in cache_names)
-        return self.limit - int(_read(self.usage_file)) + cached
-
-
-@functools.cache
 def total_memory() -> int:
-    """Memory and swap, or this process's cgroup limit if that is lower."""
-    return min([_meminfo("MemTotal", "SwapTotal"), *(group.limit for group in _limited_cgroups())])
+    """Memory and swap, as far as this process's cgroups allow them now."""
+    figures = _meminfo()
+    groups = list(_cgroups())
+    memory = min([figures["MemTotal"], *(group.limit for group in groups)])
+    if not figures["SwapTotal"]:
+        return memory
+    return memory + min([figures["SwapTotal"], *(group.swap_limit() for group in groups)])
 
 
 def huge_page_size() -> int:
@@ -69,12 +58,54 @@ def require_memory(size: int, *, pinned: bool = False) -> None:
 
 
 def available_memory(pinned: bool = False) -> int:
-    amounts = [_meminfo("MemAvailable") if pinned else _meminfo("MemAvailable", "SwapFree")]
-    for group in _limited_cgroups():
-        # A sandbox may show the limit alone.
-        with contextlib.suppress(FileNotFoundError):
-            amounts.append(group.room())
-    return min(amounts)
+    figures = _meminfo()
+    memory, swap = figures["MemAvailable"], 0 if pinned else figures["SwapFree"]
+    for group in _cgroups():
+        if group.limit < figures["MemTotal"]:
+            memory = min(memory, group.room(figures["SReclaimable"]))
+        if swap:
+            swap = min(swap, max(0, group.swap_limit() - group.swap_usage()))
+    return memory + swap
+
+
+class _Cgroup:
+    """One level of the hierarchy, as it is now. A container's limits change while it runs."""
+
+    def __init__(self, folder: str, is_version_1: bool) -> None:
+        self._folder, self._is_version_1 = folder, is_version_1
+        self.limit = self._number("limit_in_bytes" if is_version_1 else "max", _NO_LIMIT)
+
+    def _number(self, name: str, default: int = 0) -> int:
+        """A file is absent where its controller is off or hidden, and says "max" for no limit."""
+        try:
+            return int(_read(self._folder, f"memory.{name}"))
+        except (OSError, ValueError):
+            return default
+
+    def room(self, reclaimable_on_machine: int) -> int:
+        """The kernel drops cached files, dentries and inodes before it kills anything."""
+        stat: dict[str, int] = collections.Counter()
+        with contextlib.suppress(OSError):
+            lines = map(str.split, _read(self._folder, "memory.stat").splitlines())
+            stat.update({name: int(value) for name, value in lines})
+        if not self._is_version_1:
+            cached = stat["active_file"] + stat["inactive_file"] + stat["slab_reclaimable"]
+            return self.limit - self._number("current") + cached
+        # Version 1 doesn't say how much of a group's kernel memory can be reclaimed.
+        kernel = min(self._number("kmem.usage_in_bytes"), reclaimable_on_machine)
+        cached = stat["total_active_file"] + stat["total_inactive_file"] + kernel
+        return self.limit - self._number("usage_in_bytes") + cached
+
+    def swap_limit(self) -> int:
+        if not self._is_version_1:
+            return self._number("swap.max", _NO_LIMIT)
+        with_memory = self._number("memsw.limit_in_bytes", _NO_LIMIT)
+        return with_memory - self.limit if with_memory < _NO_LIMIT else _NO_LIMIT
+
+    def swap_usage(self) -> int:
+        if not self._is_version_1:
+            return self._number("swap.current")
+        return max(0, self._number("memsw.usage_in_bytes") - self._number("usage_in_bytes"))
 
 
 def _read(*path: str) -> str:
@@ -83,23 +114,21 @@ def _read(*path: str) -> str:
         return file.read()
 
 
-def _meminfo(*names: str) -> int:
-    text = _read(_MEMINFO)
-    return sum(int(text.partition(f"{name}:")[2].partition("kB")[0] or 0) for name in names) << 10
+def _meminfo() -> dict[str, int]:
+    """In bytes, and 0 for what a sandbox leaves out."""
+    lines = map(str.split, _read(_MEMINFO).splitlines())
+    return collections.Counter(
+        {words[0].rstrip(":"): int(words[1]) << 10 for words in lines if words}
+    )
 
 
-@functools.cache
-def _limited_cgroups() -> list[_Cgroup]:
-    """This process's cgroup and those above it, where they allow less than the machine has."""
-    groups = []
+def _cgroups() -> Iterator[_Cgroup]:
+    """This process's cgroup, and those above it."""
     for line in _read(_MEMBERSHIP).splitlines() if os.path.exists(_MEMBERSHIP) else ():
         _, controllers, path = line.split(":", 2)
         if controllers in ("", "memory"):
-            limit, usage, prefix = _VERSION_1 if controllers else _VERSION_2
             levels = [level for level in path.split("/") if level]
             for depth in range(len(levels), -1, -1):
-                folder = os.path.join(_CGROUPS, controllers, *levels[:depth])
-                # The file is absent where the controller is off, and says "max" for no limit.
-                with contextlib.suppress(OSError, ValueError):
-                    groups.append(_Cgroup(int(_read(folder, limit)), f"{folder}/{usage}", prefix))
-    return [group for group in groups if group.limit < _meminfo("MemTotal", "SwapTotal")]
+                yield _Cgroup(
+                    os.path.join(_CGROUPS, controllers, *levels[:depth]), bool(controllers)
+                )

@@ -1,10 +1,18 @@
-cimport cython
+# Asks whether pages are resident, for code that may not have the GIL.
 
-cdef size_t _page_mask
+from posix.mman cimport mincore
 
-cdef bint is_resident(size_t address) noexcept nogil
-cdef bint zero_lazily(size_t start, size_t size, size_t capacity) noexcept nogil
-cdef void _zero_edge(size_t start, size_t stop) noexcept nogil
-@cython.locals(index=size_t, count=int)
-cdef int resident_eighths(size_t address, size_t size) noexcept nogil
-cpdef bint is_past_end_of_file(size_t address) noexcept
+cdef extern from "<unistd.h>":
+    int getpagesize() noexcept nogil
+
+cdef inline bint is_resident(size_t address) noexcept nogil:
+    cdef unsigned char state = 1
+    mincore(<void *>(address & -getpagesize()), 1, &state)
+    return state & 1
+
+# An estimate, from one page in each.
+cdef inline int resident_eighths(size_t address, size_t size) noexcept nogil:
+    cdef int count = 0, index
+    for index in range(8):
+        count += is_resident(address + size // 16 * (2 * index + 1))
+    return count

@@ -45,8 +45,8 @@ def test_named_heap_never_falls_back(devices, name):
 def test_a_cgroups_limit_is_kept(devices, monkeypatch, device):
     (devices / "dma_heap").mkdir()
     (devices / device).touch()
-    cgroup = SimpleNamespace(limit=100 * MIB, room=lambda: 30 * MIB)
-    monkeypatch.setattr(machine, "_limited_cgroups", lambda: [cgroup])
+    cgroup = SimpleNamespace(limit=100 * MIB, room=lambda _: 30 * MIB)
+    monkeypatch.setattr(machine, "_cgroups", lambda: [cgroup])
     with pytest.raises(MemoryError, match=r"available: 30\.0 MiB, for 40\.0 MiB"):
         DmaBufAllocator().allocate(40 * MIB, 0)
 

@@ -467,3 +467,21 @@ def test_a_crash_in_a_sweep_is_reported():
         "time.sleep(10)",
     )
     assert "Segmentation fault" in done.stderr
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_without_purge_thumbnails_do_not_hold_the_slabs_of_frames(open_backend, seed):
+    rng, thumbnails = random.Random(seed), []
+    backend = open_backend("host", Ledger(), cache_seconds=None)
+    frame, ratio = 2 ** rng.uniform(19, 23), 2 ** rng.uniform(1.1, 6)
+    variation, rounds = rng.choice([0, 0.3]), rng.choice([1, 4])
+    for _ in range(rounds):
+        frames = []
+        for _ in range(60 // rounds):
+            size = frame * rng.uniform(1 - variation, 1 + variation)
+            frames.append(backend.allocate(int(size)))
+            backend.allocate(int(size / 3) * (seed % 2))
+            thumbnails.append(backend.allocate(int(size / ratio)))
+    del frames
+    backend.trim()
+    assert backend.stats().reserved_bytes <= 3 * backend.stats().live_bytes + 2 * MIB

@@ -9,41 +9,72 @@ from allocator_core.system import machine
 from support import MIB
 
 
+@pytest.fixture
+def cgroup(tmp_path, monkeypatch):
+    """Sets figures in MiB for the cgroup above this process's, on a machine of 1,000 MiB."""
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine, "_MEMINFO", tmp_path / "meminfo")
+
+    def set_figures(version, files, stat=None, swap=0):
+        box = tmp_path / ("box" if version == 2 else "memory/box")
+        (box / "job").mkdir(parents=True, exist_ok=True)
+        (box / "job" / "memory.max").write_text("max\n")
+        membership = "0::/box/job" if version == 2 else "4:memory:/box/job"
+        (tmp_path / "membership").write_text(f"2:cpu:/other\n{membership}\n")
+        for name, size in files.items():
+            (box / f"memory.{name}").write_text(f"{size * MIB}\n")
+        lines = [f"{name} {size * MIB}\n" for name, size in (stat or {}).items()]
+        (box / "memory.stat").write_text("".join(lines))
+        sizes = {"MemTotal": 1000, "MemAvailable": 900, "SReclaimable": 7}
+        sizes |= {"SwapTotal": swap, "SwapFree": swap}
+        lines = [f"{name}: {size << 10} kB\n" for name, size in sizes.items()]
+        (tmp_path / "meminfo").write_text("".join(lines))
+
+    return set_figures
+
+
+def test_what_the_kernel_can_reclaim_is_not_used(cgroup):
+    stat = {"shmem": 1, "inactive_file": 20, "slab_reclaimable": 40, "slab_unreclaimable": 3}
+    cgroup(2, {"max": 100, "current": 90}, stat)
+    assert (machine.total_memory(), machine.available_memory()) == (100 * MIB, 70 * MIB)
+    files = {"limit_in_bytes": 100, "usage_in_bytes": 90, "kmem.usage_in_bytes": 9}
+    cgroup(1, files, {"inactive_file": 1, "total_inactive_file": 20})
+    assert (machine.total_memory(), machine.available_memory()) == (100 * MIB, 37 * MIB)
+
+
 @pytest.mark.parametrize(
-    ("membership", "folder", "limit", "usage", "prefix"),
+    ("version", "files"),
     [
-        ("0::/box/job", "box", "memory.max", "memory.current", ""),
+        (2, {"max": 100, "current": 90, "swap.max": 50, "swap.current": 20}),
         (
-            "4:memory:/box/job",
-            "memory/box",
-            "memory.limit_in_bytes",
-            "memory.usage_in_bytes",
-            "total_",
+            1,
+            {"limit_in_bytes": 100, "usage_in_bytes": 90}
+            | {"memsw.limit_in_bytes": 150, "memsw.usage_in_bytes": 110},
         ),
     ],
 )
-def test_a_cgroup_above_this_one_bounds_the_memory(
-    tmp_path, monkeypatch, membership, folder, limit, usage, prefix
-):
-    box = tmp_path / folder
-    (box / "job").mkdir(parents=True)
-    (box / "job" / limit).write_text("max\n")
-    (box / limit).write_text(f"{100 * MIB}\n")
-    (box / usage).write_text(f"{90 * MIB}\n")
-    (box / "memory.stat").write_text(f"shmem {MIB}\n{prefix}inactive_file {20 * MIB}\n")
-    (tmp_path / "membership").write_text(f"2:cpu:/other\n{membership}\n")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(machine, "_limited_cgroups", machine._limited_cgroups.__wrapped__)
-    assert machine.total_memory.__wrapped__() == 100 * MIB
-    assert machine.available_memory() == 30 * MIB
+def test_a_cgroups_swap_is_room(cgroup, version, files):
+    cgroup(version, files, swap=500)
+    assert machine.total_memory() == 150 * MIB
+    assert (machine.available_memory(), machine.available_memory(True)) == (40 * MIB, 10 * MIB)
+
+
+@pytest.mark.parametrize("allocator", ["aligned_malloc", "memfd"])
+def test_an_open_backend_follows_a_limit_that_is_raised(cgroup, allocator):
+    cgroup(2, {"max": 20, "current": 0})
+    with ac.open_backend("host", allocator) as backend:
+        with pytest.raises(ac.OutOfMemoryError, match=r"at most 20\.0 MiB"):
+            backend.allocate(24 * MIB)
+        cgroup(2, {"max": 200})
+        assert backend.allocate(24 * MIB).size == 24 * MIB
 
 
 @pytest.fixture
 def set_available(tmp_path, monkeypatch):
     meminfo = tmp_path / "meminfo"
     monkeypatch.setattr(machine, "_MEMINFO", meminfo)
-    monkeypatch.setattr(machine, "_limited_cgroups", list)
+    monkeypatch.setattr(machine, "_cgroups", list)
     return lambda memory, swap=0: meminfo.write_text(
         f"MemAvailable:  {memory >> 10} kB\nSwapFree:  {swap >> 10} kB\n"
     )

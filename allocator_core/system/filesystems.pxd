@@ -1,4 +1,0 @@
-cdef extern from "<sys/vfs.h>":
-    struct FilesystemStatus "statfs":
-        long f_type
-    int fstatfs(int descriptor, FilesystemStatus *status)
