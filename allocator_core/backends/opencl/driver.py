@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -11,6 +10,9 @@ from pathlib import Path
 
 import platformdirs
 import pyopencl as cl
+
+from allocator_core.errors import BackendUnavailableError
+from allocator_core.system import icd, unwinder
 
 _loading = threading.Lock()
 
@@ -35,8 +37,11 @@ def load_platforms() -> list[cl.Platform]:
 
 @functools.cache
 def _platforms() -> tuple[cl.Platform, ...]:
+    if unwinder.fault is not None:
+        raise BackendUnavailableError(f"OpenCL can't be loaded safely: {unwinder.fault}")
     link = driver_link()
     with visible(link.resolve()) if link.exists() else contextlib.nullcontext():
+        unwinder.preload(icd.drivers())
         try:
             return tuple(cl.get_platforms())
         except cl.Error:  # The loader reports "no driver" as an error.
@@ -50,19 +55,18 @@ def visible(library: Path) -> Iterator[None]:
     Two builds of PoCL in one process share library names and corrupt each other's heap. So one
     that the user's environment names is left alone, and any other gives way to ours.
     """
-    chosen = os.environ.get("OCL_ICD_VENDORS", "")
-    drivers = _drivers_chosen_by(chosen) if chosen else _drivers_in(_vendors_folder())
+    chosen, drivers = os.environ.get("OCL_ICD_VENDORS"), icd.drivers()
     named = [os.environ.get("OCL_ICD_FILENAMES", ""), *(drivers if chosen else ())]
-    if any(map(_is_pocl, named)):
+    if any(map(icd.is_pocl, named)):
         yield
         return
     with tempfile.TemporaryDirectory(prefix="allocator-core-") as vendors:
-        others = [driver for driver in drivers if not _is_pocl(driver)]
+        others = [driver for driver in drivers if not icd.is_pocl(driver)]
         for index, driver in enumerate([*others, str(library)]):
             Path(vendors, f"{index}.icd").write_text(f"{driver}\n")
         changes = {"OCL_ICD_VENDORS": vendors}
         # pyopencl's own loader also looks there, for the drivers of `pyopencl[pocl]` and the like.
-        if any(map(_is_pocl, _drivers_in(Path(cl.__file__).with_name(".libs")))):
+        if any(map(icd.is_pocl, icd.drivers_in(Path(cl.__file__).with_name(".libs")))):
             changes["PYOPENCL_HOME"] = vendors
         before = {name: os.environ[name] for name in changes if name in os.environ}
         os.environ.update(changes)
@@ -72,33 +76,3 @@ def visible(library: Path) -> Iterator[None]:
             for name in changes:
                 del os.environ[name]
             os.environ.update(before)
-
-
-def _vendors_folder() -> Path:
-    conda = Path(sys.prefix, "etc/OpenCL/vendors")
-    default = conda if conda.is_dir() else "/etc/OpenCL/vendors"
-    return Path(os.environ.get("OPENCL_VENDOR_PATH") or default)
-
-
-def _drivers_chosen_by(setting: str) -> list[str]:
-    """Read OCL_ICD_VENDORS as the loader does: a folder, an `.icd` file or a library."""
-    if os.path.isdir(setting):
-        return _drivers_in(Path(setting))
-    if setting.endswith(".icd"):
-        return _named_in(_vendors_folder() / setting) or _named_in(Path(setting))
-    return [setting]
-
-
-def _drivers_in(folder: Path) -> list[str]:
-    return [driver for file in sorted(folder.glob("*.icd")) for driver in _named_in(file)]
-
-
-def _named_in(icd_file: Path) -> list[str]:
-    try:
-        return icd_file.read_text().splitlines()[:1]
-    except (OSError, ValueError):  # The loader skips such a file too.
-        return []
-
-
-def _is_pocl(library: str) -> bool:
-    return "libpocl" in library

@@ -1,6 +1,7 @@
 """GStreamer brings an unwinder of its own, on which a C++ exception can crash the process."""
 
 import contextlib
+import ctypes.util
 import os
 import sys
 from pathlib import Path
@@ -46,11 +47,34 @@ with ac.open_backend("opencl", tuning="rapid") as backend:
     backend.kernel(SOURCE.splitlines()[1], "add")(2, backend.tensor(2, np.uint32), 1)
 """
 A_FAILURE = """
-try:
-    ac.open_backend("opencl").kernel("not a program", "add")
-except ac.KernelError:
-    print("raised")
+backend = ac.open_backend("opencl")
+for fail in (
+    lambda: backend.kernel("not a program", "add"),
+    lambda: backend.kernel(SOURCE, "add")(1 << 20, backend.allocate(4), 1, local_size=1 << 20),
+    lambda: cl.Buffer(backend.context, cl.mem_flags.READ_WRITE, 0),
+):
+    try:
+        fail()
+    except (ac.KernelError, cl.Error):
+        print("raised")
 """
+A_SESSION = """
+import onnxruntime, onnx_models, pytest
+from allocator_core.interop.onnxruntime import open_session
+backend = ac.open_backend("host")
+session = open_session(onnx_models.unary("Neg", [2]), backend)
+assert session.run(None, {session.get_inputs()[0].name: np.float32([1, 2])})[0].tolist() == [-1, -2]
+for fail in (lambda: open_session(b"no model", backend), lambda: session.run(None, {"x": [1]})):
+    with pytest.raises(Exception):
+        fail()
+"""
+# What comes before `Gst.init()`. NumPy brings the C++ runtime.
+FIRST = {"this package": IMPORTS, "GStreamer": "", "NumPy": "import numpy\n"}
+
+
+def drivers_visible():
+    """For a child that calls OpenCL's loader before a backend has shown it the installed driver."""
+    return visible(driver_link().resolve()) if driver_link().exists() else contextlib.nullcontext()
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +85,43 @@ def start():
     return (pytest.fail if os.environ.get("REQUIRE_GSTREAMER") else pytest.skip)("no GStreamer")
 
 
-@pytest.mark.parametrize("first", ["this package", "GStreamer", "NumPy"])
+@pytest.mark.parametrize("first", FIRST)
 def test_work_and_errors_survive_gstreamer(start, first):
-    before = {"this package": IMPORTS, "GStreamer": "", "NumPy": "import numpy\n"}[first]
-    opening = before + start + IMPORTS
-    result = run(sys.executable, "-c", opening + WORK + A_FAILURE)
-    assert (result.returncode, result.stdout) == (0, "raised\n"), result.stderr
+    result = run(sys.executable, "-c", FIRST[first] + start + IMPORTS + WORK + A_FAILURE)
+    assert (result.returncode, result.stdout) == (0, "raised\n" * 3), result.stderr
+
+
+@pytest.mark.parametrize("first", FIRST)
+def test_a_session_and_its_errors_survive_gstreamer(start, first):
+    pytest.importorskip("onnxruntime")
+    helpers = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})\n"
+    result = run(sys.executable, "-c", helpers + FIRST[first] + start + IMPORTS + A_SESSION)
+    assert result.returncode == 0, result.stderr
+
+
+def test_libunwinds_symbols_stay_as_they_are(start):
+    look = "print(ctypes.cast(ctypes.CDLL(None)._Unwind_Resume, ctypes.c_void_p).value)\n"
+    result = run(sys.executable, "-c", "import ctypes, numpy\n" + start + look + IMPORTS + look)
+    before, after = result.stdout.split()
+    assert before == after
+
+
+def test_a_program_may_start_the_drivers_itself(start):
+    own = "import pyopencl\npyopencl.get_platforms()\n"
+    with drivers_visible():
+        result = run(
+            sys.executable, "-c", FIRST["NumPy"] + start + IMPORTS + own + WORK + A_FAILURE
+        )
+    assert (result.returncode, result.stdout) == (0, "raised\n" * 3), result.stderr
+
+
+@pytest.mark.parametrize("first", FIRST)
+def test_with_a_preloaded_malloc_the_one_unsafe_order_is_refused(start, monkeypatch, first):
+    malloc = ctypes.util.find_library("mimalloc") or pytest.skip("no mimalloc")
+    monkeypatch.setenv("LD_PRELOAD", malloc)
+    result = run(sys.executable, "-c", FIRST[first] + start + IMPORTS + WORK)
+    assert result.returncode == (first == "NumPy"), result.stderr
+    assert ("BackendUnavailableError: OpenCL can't be" in result.stderr) == (first == "NumPy")
 
 
 def test_ordinary_work_makes_pyopencl_throw_nothing(start):
@@ -78,6 +133,6 @@ for loader in folder.glob(".libs/libOpenCL*"):
     ctypes.CDLL(loader).clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
 """
     program = drivers_first + start + "import pyopencl\n" + IMPORTS + WORK
-    with visible(driver_link().resolve()) if driver_link().exists() else contextlib.nullcontext():
+    with drivers_visible():
         result = run(sys.executable, "-c", program)
     assert result.returncode == 0, result.stderr
