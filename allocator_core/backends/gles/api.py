@@ -13,6 +13,11 @@ INSTALL_ADVICE = (
     "Install your GPU's EGL and OpenGL ES driver, or Mesa's "
     "(apt install libegl1 libgles2 libgl1-mesa-dri libegl-mesa0)."
 )
+# These keep the GIL. Beside a busy thread, getting it back would add milliseconds to each.
+_QUICK = (
+    *("eglBind", "eglQuery", "eglGet", "eglMakeCurrent", "eglCreateSync", "eglDestroySync"),
+    *("glBind", "glGet", "glUse", "glUniform", "glMemoryBarrier", "glFlush"),
+)
 
 try:
     from OpenGL import platform
@@ -47,13 +52,14 @@ class _Api:
     def _bind(self, name: str, declared: Any) -> Any:
         # Libraries needn't export extensions, and before EGL 1.5 only those can be looked up.
         if hasattr(self._library, name):
-            address = address_of(self._library[name])
+            address = ctypes.cast(self._library[name], ctypes.c_void_p).value
         else:
             address = egl.eglGetProcAddress(name.encode())
         if not address:
             raise BackendUnavailableError(f"the driver lacks {name}. {INSTALL_ADVICE}")
         result = ctypes.c_char_p if "String" in name else _plain(declared.restype)
-        return ctypes.CFUNCTYPE(result, *map(_plain, declared.argtypes))(address)
+        prototype = ctypes.PYFUNCTYPE if name.startswith(_QUICK) else ctypes.CFUNCTYPE
+        return prototype(result, *map(_plain, declared.argtypes))(address)
 
 
 def _plain(kind: Any) -> Any:
@@ -75,10 +81,6 @@ gl = _Api(
     *("GLES2.EXT.buffer_storage", "GLES2.EXT.robustness", "GLES2.KHR.robustness"),
     *("GLES2.EXT.memory_object", "GLES2.EXT.memory_object_fd"),
 )
-
-
-def address_of(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def integers(*values: int) -> Any:

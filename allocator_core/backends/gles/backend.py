@@ -7,18 +7,18 @@ import struct
 from typing import Any
 
 from allocator_core import registry
+from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.base import Backend
 from allocator_core.backends.gles import glsl, opaque
 from allocator_core.backends.gles.array_transfers import ArrayTransfers
 from allocator_core.backends.gles.commands import WORD, Command, Copy
-from allocator_core.backends.gles.context import Context, Loan
+from allocator_core.backends.gles.context import Context, LentContext
 from allocator_core.backends.gles.kernel import Kernel, Shader
 from allocator_core.backends.gles.storage import BufferStorage, GLBuffers, MirroredStorage
 from allocator_core.backends.gles.timeline import GLTimeline
 from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.regions.region import MemoryRegion
-from allocator_core.regions.storage import Memory, Storage
 
 _MOST_CACHED_SHADERS = 256
 _COPY_GROUP = 64
@@ -109,7 +109,7 @@ class GLESBackend(Backend):
         """
         self._pool.prepare()
         self._timeline.finish_downloads()
-        return Loan(self._context)
+        return LentContext(self._context)
 
     def export_gl_buffer(self, region: MemoryRegion) -> GLBuffer:
         (name, offset, size), pin = region._expose()

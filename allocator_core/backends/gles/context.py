@@ -1,43 +1,26 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: freethreading_compatible=False
-# cython: auto_pickle=False
-"""A backend's GL context. It is current only for the length of a call, so any thread can use it.
-
-This is compiled so that Ctrl-C can't come between making it current and undoing that.
-"""
-
-from __future__ import annotations
+"""A backend's GL context. It is current only for the length of a call, so any thread can use it."""
 
 import ctypes
+import functools
+import gc
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import cython
-
 from allocator_core.backends.gles import displays
-from allocator_core.backends.gles.api import address_of, egl, gl, integers, words
-from allocator_core.backends.gles.forking import refuse_if_forked
-from allocator_core.backends.gles.switching import current_context
+from allocator_core.backends.gles.api import egl, gl, integers, words
+from allocator_core.backends.gles.commands import Command, take_error
+from allocator_core.backends.gles.forking import is_forked, refuse_if_forked
+from allocator_core.backends.gles.switching import Switch, current_context
 from allocator_core.errors import (
     AllocatorError,
     BackendUnavailableError,
     KernelError,
     OutOfMemoryError,
 )
-from allocator_core.system import lifecycle
 from allocator_core.system.interrupts import uninterrupted
-
-if not cython.compiled:  # the .pxd imports these
-    from allocator_core.backends.gles.commands import (
-        Command,
-        set_callers_commands_apart,
-        take_error,
-    )
-    from allocator_core.backends.gles.entry_points import calls
-    from allocator_core.backends.gles.switching import Switch
-    from allocator_core.system.waiting import Lock
+from allocator_core.system.waiting import Lock
 
 Result = TypeVar("Result")
 _LOST = "the GPU was reset, and this backend's buffers are lost. Open another backend."
@@ -49,14 +32,15 @@ class Context:
 
     def __init__(self, shared: bool, lock: Lock) -> None:
         self.lock = lock
-        self.generation = lifecycle.fork_count()
         self.buffers = self.loans = 0  # The context outlives both.
-        self._programs: dict[int, weakref.ref[object]] = {}
-        self.reset_status = 0  # the address of `glGetGraphicsResetStatus`, if there is one
+        # A finaliser may not call the driver, so a dropped owner's object waits for the next call.
+        self._deleters: dict[weakref.ref[Any], Callable[[], object]] = {}
+        self._dropped: list[weakref.ref[Any]] = []
+        self.reset_status: Callable[[], int] | None = None
         self.lost = self.ended = False
         # An array can outlive every module. By then the device is idle, and the process cleans up.
         self.is_finalizing = sys.is_finalizing
-        self.partner = (current_context() or 0) if shared else 0
+        self.partner = current_context() if shared else None
         self.handle: int | None = None
         create = displays.create_shared_context if shared else displays.create_context
         try:
@@ -72,7 +56,7 @@ class Context:
         self.extensions = words(gl.glGetString(gl.GL_EXTENSIONS))
         for vendor in ("EXT", "KHR"):
             if f"GL_{vendor}_robustness" in self.extensions:
-                self.reset_status = address_of(getattr(gl, f"glGetGraphicsResetStatus{vendor}"))
+                self.reset_status = getattr(gl, f"glGetGraphicsResetStatus{vendor}")
         self.offset_alignment = _limit(gl.GL_SHADER_STORAGE_BUFFER_OFFSET_ALIGNMENT)
         self.largest_block = _limit(gl.GL_MAX_SHADER_STORAGE_BLOCK_SIZE)
         self.most_groups = []
@@ -87,43 +71,59 @@ class Context:
         self.placeholder = names[0], 0, 1
         gl.glBindBuffer(target, names[0])
         gl.glBufferData(target, _PLACEHOLDER_BYTES, bytes(_PLACEHOLDER_BYTES), gl.GL_DYNAMIC_COPY)
+        self._delete_after(self, functools.partial(gl.glDeleteBuffers, 1, names))
         self.check("make a buffer")
 
-    def enter(self, switch: Switch) -> int:
+    def enter(self, switch: Switch) -> None:
         if self.handle is None:
             raise BackendUnavailableError("this backend is closed. Open another.")
         if not switch.enter(self.display, self.handle):
-            set_callers_commands_apart()
-        return 0
+            _set_callers_commands_apart()
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call `function` with this context current, then give the thread back what it had."""
-        switch = Switch()
         with self.lock, uninterrupted:
+            switch, was_collecting = Switch(), gc.isenabled()
+            gc.disable()  # A finaliser's GL calls, meant for another context, would go to ours.
             try:
                 self.enter(switch)
+                while self._dropped:
+                    self._deleters.pop(self._dropped.pop())()
                 return function(*arguments)
             finally:
                 switch.leave()
+                if was_collecting:
+                    gc.enable()
 
     def execute(self, command: Command) -> None:
         """Give the driver a command. A refusal is kept in its `failure`, for the next wait."""
-        switch, checked = Switch(), cython.cast(Command, command, typecheck=True)
-        with self.lock:
-            try:
-                self.enter(switch)
-                code = checked.execute()
-                checked.make_fence(self.display)
-                if self._was_reset() or code:
-                    checked.failure = self._explain(code, checked.action)
-            except BackendUnavailableError as error:
-                checked.failure = str(error)
-            finally:
-                switch.leave()
+        try:
+            self.run(self._execute, command)
+        except BackendUnavailableError as error:
+            command.failure = str(error)
+
+    def _execute(self, command: Command) -> None:
+        code = command.execute()
+        if command.needs_fence:
+            self._add_fence(command)
+        if self._was_reset() or code:
+            command.failure = self._explain(code, command.action)
+
+    def _add_fence(self, command: Command) -> None:
+        """It is EGL's kind and not GL's, so that any thread can wait for it with no context."""
+        if sync := egl.eglCreateSyncKHR(self.display, egl.EGL_SYNC_FENCE_KHR, None):
+            command.fence = self.display, sync
+            self._delete_after(command, functools.partial(egl.eglDestroySyncKHR, *command.fence))
+            gl.glFlush()  # A fence that never gets to the device is never reached.
+        else:
+            gl.glFinish()
+
+    def _delete_after(self, owner: object, delete: Callable[[], object]) -> None:
+        self._deleters[weakref.ref(owner, self._dropped.append)] = delete
 
     def _was_reset(self) -> bool:
         """The driver tells only until the reset is over."""
-        if self.reset_status and cython.cast("ResetStatus", self.reset_status)():
+        if self.reset_status is not None and self.reset_status():
             self.lost = True
         return self.lost
 
@@ -144,16 +144,12 @@ class Context:
 
     def check_for_reset(self) -> None:
         """Raise if there was one. It makes every fence look reached."""
-        switch = Switch()
         with self.lock:
             if self.reset_status and self.handle is not None and not self.is_finalizing():
                 try:
-                    self.enter(switch)
-                    self._was_reset()
+                    self.run(self._was_reset)
                 except BackendUnavailableError as error:
                     raise KernelError(str(error)) from None
-                finally:
-                    switch.leave()
         self.refuse_if_lost()
 
     def refuse_if_lost(self) -> None:
@@ -171,17 +167,20 @@ class Context:
 
     def finish_partner(self) -> None:
         """Wait for the context that shares with ours, if it is this thread's current one."""
-        if self.partner and calls.eglGetCurrentContext() == self.partner:
-            _finish(self.display)
+        if self.partner and egl.eglGetCurrentContext() == self.partner:
+            self.finish_current()
+
+    def finish_current(self) -> None:
+        """`glFinish` in the current context, as a wait that Ctrl-C ends."""
+        with uninterrupted:
+            self._add_fence(marker := Command())
+        marker.wait()
 
     def create_program(self, owner: object) -> int:
-        """Inside `run`. It is deleted by the first call to this after `owner` has gone."""
-        for name, reference in list(self._programs.items()):
-            if reference() is None and self._programs.pop(name, None) is not None:
-                gl.glDeleteProgram(name)
-        created: int = gl.glCreateProgram()
-        self._programs[created] = weakref.ref(owner)
-        return created
+        """Inside `run`. It is deleted once `owner` has gone."""
+        name: int = gl.glCreateProgram()
+        self._delete_after(owner, functools.partial(gl.glDeleteProgram, name))
+        return name
 
     def delete_buffer(self, name: int, delete: Any = None) -> None:
         """`delete` is for another kind of object that counts among the `buffers`."""
@@ -200,72 +199,73 @@ class Context:
         with uninterrupted, self.lock:
             if self.handle is not None and not self.buffers and not self.loans:
                 try:
-                    if self.partner:
-                        self.run(self._delete_shared_objects)
+                    self.run(self._delete_all)
                 finally:
                     handle, self.handle = self.handle, None
                     egl.eglDestroyContext(self.display, handle)
 
-    def _delete_shared_objects(self) -> None:
-        """They would last as long as the partner does."""
-        while self._programs:
-            gl.glDeleteProgram(self._programs.popitem()[0])
-        if self.placeholder is not None:
-            gl.glDeleteBuffers(1, integers(self.placeholder[0]))
+    def _delete_all(self) -> None:
+        """Fences would last as long as the display does, and the rest as long as a partner."""
+        while self._deleters:
+            reference, delete = self._deleters.popitem()
+            if isinstance(owner := reference(), Command):
+                owner.fence = None
+            delete()
 
 
-class Loan:
+class LentContext:
     """A `with` block that keeps the context current on this thread, for the caller's commands."""
 
     def __init__(self, context: Context) -> None:
-        self._context = cython.cast(Context, context, typecheck=True)
+        self._context = context
         self._switches: list[Switch] = []
 
     def __enter__(self) -> None:
         refuse_if_forked()
-        context, switch = self._context, Switch()
-        context.lock.enter()
-        context.loans += 1
-        self._switches.append(switch)
+        context, depth = self._context, len(self._switches)
         try:
-            context.finish_partner()
-            context.enter(switch)
+            with context.lock:
+                context.finish_partner()
+                with uninterrupted:
+                    context.lock.__enter__()  # Once more, for the length of the block.
+                    context.loans += 1
+                    self._switches.append(Switch())
+                    context.enter(self._switches[-1])
         except BaseException:
-            self._give_back()
+            if len(self._switches) > depth:
+                self._give_back()
             raise
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        context = self._context
-        if self._switches and context.generation == lifecycle.fork_count():
+        if self._switches and not is_forked():
             try:
-                set_callers_commands_apart()
-                if context.partner:
-                    _finish(context.display)
+                _set_callers_commands_apart()
+                if self._context.partner:
+                    self._context.finish_current()
             finally:
                 self._give_back()
 
     def __del__(self) -> None:
-        # On Python 3.14, Ctrl-C can come between a `with`'s entry and its block.
+        # Ctrl-C can come as `__exit__` begins, and on Python 3.14 between entry and the block.
         if self._switches and self._context.lock.is_mine():
             self.__exit__(None, None, None)
 
-    def _give_back(self) -> int:
+    def _give_back(self) -> None:
         context = self._context
-        try:
-            context.loans -= 1
-            self._switches.pop().leave()
-            if context.ended:
-                context.end()
-        finally:
-            context.lock.leave()
-        return 0
+        with uninterrupted:
+            try:
+                context.loans -= 1
+                self._switches.pop().leave()
+                if context.ended:
+                    context.end()
+            finally:
+                context.lock.leave()
 
 
-def _finish(display: int) -> None:
-    """`glFinish` in the current context, as a wait that Ctrl-C ends."""
-    marker = Command()
-    marker.make_fence(display)
-    marker.wait()
+def _set_callers_commands_apart() -> None:
+    """Ours must see what their shaders wrote, and not take the blame for their errors."""
+    gl.glMemoryBarrier(gl.GL_ALL_BARRIER_BITS)
+    take_error()
 
 
 def _limit(name: int) -> int:

@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
-from allocator_core.backends.gles import entry_points
 from allocator_core.backends.gles.api import INSTALL_ADVICE, egl, integers, words
 from allocator_core.backends.gles.forking import start_driver
 from allocator_core.backends.gles.switching import Switch
@@ -50,7 +49,6 @@ def create_shared_context() -> tuple[int, int]:
 @contextlib.contextmanager
 def _es_bound() -> Iterator[None]:
     start_driver()
-    entry_points.load()
     switch = Switch()
     try:
         switch.bind_es()

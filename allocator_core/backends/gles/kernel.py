@@ -41,14 +41,13 @@ class Shader:
         self, program: Program, groups: Groups, targets: list[Any], values: list[Any]
     ) -> tuple[Dispatch, list[int]]:
         """The command, and the buffers that it uses."""
-        bindings, uniforms = [], []
+        dispatch = Dispatch(program.name, groups)
         for target, value in zip(targets, values, strict=True):
             if type(target) is int:
-                bindings.append((target, self._bound_range(value)))
+                dispatch.bindings[target] = self._bound_range(value)
             elif target in program.uniforms:
-                uniforms.append((program.uniforms[target], value))
-        buffers = [view[0] for _, view in bindings]
-        return Dispatch(program.name, groups, bindings, uniforms), buffers
+                dispatch.uniforms.append((program.uniforms[target], value))
+        return dispatch, [name for name, _, _ in dispatch.bindings.values()]
 
     def _bound_range(self, view: Range | None) -> Range:
         return (view[0], view[1], whole_words(view[2])) if view else self.context.placeholder

@@ -3,9 +3,10 @@
 import collections
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from allocator_core.backends.gles.api import address_of, gl, integers
+from allocator_core.backends.gles.api import gl, integers
 from allocator_core.backends.gles.context import Context
 from allocator_core.errors import KernelError
 
@@ -26,9 +27,7 @@ class Uniform(NamedTuple):
     code: str
     """Of one component, for `struct`."""
     components: int
-    setter: int
-    """The address of its `glUniform` function."""
-    is_matrix: bool
+    set: Callable[[bytes], None]
 
 
 @functools.cache
@@ -126,5 +125,6 @@ def _uniform(name: str, location: int, kind: int, length: int) -> Uniform:
             "vectors, matrices or arrays of those outside any struct or block."
         )
     type_name, code, components, setter = _uniform_types()[kind]
-    address = address_of(getattr(gl, setter))
-    return Uniform(location, length, type_name, code, components, address, "Matrix" in setter)
+    transposed = [False] if "Matrix" in setter else []
+    set_values = functools.partial(getattr(gl, setter), location, length, *transposed)
+    return Uniform(location, length, type_name, code, components, set_values)

@@ -1,73 +1,56 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: freethreading_compatible=False
 """Makes a context current on this thread, and afterwards gives the thread back what it had."""
 
 import ctypes
 import functools
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-import cython
 
 from allocator_core.backends.gles.api import egl
 from allocator_core.errors import BackendUnavailableError
 
-if not cython.compiled:  # the .pxd imports it
-    from allocator_core.backends.gles.entry_points import calls
 
-_ES, _DRAW, _READ = egl.EGL_OPENGL_ES_API, egl.EGL_DRAW, egl.EGL_READ
-
-
-@cython.freelist(4)
-@cython.cclass
 class Switch:
-    """What the thread had. All is zero that needn't be put back."""
+    """What the thread had. Use it with signal handlers put off."""
 
-    if TYPE_CHECKING:
-        api: int
-        display: int
-        draw: int
-        read: int
-        context: int
-        restore_glx: Callable[[], object] | None
+    def __init__(self) -> None:
+        self._api: int | None = None
+        self._current: tuple[int | None, ...] | None = None
+        self._restore_glx: Callable[[], object] | None = None
 
     def bind_es(self) -> None:
         """EGL creates, reports and releases contexts for the API that the thread has bound."""
-        api = calls.eglQueryAPI()
-        if api != _ES:
-            self.api = api
-            calls.eglBindAPI(_ES)
+        api = egl.eglQueryAPI()
+        if api != egl.EGL_OPENGL_ES_API:
+            self._api = api
+            egl.eglBindAPI(egl.EGL_OPENGL_ES_API)
 
     def enter(self, display: int, context: int) -> bool:
         """Tell whether anything had to change, which is not so if `context` was current already."""
         self.bind_es()
-        self.context = calls.eglGetCurrentContext()
-        if self.context == context:
+        theirs = egl.eglGetCurrentContext()
+        if theirs == context:
             return False
-        self.display = display
-        if self.context:
-            self.display = calls.eglGetCurrentDisplay()
-            self.draw = calls.eglGetCurrentSurface(_DRAW)
-            self.read = calls.eglGetCurrentSurface(_READ)
-        if not calls.eglMakeCurrent(display, 0, 0, context):
+        self._current = display, None, None, None
+        if theirs:
+            surfaces = map(egl.eglGetCurrentSurface, (egl.EGL_DRAW, egl.EGL_READ))
+            self._current = egl.eglGetCurrentDisplay(), *surfaces, theirs
+        if not egl.eglMakeCurrent(display, None, None, context):
             code = egl.eglGetError()
-            self.restore_glx = _release_glx()
-            if not (self.restore_glx and calls.eglMakeCurrent(display, 0, 0, context)):
+            self._restore_glx = _release_glx()
+            if not (self._restore_glx and egl.eglMakeCurrent(display, None, None, context)):
                 raise BackendUnavailableError(
                     f"the backend's GL context can't be made current (EGL error {code:#x})."
                 )
         return True
 
     def leave(self) -> None:
-        display = self.display
-        if display and not calls.eglMakeCurrent(display, self.draw, self.read, self.context):
+        if self._current and not egl.eglMakeCurrent(*self._current):
             # Theirs was destroyed while current. Ours can't stay, or no other thread could take it.
-            calls.eglMakeCurrent(calls.eglGetCurrentDisplay(), 0, 0, 0)
-        if self.api:
-            calls.eglBindAPI(self.api)
-        if self.restore_glx is not None:
-            self.restore_glx()
+            egl.eglMakeCurrent(egl.eglGetCurrentDisplay(), None, None, None)
+        if self._api:
+            egl.eglBindAPI(self._api)
+        if self._restore_glx is not None:
+            self._restore_glx()
 
 
 def current_context() -> int | None:

@@ -102,7 +102,7 @@ class GLTimeline(Timeline):
             ended = newest if newest.is_reached() else event
             self.context.check_for_reset()
             self._confirmed = max(event.number, ended.number)
-        for command in (*(event.prerequisites or ()), event):
+        for command in (*event.prerequisites, event):
             if command.failure:
                 raise KernelError(command.failure)
         return True

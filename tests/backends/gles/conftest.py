@@ -1,10 +1,7 @@
 import contextlib
-import ctypes
 import threading
 
 import pytest
-
-_stand_ins = []  # The background thread may still be inside one when its test ends.
 
 
 @pytest.fixture(params=["gles", "gles-aligned_malloc"])
@@ -29,18 +26,14 @@ def gl():
 @pytest.fixture
 def intercept(egl, gl):
     """`intercept(name, function)` turns the backend's calls into `function(real, *arguments)`."""
-    from allocator_core.backends.gles import entry_points
 
     def replace(name, function):
         api = egl if name.startswith("egl") else gl
         real = getattr(api, name)
-        _stand_ins.append(type(real)(lambda *arguments: function(real, *arguments)))
-        patch.setattr(api, name, _stand_ins[-1])
-        entry_points.load()
+        patch.setattr(api, name, lambda *arguments: function(real, *arguments))
 
     with pytest.MonkeyPatch.context() as patch:
         yield replace
-    entry_points.load()
 
 
 @pytest.fixture
@@ -79,9 +72,6 @@ def busy_device(intercept, egl, gl):
 @pytest.fixture
 def reset(gles):
     """Stands in for the driver, which tells of a reset once, and signals every fence."""
-    from allocator_core.backends.gles.api import address_of
-
     statuses = []
-    _stand_ins.append(ctypes.CFUNCTYPE(ctypes.c_uint)(lambda: statuses.pop() if statuses else 0))
-    gles._context.reset_status = address_of(_stand_ins[-1])
+    gles._context.reset_status = lambda: statuses.pop() if statuses else 0
     return lambda: statuses.append(1)

@@ -258,21 +258,39 @@ def test_the_context_lasts_as_long_as_the_last_array(gles):
     eventually(lambda: gles._context.handle is None)
 
 
-def test_dropping_things_calls_no_driver(gles, gl, monkeypatch):
+def test_dropping_things_calls_no_driver(gles, egl, gl, monkeypatch):
     region, fill = gles.allocate(4096), gles.kernel(KERNELS["gles"]["fill"], "fill")
     fill(1024, region, 1)
     things = [region, region.gl_buffer, region.map(), fill]
     program = fill._shader._program.name
     del region, fill
     with monkeypatch.context() as patch:
-        patch.setattr(gl, "glDeleteProgram", None)
-        patch.setattr(gl, "glDeleteBuffers", None)
+        patch.setattr(egl, "eglMakeCurrent", None)
         gles._shader.cache_clear()
         things.clear()
         gc.collect()
-    assert gles._context.run(gl.glIsProgram, program)
+    with gles.make_current():
+        assert gl.glIsProgram(program)
     work(gles)
     assert not gles._context.run(gl.glIsProgram, program)
+
+
+def test_no_finaliser_runs_while_the_context_is_current(gles, egl):
+    seen = []
+
+    class Garbage:
+        def __del__(self):
+            seen.append(egl.eglGetCurrentContext())
+
+    def litter():
+        for _ in range(3 * gc.get_threshold()[0]):
+            garbage = Garbage()
+            garbage.cycle = garbage
+
+    gles._context.run(litter)
+    gc.collect()
+    assert set(seen) == {None}
+    assert gc.isenabled()
 
 
 def test_a_source_is_built_once(gles):

@@ -32,6 +32,7 @@ def test_fences_are_destroyed(gles, intercept):
     for value in range(50):
         fill(16, region, value)
     gles.finish()
+    gles.finish()  # A dropped command's fence goes at the next call.
     assert len(destroyed) >= len(made) - 2 >= 48
 
 
