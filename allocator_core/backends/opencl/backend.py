@@ -7,12 +7,14 @@ from typing import Any
 
 import pyopencl as cl
 
+from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.base import Backend
-from allocator_core.backends.opencl import exports, native_import, queue_watch
+from allocator_core.backends.opencl import native_import, queue_watch
 from allocator_core.backends.opencl.array_transfers import ArrayTransfers
 from allocator_core.backends.opencl.caller_buffers import CallerBuffer, inspect_buffer
 from allocator_core.backends.opencl.context import ContextControl, is_profiling
 from allocator_core.backends.opencl.device_copy import DeviceCopy
+from allocator_core.backends.opencl.exports import ArrayAllocator, Exporter
 from allocator_core.backends.opencl.import_routes import ImportRoutes
 from allocator_core.backends.opencl.kernel import Kernel
 from allocator_core.backends.opencl.mirror import MirroredStorage, reserve
@@ -25,7 +27,6 @@ from allocator_core.errors import AllocatorError, MemoryImportError
 from allocator_core.pool import handles
 from allocator_core.pool.upstream import DEVICE_SOURCES
 from allocator_core.regions.region import MemoryRegion
-from allocator_core.regions.storage import Memory, Storage
 
 _EXHAUSTION_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -142,7 +143,11 @@ class OpenCLBackend(Backend):
     def export_cl_buffer(self, region: MemoryRegion, queue: cl.CommandQueue) -> cl.Buffer:
         if queue is not self.queue or not self._queues.shares_buffers:
             self.add_queue(queue)
-        return exports.export(*region._expose())
+        return self._exporter.export(region)
+
+    @functools.cached_property
+    def _exporter(self) -> Exporter:
+        return Exporter(self._manager)
 
     @functools.cached_property
     def divides_slabs(self) -> bool:  # type: ignore[override]
@@ -151,15 +156,17 @@ class OpenCLBackend(Backend):
             return True
         return self.allocator.GetMemorySourceType() in DEVICE_SOURCES
 
-    def _array_source(self) -> Callable[[int], MemoryRegion]:
-        """`allocate`, for pyopencl's arrays. They need the driver's transfer commands."""
-        if self.protected_mode or not native_import.imports_lack_transfers(self.device):
-            return self.allocate
-        self._routes.stages_plugin_memory = True
-        return self._allocate_unimported
+    def _array_allocator(self) -> Callable[[int], cl.Buffer]:
+        self.add_queue(self.queue)  # Which also says that the caller has buffers from now on.
+        allocate: Callable[[int], MemoryRegion] = self.allocate
+        if not self.protected_mode and native_import.imports_lack_transfers(self.device):
+            self._routes.stages_plugin_memory = True
+            allocate = self._allocate_unimported
+        is_cpu = bool(self.device.type & cl.device_type.CPU)
+        return ArrayAllocator(self._exporter, allocate, is_cpu).buffer
 
     def _allocate_unimported(self, size: int) -> MemoryRegion:
-        # The cache may hold imports from before.
+        """Arrays need the driver's transfer commands. The cache may hold imports from before."""
         while (region := self.allocate(size)).size and region.zero_copy:
             region.free()
             self.trim()

@@ -1,5 +1,6 @@
 cimport cython
 
+from allocator_core.backends.opencl.pyopencl_internals cimport address_in_loader
 from allocator_core.system.waiting cimport sleep_on, wake_on
 
 ctypedef void (*OnComplete)(size_t event, int status, void *unused) noexcept nogil
@@ -14,7 +15,6 @@ cdef SetDestructorCallback _set_destructor_callback
 cdef unsigned _EXECUTION_STATUS, _completions
 cdef double _SIGNAL_CHECK_SECONDS
 
-cdef size_t _address(str name) except 0
 cdef bint _is_running(size_t event) noexcept nogil
 @cython.locals(deadline=double, next_check=double, running=bint)
 cdef int poll_event(size_t event, double seconds) except -1

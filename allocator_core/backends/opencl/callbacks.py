@@ -5,7 +5,6 @@
 The callbacks run on the driver's threads, perhaps while the process exits, so they are C alone.
 """
 
-import ctypes
 from typing import Any
 
 import cython
@@ -16,9 +15,8 @@ from cython.cimports.allocator_core.system.waiting import now
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdlib import free, malloc
 
-from allocator_core.backends.opencl.pyopencl_internals import loader
-
 if not cython.compiled:  # the .pxd has these
+    from allocator_core.backends.opencl.pyopencl_internals import address_in_loader
     from allocator_core.system.waiting import sleep_on, wake_on
 
     GetEventInfo = SetEventCallback = SetDestructorCallback = Any
@@ -29,14 +27,10 @@ _SIGNAL_CHECK_SECONDS = 0.02
 _completions = 0
 
 
-def _address(name: str) -> int:
-    return ctypes.cast(loader[name], ctypes.c_void_p).value or 0
-
-
-_get_event_info = cython.cast(GetEventInfo, _address("clGetEventInfo"))
-_set_event_callback = cython.cast(SetEventCallback, _address("clSetEventCallback"))
+_get_event_info = cython.cast(GetEventInfo, address_in_loader("clGetEventInfo"))
+_set_event_callback = cython.cast(SetEventCallback, address_in_loader("clSetEventCallback"))
 _set_destructor_callback = cython.cast(
-    SetDestructorCallback, _address("clSetMemObjectDestructorCallback")
+    SetDestructorCallback, address_in_loader("clSetMemObjectDestructorCallback")
 )
 
 

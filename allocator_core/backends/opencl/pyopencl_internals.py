@@ -2,7 +2,7 @@
 # cython: freethreading_compatible=False
 """What this package takes from pyopencl beyond its documented interface.
 
-pyopencl tells nobody of a new queue, a map or a release. Replacing its functions wouldn't either:
+pyopencl tells nobody of a new queue or a release. Replacing its functions wouldn't either:
 it calls constructors through a cached pointer, and a program may have imported a name already. So
 `observe` changes the function object's own call slot, which PEP 590 defines.
 """
@@ -14,14 +14,13 @@ from typing import Any
 
 import cython
 import pyopencl as cl
-from cython.cimports.cpython.ref import Py_XDECREF, Py_XINCREF
 from pyopencl import _cl
 
 from allocator_core.errors import KernelError
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd has these
-    Destructor = PyObject = TypeSlots = Vectorcall = Any
+    Vectorcall = Any
     type_of: Any = None
     PyMethod_New: Any = None
     PyObject_Vectorcall: Any = None
@@ -33,6 +32,10 @@ _set_kernel_argument = ctypes.CFUNCTYPE(
     ctypes.c_int32, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_size_t, ctypes.c_void_p
 )(("clSetKernelArg", loader))
 _observed: dict[object, tuple[int, Callable[..., object]]] = {}
+
+
+def address_in_loader(name: str) -> int:
+    return ctypes.cast(loader[name], ctypes.c_void_p).value or 0
 
 
 def _shortcut(owner: object, name: str, parameters: str, public: Callable[..., Any]) -> Any:
@@ -125,25 +128,4 @@ def _stop_observing() -> None:
         _call_slot(function)[0] = address
 
 
-def drop_attributes_last() -> None:
-    """Have a buffer's and a map's attributes outlast the driver's object, not go just before it.
-
-    An attribute can then keep the memory, and finds the driver done with it when it lets go.
-    """
-    for kind in (cl.Buffer, cl.MemoryMap):
-        slots = cython.cast(cython.pointer(TypeSlots), kind)
-        slots.tp_dealloc = cython.cast(cython.p_void, _destroy_before_attributes)
-
-
-def _destroy_before_attributes(instance: Any) -> None:
-    place = cython.cast(cython.p_char, instance) + type_of(instance).tp_dictoffset
-    attributes = cython.cast(cython.pointer(cython.pointer(PyObject)), place)[0]
-    Py_XINCREF(attributes)
-    _destroy(instance)
-    Py_XDECREF(attributes)
-
-
-# All of pyopencl's classes have this one destructor.
-_event = cl.Event
-_destroy = cython.cast(Destructor, cython.cast(cython.pointer(TypeSlots), _event).tp_dealloc)
 lifecycle.at_exit(_stop_observing)

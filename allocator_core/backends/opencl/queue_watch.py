@@ -18,6 +18,8 @@ from pyopencl._cl import Buffer, CommandQueue, Event, MemoryObject
 from allocator_core.backends.opencl.pyopencl_internals import observe
 from allocator_core.system import lifecycle
 
+EXPORT = "_allocator_core_export"
+"""The attribute by which one of our buffers keeps its memory."""
 _PRIVATE = "_allocator_core_private"
 _RELEASED = "_allocator_core_released"
 # A program's subclass may redefine any attribute, and is still half made when we hear of it.
@@ -97,18 +99,21 @@ def is_marked_released(buffer: object) -> bool:
 
 
 def _mark_released(result: None, buffer: object) -> None:
-    vars(buffer)[_RELEASED] = True  # A subclass may have redefined `setattr`.
+    marks = vars(buffer)  # A subclass may have redefined `getattr` and `setattr`.
+    marks[_RELEASED] = True
+    if EXPORT in marks:
+        marks[EXPORT].note_release()
 
 
 def notice_existing(listener: Listener) -> None:
     """For a context that is older than the listener. It takes a pass over the heap."""
-    for queue in instances(CommandQueue):
+    for queue in _instances(CommandQueue):
         with warnings.catch_warnings(action="ignore", category=cl.CommandQueueUsedAfterExit):
             if _is_made(queue) and _PRIVATE not in vars(queue):
                 _tell(listener, queue)
 
 
-def instances(*kinds: type) -> list[Any]:
+def _instances(*kinds: type) -> list[Any]:
     return [each for each in _all_objects() if issubclass(type(each), kinds)]
 
 
@@ -179,7 +184,7 @@ def _hook(kind: type, name: str, observer: Any) -> Any:
         if each.__name__ in ("nb_func", "nb_method") and each.__module__ == "nanobind"
     ]
     shown: Any = vars(kind).get(name)
-    for function in [shown] if type(shown) in kinds else instances(*kinds):
+    for function in [shown] if type(shown) in kinds else _instances(*kinds):
         if (function.__module__, function.__qualname__) == (
             kind.__module__,
             f"{kind.__name__}.{name}",

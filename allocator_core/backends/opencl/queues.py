@@ -146,6 +146,9 @@ class Queues(Timeline):
         self.drop_finished_transfers()
         return not self.events and not self._transfers
 
+    def wait_for_every_queue(self) -> None:
+        self.settle(self.join())
+
     def finish_transfers(self) -> None:
         """Wait even for the downloads that only a mapping has asked for."""
         for transfer in list(self._transfers):

@@ -1,14 +1,18 @@
 """A caller's buffer behaves as a plain one, and its slices and maps keep the memory."""
 
+import gc
+
 import numpy as np
 import pyopencl as cl
 import pytest
 from pyopencl import enqueue_map_buffer
 
-from allocator_core.backends.opencl import storage
+import allocator_core as ac
+from allocator_core.backends.opencl import exports, storage
 from allocator_core.backends.opencl.queue_watch import is_marked_released
-from support import held, kernel, read, run_python, write
+from support import eventually, held, kernel, read, run_python, write
 
+pytestmark = pytest.mark.guest
 SIZE = 16384
 
 
@@ -83,7 +87,7 @@ def test_a_bad_slice_fails_as_on_a_plain_buffer(open_backend, cut):
 def test_a_slice_past_the_end_is_refused_where_the_driver_allows_it(open_backend, monkeypatch):
     backend = open_backend("opencl")
     buffer = backend.allocate(4 * SIZE).subregion(0, SIZE).cl_buffer(backend.queue)
-    monkeypatch.setattr("allocator_core.backends.opencl.exports._plain_sub_region", lambda *_: None)
+    monkeypatch.setattr(cl.Buffer, "get_sub_region", lambda *_: None)
     with pytest.raises(ValueError, match="exceed"):
         buffer.get_sub_region(4096, SIZE)
 
@@ -99,7 +103,94 @@ def test_a_callers_map_keeps_the_memory(opencl, counted, start):
         write(heir, 9)
     assert mapped.tolist() == [start // 4, start // 4 + 1]
     del mapped, heir
+    opencl.finish()
     assert opencl.stats().live_regions == 0
+
+
+def first_words(queue, buffer, **options):
+    return enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, 2, np.uint32, **options)[0]
+
+
+def overwrite_free_memory(backend):
+    for heir in [backend.allocate(SIZE) for _ in range(3)]:
+        kernel(backend, "fill")(SIZE // 4, heir, 9)
+
+
+def test_a_map_that_has_not_run_yet_keeps_the_memory(opencl, counted):
+    with held(opencl.queue):
+        mapped = first_words(opencl.queue, counted.pop(), is_blocking=False)
+        overwrite_free_memory(opencl)
+    opencl.finish()
+    assert mapped.tolist() == [0, 1]
+    assert opencl.stats().live_regions == 1
+
+
+@pytest.mark.parametrize("released", [(), (0,), (1,), (0, 1)])
+def test_a_map_keeps_the_memory_whichever_wrappers_were_released(opencl, counted, released):
+    whole = counted.pop()
+    twins = [whole[:8], whole[:8]]
+    mapped = first_words(opencl.queue, twins[0])
+    for index in released:
+        cl.MemoryObject.release(twins[index])
+    del whole, twins
+    overwrite_free_memory(opencl)
+    opencl.finish()
+    assert mapped.tolist() == [0, 1]
+    assert opencl.stats().live_regions == 1
+
+
+def test_a_dropped_maps_memory_goes_back_with_no_further_call(opencl, counted):
+    mapped = first_words(opencl.queue, counted.pop())
+    del mapped
+    opencl.queue.finish()
+    eventually(lambda: not opencl._pool.figures()["live_blocks"])
+
+
+def test_exports_beside_a_lasting_map_do_not_pile_up(opencl):
+    region = opencl.allocate(SIZE)
+    _mapped = first_words(opencl.queue, region.cl_buffer(opencl.queue))
+    for _ in range(50):
+        region.cl_buffer(opencl.queue)
+    assert len(opencl._exporter.mapped_exports._held) == 1
+
+
+def test_a_buffer_of_a_closed_backend_serves_the_finalisers_in_its_cycle(open_backend):
+    backend, seen = open_backend("opencl"), []
+
+    class Reader:
+        def __del__(self):
+            seen.extend(words(backend.queue, self.buffer[:8]))
+
+    region = backend.allocate(SIZE)
+    write(region, 5)
+    buffer, reader = region.cl_buffer(backend.queue), Reader()
+    reader.buffer, reader.cycle = buffer, reader
+    backend.close()
+    del buffer, reader
+    gc.collect()
+    assert seen == [5, 5]
+
+
+def test_pyopencls_buffer_class_is_left_as_it_was():
+    run_python("""
+        import ctypes, pyopencl as cl
+        def look():
+            get_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
+            destructor = get_slot(("PyType_GetSlot", ctypes.pythonapi))(cl.Buffer, 52)
+            call_slot = ctypes.string_at(id(cl.enqueue_map_buffer) + 24, 8)
+            return destructor, call_slot, dict(vars(cl.Buffer))
+        before = look()
+        backend = ac.open_backend("opencl")
+        assert backend.allocate(256).cl_buffer(backend.queue)[:128].size == 128
+        assert look() == before
+    """)
+
+
+def test_a_buffer_class_that_cannot_be_assigned_is_refused(open_backend, monkeypatch):
+    monkeypatch.setattr(exports, "PooledBuffer", type("Wider", (cl.Buffer,), {"__slots__": ["a"]}))
+    backend = open_backend("opencl")
+    with pytest.raises(ac.AllocatorError, match="can't be made to keep"):
+        backend.allocate(64).cl_buffer(backend.queue)
 
 
 def test_views_stay_bounded_on_a_busy_queue_under_a_live_export(open_backend, monkeypatch):
@@ -114,15 +205,15 @@ def test_views_stay_bounded_on_a_busy_queue_under_a_live_export(open_backend, mo
     region, add = backend.allocate(SIZE), kernel(backend, "add")
     write(region, 0)
     made.clear()
-    exports = []
+    buffers = []
     with held(backend.queue):
         for size in range(4, 404, 4):
             part = region.subregion(0, size)
             add(1, part, part, 1)
-            exports.append(part.cl_buffer(backend.queue))
+            buffers.append(part.cl_buffer(backend.queue))
             assert len(made[0]._views) <= 16
     assert len(made) == 100
-    assert read(region)[0] == words(backend.queue, exports[0])[0] == 100
+    assert read(region)[0] == words(backend.queue, buffers[0])[0] == 100
 
 
 def test_a_buffer_that_was_released_before_any_backend_opened_is_refused(opencl):
