@@ -16,8 +16,9 @@ from cython.cimports.allocator_core.interop.numpy_api import (
     PyDataMem_SetHandler,
     capsule_context,
 )
+from cython.cimports.allocator_core.system.bits import leading_zeros
 from cython.cimports.allocator_core.system.interrupts import raise_later
-from cython.cimports.allocator_core.system.pages import is_resident
+from cython.cimports.allocator_core.system.pages import is_resident, resident_eighths
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.pycapsule import (
@@ -37,6 +38,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.interop.bare_pool import BarePool
 
     Pointer = Any
+    _clearings: Any = None  # for each magnitude of size, how many in a row were found resident
     atomics: Any = None
     place_of: Any = None
 
@@ -45,6 +47,7 @@ _MAPPED_BY_MALLOC = 128 << 10
 _ALWAYS_MAPPED_BY_MALLOC = 32 << 20
 # Below this, finding the file under an array takes longer than clearing it.
 _WORTH_A_FILE_LOOKUP = 1 << 20
+_WORTH_A_TRIAL, _CLEARINGS_PER_TRIAL = 1 << 20, 256
 _page_mask = PAGE - 1
 
 _open_entries: contextvars.ContextVar[tuple[object, tuple[Entry, ...]]]
@@ -113,19 +116,28 @@ class Handler(Malloc):
             memset(data, 0, size)
             return
         address = cython.cast(cython.size_t, data)
-        lazy = not is_resident(address + size // 2)
+        # One page says little of an array that is touched here and there.
+        lazy = is_sparse = not is_resident(address + size // 2) or (
+            size >= _WORTH_A_TRIAL and resident_eighths(address, size) < 5
+        )
         # Dropping pages that a plugin or a driver has pinned would cut its device off from them.
-        # Those are always resident, so one absent page clears the plugin.
+        # Those are always resident, so one absent page shows that the plugin pins none.
         if lazy and not self.has_device and not self.may_drop_pages:
             self.may_drop_pages = True
-        # Clearing pages that are there is cheaper than faulting them in again, up to a point.
-        lazy = lazy or (self.may_drop_pages and size >= _ALWAYS_MAPPED_BY_MALLOC)
+        # Clearing resident pages is cheaper than faulting them in again, up to a point. But they
+        # then stay resident, so now and then a trial shows whether the program touches them.
+        magnitude = leading_zeros(size)
+        if is_sparse:
+            _clearings[magnitude] = 0
+        elif self.may_drop_pages and size >= _WORTH_A_TRIAL:
+            count = atomics.increase(cython.address(_clearings[magnitude]), 1)
+            lazy = count % _CLEARINGS_PER_TRIAL == 0 or size >= _ALWAYS_MAPPED_BY_MALLOC
         least = _WORTH_A_FILE_LOOKUP if lazy else _ALWAYS_MAPPED_BY_MALLOC
         may_ask_file = size >= least and not self.has_device
         block = self.pool.block_at(address)
         capacity = place_of(block).capacity if block and not self.has_margins else size
         with cython.nogil:
-            if lazy and _zero_lazily(address, size, capacity):
+            if lazy and _zero_lazily(address, size, capacity, is_sparse):
                 return
             if may_ask_file:
                 with cython.gil:
@@ -208,22 +220,25 @@ class NumPyBlock:
             self.__exit__(None, None, None)
 
 
-def _zero_lazily(start: int, size: int, capacity: int) -> bool:
+def _zero_lazily(start: int, size: int, capacity: int, is_sparse: bool) -> bool:
     """Zero `size` of `capacity` bytes by dropping pages. False where the memory forbids that."""
     first = (start + _page_mask) & ~_page_mask
     last = min(start + size + _page_mask, start + capacity) & ~_page_mask
+    # A program that touches little often touches the ends, and each would take a new huge page.
+    keeps_first, keeps_last = is_sparse and is_resident(first), is_sparse and is_resident(last - 1)
+    first, last = first + keeps_first * (_page_mask + 1), last - keeps_last * (_page_mask + 1)
     pages = cython.cast(cython.p_void, first)
     # Only private anonymous pages come back as zeros, and MADV_FREE refuses every other kind.
     if madvise(pages, last - first, MADV_FREE) or madvise(pages, last - first, MADV_DONTNEED):
         return False
-    _zero_edge(start, first)
-    _zero_edge(last, start + size)
+    _zero_edge(start, first, keeps_first)
+    _zero_edge(last, start + size, keeps_last)
     return True
 
 
-def _zero_edge(start: int, stop: int) -> None:
+def _zero_edge(start: int, stop: int, has_pages: bool) -> None:
     # Reading costs no memory, where a write may bring in a whole huge page.
-    while start < stop and not cython.cast(cython.p_char, start)[0]:
+    while not has_pages and start < stop and not cython.cast(cython.p_char, start)[0]:
         start += 1
     if start < stop:
         memset(cython.cast(cython.p_void, start), 0, stop - start)

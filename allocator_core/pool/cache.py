@@ -224,7 +224,10 @@ class Cache:
         figures = cython.address(self.figures)
         budget = min(self.bounds.limit, self._budget(size))
         most = (budget if effort == QUICK else self.bounds.limit) - figures.reserved_bytes
-        generous = most if figures.used_bytes + size >= self.bounds.huge_pages_from else 0
+        # Small pages take several times as long to touch, so a huge one may pass the budget.
+        generous = self.bounds.limit - figures.reserved_bytes
+        if figures.used_bytes + size < self.bounds.huge_pages_from:
+            generous = 0
         added = heap.commit(size + max(0, alignment - self.unit), most, generous)
         if not added:
             return cython.NULL

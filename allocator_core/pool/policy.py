@@ -145,7 +145,7 @@ class Policy:
         cache.set_bounds(
             # Purged memory comes back in whole pages, so the last one may be only partly allowed.
             limit=min(settings.most_bytes + -settings.most_bytes % PAGE, UNBOUNDED),
-            huge_pages_from=8 * HUGE_PAGE,
+            huge_pages_from=HUGE_PAGE + 1,
             sweep_seconds=settings.cache_seconds,
             is_tight=settings.limit is not None or not settings.divisible,
         )

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import OutOfMemoryError, format_bytes
@@ -48,35 +48,38 @@ class Supply:
         if request.take_free():
             return
         refusal = self._grow(request, frugally=False)
-        if refusal is not None:
-            self._cache.set_bounds(is_tight=True)
-        for make_way in (None, self._trim_sharers, functools.partial(self._collect, request)):
-            if refusal is None:
-                return
-            if make_way is not None:
-                make_way()
-                if self._cache.closed:
-                    return
+        if refusal is None:
+            return
+        self._cache.set_bounds(is_tight=True)
+        for _ in self._make_way(request):
             self._reclaim(True)
-            if request.take_free():
+            if self._cache.closed or request.take_free():
                 return
             self._giving_back.give_all(True)
             refusal = self._grow(request, frugally=True)
-            if refusal is not None and request.take_anywhere():
-                refusal = None
+            if refusal is None or request.take_anywhere():
                 self._cache.note_peak()
-        if refusal is not None:
-            raise self.exhausted(request.size, refusal)
+                return
+        raise self.exhausted(request.size, refusal)
 
-    def _collect(self, request: Request) -> None:
-        target = self._cache.read()["used_bytes"] - request.size
+    def _make_way(self, request: Request) -> Iterator[None]:
+        """Ever more costly ways to free memory. The request is tried again at each `yield`."""
+        yield
+        for sharer in self._sharers():
+            call_unraisably(sharer._give_way)
+        yield
+        # A collection stops once it has freed enough bytes, which may not yet lie together.
+        while self._collect(request):
+            yield
+        yield
+
+    def _collect(self, request: Request) -> object:
+        """Tell whether that freed as many bytes as the request has."""
+        target = self._cache.read()["used_bytes"] - max(request.size, 1)
         collect = functools.partial(
             collect_until, lambda: self._cache.read()["used_bytes"] <= target
         )
-        if request.is_nested:
-            collect()
-        else:
-            self._lock.call_without(collect)
+        return collect() if request.is_nested else self._lock.call_without(collect)
 
     def _grow(self, request: Request, frugally: bool) -> str | None:
         """Reserve more, for `request`. Or else say what refused."""
@@ -222,10 +225,6 @@ class Supply:
         everyone = [alive() for alive in self._upstream.plugin.sharers[:]]
         return [each for each in everyone if each is not None and each is not self]
 
-    def _trim_sharers(self) -> None:
-        for sharer in self._sharers():
-            call_unraisably(sharer._give_way)
-
     def _give_way(self) -> None:
         """Another pool on the same plugin has been refused."""
         lock = self._lock
@@ -253,9 +252,8 @@ class Supply:
 
     def exhausted(self, size: int, refusal: str) -> OutOfMemoryError:
         figures = self._cache.read()
-        live, count, reserved = (
-            figures[k] for k in ("live_bytes", "live_blocks", "reserved_bytes")
-        )
+        live, count = figures["live_bytes"], figures["live_blocks"]
+        reserved = figures["reserved_bytes"]
         if refusal or self._settings.limit is None:
             obstacle, advice = f"no more was to be had ({refusal})", "Free regions."
             held = reserved + sum(sharer._cache.reserved_bytes for sharer in self._sharers())

@@ -1,11 +1,17 @@
 """What this package takes from CPython beyond its documented Python interface."""
 
-import _signal  # type: ignore[import-not-found]
 import ctypes
+import signal
 
-# The wrappers in `signal` are Python code, which Ctrl-C can interrupt, and take 30 times as long.
-get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
-SIGNAL_COUNT = _signal.NSIG
+try:
+    # The wrappers in `signal` are Python code, which Ctrl-C can interrupt, and 30 times slower.
+    import _signal  # type: ignore[import-not-found]
+
+    get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+    get_signal_handler(signal.SIGINT)
+except (ImportError, AttributeError, TypeError):
+    get_signal_handler, set_signal_handler = signal.getsignal, signal.signal
+SIGNAL_COUNT = signal.NSIG
 
 never_drop = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 """Add a reference that not even the interpreter's exit takes away."""

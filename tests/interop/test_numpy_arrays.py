@@ -131,6 +131,25 @@ def test_large_zeros_takes_no_pages_even_on_a_used_block(host):
     assert resident_bytes() - before < 16 * MIB < sum(array.nbytes for array in arrays)
 
 
+@pytest.mark.parametrize("size", [MIB + 100, 15 * MIB])
+def test_zeros_that_are_barely_touched_stop_being_cleared(size):
+    run_python(f"""
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * PAGE
+
+        with ac.use_for_numpy(ac.open_backend("host", cache_seconds=None)):
+            _before = np.ones(100_001, np.uint8)
+            np.ones({size}, np.uint8)
+            full = resident()
+            for _ in range(5):
+                zeros = np.zeros({size}, np.uint8)
+                assert resident() < full - {size} // 2
+                assert not zeros[: 3 * PAGE].any() and not zeros[-3 * PAGE :].any()
+                zeros[: 2 * PAGE] = zeros[-2 * PAGE :] = 1
+                del zeros
+    """)
+
+
 def test_zeros_keeps_the_pages_of_a_plugin_that_may_have_pinned_them(open_backend):
     class Resident(Ledger):
         def allocate(self, size, alignment):

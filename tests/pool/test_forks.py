@@ -4,6 +4,8 @@ import pytest
 
 from support import run_python
 
+pytestmark = pytest.mark.guest
+
 PROGRAM = """
     import mmap
 

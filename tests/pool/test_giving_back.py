@@ -126,6 +126,7 @@ def test_a_cached_import_goes_back_too():
     """)
 
 
+@pytest.mark.guest
 def test_the_thread_exists_only_while_something_is_cached():
     run("""
         backend = ac.open_backend("host", cache_seconds=0.3)
@@ -138,6 +139,7 @@ def test_the_thread_exists_only_while_something_is_cached():
     """)
 
 
+@pytest.mark.guest
 def test_the_thread_is_gone_during_a_fork_and_back_after_it():
     run("""
         from allocator_core.system import lifecycle
@@ -159,6 +161,7 @@ def test_the_thread_is_gone_during_a_fork_and_back_after_it():
     """)
 
 
+@pytest.mark.guest
 def test_the_thread_does_not_delay_exit():
     run_python("b = ac.open_backend('host', cache_seconds=1000); b.allocate(MIB)", timeout=60)
 
@@ -440,6 +443,7 @@ def test_slabs_that_came_from_malloc_reach_the_kernel(options):
     """)
 
 
+@pytest.mark.guest
 def test_tracemalloc_can_stop_while_a_sweep_is_due():
     run_python("""
         import tracemalloc

@@ -80,6 +80,7 @@ def collapse_as_khugepaged_would(plugin):
 
 @needs_huge_pages
 @pytest.mark.parametrize("make", [Recorded, ThirdParty, lambda: ThirdParty(is_shared=True)])
+@pytest.mark.guest
 def test_resident_memory_stays_within_reserved_memory(open_backend, make):
     backend = open_backend("host", plugin := make(), cache_seconds=None)
     rng, kept = random.Random(0), []

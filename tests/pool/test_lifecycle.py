@@ -189,6 +189,7 @@ def test_ctrl_c_while_the_last_array_of_a_closed_backend_goes_is_not_lost():
 
 
 @pytest.mark.parametrize("hook", ["settrace", "setprofile"])
+@pytest.mark.guest
 def test_a_fork_ends_under_a_debugger_or_a_profiler(hook):
     run_python(
         f"""

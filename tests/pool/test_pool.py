@@ -117,6 +117,22 @@ def test_garbage_is_collected_before_giving_up(open_backend, setup):
         gc.enable()
 
 
+def test_old_garbage_is_collected_when_young_garbage_leaves_only_gaps(open_backend):
+    backend = open_backend("host", Ledger(), limit=64 * KIB)
+    regions = [backend.allocate(KIB) for _ in range(64)]
+    old = regions[::2]
+    old.append(old)
+    gc.collect()
+    gc.disable()
+    try:
+        young = regions[1::2]
+        young.append(young)
+        del regions, old, young
+        assert backend.allocate(8 * KIB).size == 8 * KIB
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("size", [1024, 4096, 33_024, 100_032])
 @pytest.mark.parametrize("capacity", [10_000, 1_000_000])
 def test_a_tiny_plugin_is_usable_nearly_to_its_last_byte(open_backend, size, capacity):

@@ -1,10 +1,14 @@
 import signal
+import sys
 import time
 
 import pytest
 
 from allocator_core.system.interrupts import uninterrupted
+from installing import run
 from support import interrupt, run_python
+
+pytestmark = pytest.mark.guest
 
 
 def test_ctrl_c_comes_when_the_outermost_block_ends():
@@ -45,3 +49,32 @@ def test_a_handler_that_c_code_has_set_stays():
         signal.raise_signal(signal.SIGUSR1)
     """)
     assert printed.startswith("Stack")
+
+
+@pytest.mark.parametrize("has_private_module", [True, False])
+def test_a_signal_waits_with_or_without_the_private_module(has_private_module):
+    done = run(
+        sys.executable,
+        "-c",
+        "import signal, sys, numpy\n"
+        f"if not {has_private_module}: sys.modules['_signal'] = None\n"
+        "from allocator_core.system import cpython, interrupts\n"
+        "print(cpython.get_signal_handler is not signal.getsignal)\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: print('handler'))\n"
+        "with interrupts.uninterrupted:\n"
+        "    signal.raise_signal(signal.SIGUSR1)\n"
+        "    print('step')",
+    )
+    assert done.stdout.split() == [str(has_private_module), "step", "handler"], done.stderr
+
+
+def test_ctrl_c_in_a_finaliser_reaches_the_program():
+    run_python("""
+        import signal, time, pytest
+        from allocator_core.system.interrupts import call_from_finaliser
+
+        with pytest.raises(KeyboardInterrupt):
+            call_from_finaliser(lambda: signal.raise_signal(signal.SIGINT))
+            for _ in range(1000):
+                time.sleep(0.01)
+    """)
