@@ -1,7 +1,9 @@
-"""What the pool holds and costs on whole traces."""
+"""What the pool holds and costs on whole traces, among many holes, and for sparse zeros."""
 
 import functools
+import itertools
 import mmap
+import random
 import time
 from collections.abc import Iterator
 
@@ -14,6 +16,7 @@ from workloads import Step, peak_live_bytes, replay, traces
 POOL = "pyopencl's pool"
 # It gives each large block back at once, which takes the least memory and the most time.
 THRIFTY = {"glibc, mapping from 128 KiB": {"MALLOC_MMAP_THRESHOLD_": "131072"}}
+TOUCHES = {"untouched": [], "its ends written": [0, -1], "three bytes written": [0, 7 << 20, -1]}
 
 
 def touched_array(size: int) -> object:
@@ -75,7 +78,41 @@ def device_rows() -> Iterator[Row | str]:
             yield from_figures(work, POOL, reserved, held.pop(POOL), tuned=held, unit="x")
 
 
-PARTS = {"resident": resident_rows, "device": device_rows}
+def measure_holes(is_ours: bool, count: int) -> dict[str, float]:
+    rng = random.Random(0)
+    with mallocs.numpy_allocator(is_ours):
+        rows = [np.ones(rng.randrange(1, 600)) for _ in range(count)]
+        del rows[::2]
+        start = time.perf_counter()
+        rows += [np.ones(rng.randrange(600, 900)) for _ in range(count // 4)]
+        return {"seconds": time.perf_counter() - start}
+
+
+def hole_rows() -> Iterator[Row | str]:
+    for count in (20_000, 200_000):
+        work = f"a quarter as many larger arrays, after dropping every other of {count:,}"
+        yield mallocs.row(work, mallocs.sample(measure_holes, count, rounds=3), "seconds")
+
+
+def measure_zeros(is_ours: bool) -> dict[str, float]:
+    figures = {}
+    with mallocs.numpy_allocator(is_ours):
+        for mebibytes, (name, touched) in itertools.product((15, 256), TOUCHES.items()):
+            touched_array(mebibytes << 20)
+            start = time.perf_counter()
+            for _ in range(1000):
+                np.zeros(mebibytes << 20, np.uint8)[touched] = 1
+            figures[f"`np.zeros` of {mebibytes} MiB, {name}"] = (time.perf_counter() - start) / 1000
+    return figures
+
+
+def zeros_rows() -> Iterator[Row | str]:
+    samples = mallocs.sample(measure_zeros, rounds=3)
+    for work in samples[mallocs.OURS][0]:
+        yield mallocs.row(work, samples, work)
+
+
+PARTS = {"resident": resident_rows, "device": device_rows, "holes": hole_rows, "zeros": zeros_rows}
 
 
 def run() -> Iterator[Row | str]:
