@@ -68,6 +68,14 @@ class Budget:
     def has_risen(self) -> bool:
         return self._percent > self._slack.percent
 
+    def excuse(self, excess: int) -> None:
+        """Holes too small to purge have left the pool over its budget, if `excess` is positive.
+
+        The budget then has some room above them, or every commit would take the slow path.
+        """
+        more = excess + _LARGEST_SMALL_SLAB if excess > 0 else 0
+        self._cache.set_bounds(slack_bytes=self._slack.size + more)
+
     def note_shed(self, size: int, requested: int) -> None:
         """`size` bytes went back to keep the budget, with `requested` more about to be in use."""
         figures, slack = self._cache.read(), self._slack

@@ -94,7 +94,9 @@ class Supply:
                 return str(refusal)
             if self._policy.purges:
                 # The new pages are untouched, so the peak doesn't have both them and the old.
+                self._policy.budget.excuse(0)
                 self._shed(self._cache.over_budget(0), 0)
+                self._policy.budget.excuse(self._cache.over_budget(0))
             self._cache.note_peak()
         return None
 
