@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from allocator_core.interop.opencl_arrays import pyopencl_allocator
     from allocator_core.ordering.timeline import Timeline
     from allocator_core.planning.planner import Plan, plan_offsets
+    from allocator_core.regions.manager import TRACEMALLOC_DOMAIN
     from allocator_core.regions.region import MemoryRegion
-    from allocator_core.regions.tracked import TRACEMALLOC_DOMAIN
     from allocator_core.registry import list_plugins, load_allocator
     from allocator_core.sharing.channel import Channel
     from allocator_core.sharing.transfer import receive, send
@@ -71,7 +71,7 @@ _ON_DEMAND: dict[str, str] = {
     "MemoryRegion": ".regions.region",
     "Plan": ".planning.planner",
     "Storage": ".access.storage",
-    "TRACEMALLOC_DOMAIN": ".regions.tracked",
+    "TRACEMALLOC_DOMAIN": ".regions.manager",
     "Tensor": ".tensors.tensor",
     "TensorInfo": ".tensors.info",
     "Timeline": ".ordering.timeline",

@@ -35,7 +35,7 @@ RETURNED = [
     "diagnostics.recording.Usage",
     "diagnostics.call_site.Site",
     "system.host.HostMemory",
-    "regions.mapping.Mapping",
+    "regions.pins.Mapping",
     "registry.PluginRecord",
     "sharing.channel.Reader",
     "sharing.channel.Writer",

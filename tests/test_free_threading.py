@@ -33,7 +33,7 @@ with ac.use_for_numpy(backend):
 tracer.snapshot()
 """
 DEVICE_MODULES = (
-    r"pyopencl|OpenGL|allocator_core\.(backends\.(opencl|gles|parameters)"
+    r"pyopencl|OpenGL|allocator_core\.(backends\.(opencl|gles)"
     r"|interop\.(opencl_arrays|cuda_malloc))"
 )
 

@@ -372,8 +372,8 @@ def test_the_collector_tracks_no_class_that_says_no_gc():
     package, has_gc = Path(ac.__file__).parent, 1 << 14
     classes = [
         getattr(importlib.import_module(f"allocator_core.{folder}.{path.stem}"), node.name)
-        for folder in ("imports", "regions", "sharing")
-        for path in (package / folder).glob("*.py")
+        for folder in ("access", "imports", "regions", "sharing.channel")
+        for path in (package / folder.replace(".", "/")).glob("*.py")
         for node in ast.parse(path.read_text()).body
         if "cython.no_gc" in map(ast.unparse, getattr(node, "decorator_list", ()))
     ]

@@ -2,10 +2,13 @@
 
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from allocator_core.ordering.timeline import Event
 from allocator_core.pool.memory import Memory
 
-__all__ = ["Memory", "Storage", "Window"]
+__all__ = ["ArrayTransfers", "Memory", "Storage", "Window"]
 
 _MOST_VIEWS = 512
 
@@ -21,15 +24,15 @@ class Storage:
 
     zero_copy = True
     """Whether the device works on `memory.host` itself."""
-    can_remap = False
-    """Whether the host may go on using bytes between their `unmap` and the end of a new `map`."""
     native = False
     """The driver imported the memory itself, and `acquire` and `hand_back` bracket its use."""
     reads_beside_host = False
     """Native memory is the host's or the device's as a whole. With this, both may read at once."""
 
-    loans: Any = None
-    """The backend's `Loans`, once any of this memory has been lent to another API."""
+    # A device's write would crash the process, so only `const` parameters may have it.
+    faults_on_write = False
+    # The `Access` class of a new kind of memory. By default, `kinds` tells from what is set above.
+    access: Any = None
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -88,37 +91,32 @@ class Window(Storage):
 
     def __init__(self, memory: Memory, whole: Storage) -> None:
         super().__init__(memory)
-        self._whole = whole
+        self.whole = whole
         self.native, self.reads_beside_host = whole.native, whole.reads_beside_host
         self._origin = memory.host.address - whole.memory.host.address
 
     def make_view(self, offset: int, size: int) -> Any:
-        return self._whole.make_view(self._origin + offset, size)
+        return self.whole.make_view(self._origin + offset, size)
 
     def map(self, offset: int, size: int, mode: str, after: Event | None) -> Event | None:
-        return self._whole.map(self._origin + offset, size, mode, after)
+        return self.whole.map(self._origin + offset, size, mode, after)
 
     def unmap(self, offset: int, size: int, mode: str) -> Event | None:
-        return self._whole.unmap(self._origin + offset, size, mode)
+        return self.whole.unmap(self._origin + offset, size, mode)
 
 
-class Borrower(Protocol):
-    """Another API on the backend's device, to which `OpaqueFd` memory is lent."""
+class ArrayTransfers(Protocol):
+    """A backend's way between an ordinary array and staged storage. Callers hold its lock."""
 
-    def map(self, memory: Memory) -> int:
-        """Its address for the memory."""
+    def upload(self, storage: Any, offset: int, data: NDArray[np.uint8]) -> None:
+        """Once this returns or raises, nothing reads `data` any more."""
 
-    def unmap(self, address: int, size: int) -> None: ...
+    def new_array(self, info: Any) -> NDArray[Any]:
+        """An array to download a tensor into."""
 
-    def mark(self) -> Event:
-        """An event that follows all its work so far. Safe in a finaliser."""
+    def download(
+        self, storage: Any, offset: int, data: NDArray[np.uint8], after: Event | None
+    ) -> Event: ...
 
-    def has_passed(self, event: Event, wait: bool) -> bool: ...
-
-    def recycle(self, event: Event) -> None: ...
-
-    def finish(self) -> None:
-        """Wait for all its work so far."""
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        """Copy on the device, and wait for that."""
+    def forget_downloads(self) -> None:
+        """Let go of the arrays of those that are over."""

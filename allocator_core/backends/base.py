@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 
 from allocator_core import registry
 from allocator_core.access.storage import Memory, Storage
-from allocator_core.backends import realign, submission
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.errors import (
     AllocatorError,
@@ -17,16 +16,18 @@ from allocator_core.errors import (
     MemoryImportError,
     PluginError,
 )
-from allocator_core.imports.book import Imports
+from allocator_core.imports.cache import ImportCache
 from allocator_core.imports.importing import Importer
+from allocator_core.imports.notices import Notices
 from allocator_core.ordering.timeline import Event, Timeline
 from allocator_core.planning import DEFAULT_TIME_LIMIT
 from allocator_core.pool import upstream
 from allocator_core.pool.pool import Pool
 from allocator_core.pool.settings import CACHE_SECONDS, HOST_ALIGNMENT, Settings
-from allocator_core.regions import dlpack
+from allocator_core.regions import dlpack, launch
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.scratch import Place
 from allocator_core.system.providers import provider
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
@@ -80,7 +81,7 @@ class Backend(Importer):
     """The device's bound on one allocation, if it has one."""
     divides_slabs = True
     """If false, every region gets an allocation of the plugin to itself. Those are still reused."""
-    _array_transfers: Any = None  # for `regions.direct`, where the backend has such a way
+    _array_transfers: Any = None  # for `regions.array_transfers`, where the backend has such a way
 
     def __init__(
         self,
@@ -140,7 +141,7 @@ class Backend(Importer):
         manager = MemoryManager(
             self._pool, timeline, self.view_alignment, self.word_size, require_zero_copy
         )
-        manager.imports = Imports(manager)
+        manager.imports = ImportCache(manager)
         if guarded:
             self._pool.attach(provider("guards").Guards(manager))
         self._manager = manager
@@ -203,7 +204,7 @@ class Backend(Importer):
             figures["peak_reserved_bytes"],
             figures["live_blocks"],
             self._pool.upstream.allocations,
-            self._manager.copied_bytes,
+            self._manager.copies.total,
         )
 
     def finish(self) -> None:
@@ -260,7 +261,7 @@ class Backend(Importer):
         `command` gets each region's `Storage.view` (None if it is empty). It enqueues the work
         after `timeline.take_prerequisites()` and returns its event, or does it and returns None.
         """
-        submission.submit(self, command, regions, writes)
+        launch.submit(self, command, regions, writes)
 
     def wrap(self, memory: Memory) -> Storage:
         """For subclasses: take on memory from the plugin. The storage mustn't refer to `self`."""
@@ -299,7 +300,7 @@ class Backend(Importer):
         return upstream.is_exhaustion(error)
 
     def copy_between_views(
-        self, target: realign.Place, source: realign.Place, size: int, baseline: Any | None
+        self, target: Place, source: Place, size: int, baseline: Any | None
     ) -> Event | None:
         """For subclasses with a `view_alignment`: a command that copies bytes on the device.
 
@@ -312,7 +313,9 @@ class Backend(Importer):
 
     def dlpack_device(self, region: MemoryRegion) -> tuple[int, int]:
         """For subclasses: DLPack's device for a region. If not the CPU, `export_dlpack` follows."""
-        return dlpack.CPU if self._cuda is None else self._cuda.device
+        if self._cuda is None or region.source != MemorySource.OpaqueFd:
+            return dlpack.CPU
+        return self._cuda.device
 
     def export_dlpack(
         self,
@@ -338,6 +341,10 @@ class Backend(Importer):
             f"cannot import this {type(producer).__name__}: it is on DLPack device {device}, which "
             f"the {self.name} backend can't reach. Move it to the CPU first{other_way}."
         )
+
+    @functools.cached_property
+    def _notices(self) -> Notices:
+        return Notices(self._manager)
 
     @functools.cached_property
     def _cuda(self) -> "CudaArrays | None":

@@ -7,12 +7,12 @@ where the hooks are. A fault is only noted where it is found, and `check` raises
 import collections
 import dataclasses
 
+from allocator_core.access.allocation import Allocation, Segment, allocation_on
 from allocator_core.diagnostics.call_site import Site, calling_line
 from allocator_core.diagnostics.patterns import fill, find_change
 from allocator_core.errors import MemoryCorruptionError
 from allocator_core.pool.attachment import Attachment, HeldBlock, final_ticket, is_over
 from allocator_core.pool.settings import most_cached_descriptors
-from allocator_core.regions.allocation import Allocation, Segment, allocation_on
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably
@@ -76,7 +76,9 @@ class Guards(Attachment):
             # The guard after the block is about to be cleared, and to be others' to write.
             del watched.ranges[1:]
         elif not is_export:
-            if watched is not None and (wrapper.host.dma_buf is None or wrapper.open_claims == 1):
+            if watched is not None and (
+                wrapper.storage.memory.host.dma_buf is None or wrapper.open_claims == 1
+            ):
                 self._inspect(watched)
             self.check(False)
 
@@ -147,7 +149,7 @@ class Guards(Attachment):
                 segment = watched.allocation.segment
                 is_in_use = watched.held is None and (segment.open_claims or segment.was_exposed)
                 # Starting a second access to a dma-buf could discard what the first has written.
-                if segment.host.dma_buf is None or not is_in_use:
+                if segment.storage.memory.host.dma_buf is None or not is_in_use:
                     self._inspect(watched)
         finally:
             self._is_looking = was_looking

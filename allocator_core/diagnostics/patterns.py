@@ -1,72 +1,55 @@
 """Writes a byte over a range of a slab, on the host and the device, and finds where it changed.
 
-This goes straight to the storage: the ranges are no owner's, so they count as no mapping and no
-copy. Offsets count from the start of the allocation. No command may be using it.
+The ranges are no owner's, so each step takes an allocation of its own, whose copies don't count.
+Offsets count from the start of the block. No command may be using it.
 """
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 
-from allocator_core.ordering.timeline import Event
-from allocator_core.regions.allocation import Allocation
-from allocator_core.regions.coherence import begin_device_access, end_device_access, follow_events
+from allocator_core.access.allocation import Allocation, allocation_on
+from allocator_core.access.interface import Copies, hand_to_owner
+from allocator_core.access.kinds import access_for
 from allocator_core.regions.manager import MemoryManager
 
 
-def fill(manager: MemoryManager, allocation: Allocation, start: int, stop: int, value: int) -> None:
-    segment, offset, size = allocation.segment, allocation.offset + start, stop - start
-    if not size:
-        return
-    if segment.zero_copy:
-        manager.timeline.wait_quietly(segment.storage.map(offset, size, "discard", None))
-    segment.host.begin_access("rw")
-    ctypes.memset(segment.address + offset, value, size)
-    segment.host.end_access("rw")
-    if segment.zero_copy:
-        _follow(manager, allocation, segment.storage.unmap(offset, size, "discard"))
-        return
-    if segment.bracketed:
-        begin_device_access(allocation, False)
-    _follow(manager, allocation, segment.storage.upload(offset, size, None))
-    if segment.bracketed:
-        end_device_access(manager, allocation)
-
-
-def _follow(manager: MemoryManager, allocation: Allocation, event: Event | None) -> None:
-    """Make whatever uses the segment next wait for `event`."""
-    if event is not None:
-        follow_events(manager, allocation, [event])
+def fill(manager: MemoryManager, block: Allocation, start: int, stop: int, value: int) -> None:
+    if start < stop:
+        part = _part_of(manager, block, start, stop)
+        with _on_host(manager, part, "discard"):
+            ctypes.memset(part.address, value, part.size)
+        hand_to_owner(part, 0, part.size)
+        part.access.hand_back(part)
 
 
 def find_change(
-    manager: MemoryManager, allocation: Allocation, start: int, stop: int, value: int
+    manager: MemoryManager, block: Allocation, start: int, stop: int, value: int
 ) -> tuple[int, int, str] | None:
     """The range from the first to the last byte that isn't `value`, and who wrote it."""
-    segment, offset, size = allocation.segment, allocation.offset + start, stop - start
-    if not size:
+    if start == stop:
         return None
-    pattern = bytes([value])
+    part, pattern = _part_of(manager, block, start, stop), bytes([value])
+    for writer in ["the host or a kernel"] if part.access.zero_copy else ["the host", "a kernel"]:
+        with _on_host(manager, part, "r"):
+            # Not with NumPy, whose temporaries could come from this very pool.
+            data = ctypes.string_at(part.address, part.size)
+        if data != pattern * part.size:
+            return stop - len(data.lstrip(pattern)), start + len(data.rstrip(pattern)), writer
+        part.access.note_device_writes(part, 0, part.size)  # The next look is at the device's copy.
+    return None
 
-    def changed(writer: str) -> tuple[int, int, str] | None:
-        # Not with NumPy, whose temporaries could come from this very pool.
-        data = ctypes.string_at(segment.address + offset, size)
-        if data == pattern * size:
-            return None
-        return stop - len(data.lstrip(pattern)), start + len(data.rstrip(pattern)), writer
 
-    wait = manager.timeline.wait_quietly
-    if segment.zero_copy:
-        wait(segment.storage.map(offset, size, "r", None))
-    mode = "r" if segment.zero_copy else "rw"
-    segment.host.begin_access(mode)
+def _part_of(manager: MemoryManager, block: Allocation, start: int, stop: int) -> Allocation:
+    part = allocation_on(block.segment, block.offset + start, stop - start)
+    part.access = access_for(block.segment.storage, manager.timeline, Copies(None, False))
+    return part
+
+
+@contextlib.contextmanager
+def _on_host(manager: MemoryManager, part: Allocation, mode: str) -> Iterator[None]:
+    claim = manager.claim_unchecked(part, mode)
     try:
-        if segment.zero_copy:
-            return changed("the host or a kernel")
-        change = changed("the host")
-        if change is None:
-            wait(segment.storage.download(offset, size, None))
-            change = changed("a kernel")
-        return change
+        yield
     finally:
-        segment.host.end_access(mode)
-        if segment.zero_copy:
-            wait(segment.storage.unmap(offset, size, "r"))
+        claim.end()

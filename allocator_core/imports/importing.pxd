@@ -1,13 +1,12 @@
 cimport cython
 
-from allocator_core.regions.allocation cimport Allocation, Segment
-from allocator_core.imports.exports cimport Export, array_of, export_of, is_on_a_device
-from allocator_core.imports.book cimport Import, Imports
-from allocator_core.regions.buffers cimport BufferExporter
-from allocator_core.regions.claims cimport Claim, claim_around
-from allocator_core.regions.pins cimport Pin
+from allocator_core.access.allocation cimport Allocation, Segment
+from allocator_core.imports.cache cimport Import, ImportCache
 from allocator_core.regions.manager cimport MemoryManager
-from allocator_core.regions.region cimport MemoryRegion, RegionSource, make_region, manager_of, small_count
+from allocator_core.regions.pins cimport Lease, Pin
+from allocator_core.regions.region cimport (
+    BufferExporter, MemoryRegion, RegionSource, make_region, manager_of, small_count
+)
 
 cdef object _MALLOC, _DMA_BUF, _PROTECTED, _GRALLOC, _ARRAY, _INTEGERS
 
@@ -15,10 +14,23 @@ cdef class Importer(RegionSource):
     pass
 
 @cython.final
+cdef class Export:
+    cdef Py_buffer view
+    cdef Export beneath
+    cdef object base
+    cdef bint is_numpys, is_on_heap
+
+    cdef int take(self, object owner, int flags) except -1
+    cdef void _release_view(self) noexcept
+
+@cython.locals(export=Export, layout=bytes)
+cdef Export export_of(object owner)
+
+@cython.final
 cdef class Request:
-    cdef object backend
+    cdef object backend, owner
     cdef MemoryManager manager
-    cdef Imports book
+    cdef ImportCache cache
     cdef Py_ssize_t offset, size
     cdef bint is_trial
 
@@ -29,7 +41,7 @@ cdef class Request:
     cdef int fit(self, Py_ssize_t available) except -1
     @cython.locals(entry=Import, other=Import, flags=int, seals=int, least=Py_ssize_t, read_only=bint)
     cdef MemoryRegion descriptor(self, object descriptor, object source)
-    @cython.locals(entry=Import, claim=Claim, stop=Py_ssize_t)
+    @cython.locals(entry=Import, allocation=Allocation, stop=Py_ssize_t)
     cdef MemoryRegion host_memory(self, Py_ssize_t start, bint read_only, Export export)
     cdef object survey(self, Py_ssize_t start)
     @cython.locals(entry=Import, segment=Segment, stop=Py_ssize_t)
@@ -39,7 +51,6 @@ cdef class Request:
     cdef bint is_all_of(self, Export export) except -1
     @cython.locals(entry=Import, pin=Pin)
     cdef MemoryRegion device_buffer(self, object buffer)
-    cdef object wrap(self, object open_memory, object obstacle)
     @cython.locals(region=MemoryRegion, entry=Import)
     cdef MemoryRegion region(self, Allocation allocation, Py_ssize_t start, bint read_only, object export)
 
@@ -47,7 +58,11 @@ cdef class Request:
 cdef Py_ssize_t _count(object value, str name) except -1
 cdef bint _is_unchanged(Import entry, Export export) except -1
 
-@cython.locals(request=Request)
+cpdef watch_storage(MemoryRegion region, object owner)
+cpdef require_callable(object on_release)
+cpdef call_on_release(MemoryRegion region, object on_release)
+
+@cython.locals(request=Request, region=MemoryRegion)
 cdef MemoryRegion _import(
     RegionSource backend, object memory, object source, object size, object offset, bint is_trial
 )

@@ -4,45 +4,61 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
+import ctypes
 import functools
 import os
+import re
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import cython
 import numpy as np
-from cython.cimports.cpython.buffer import PyObject_CheckBuffer
+from cython.cimports.cpython.buffer import (
+    PyBUF_FORMAT,
+    PyBUF_STRIDES,
+    PyBuffer_IsContiguous,
+    PyBuffer_Release,
+    PyObject_CheckBuffer,
+    PyObject_GetBuffer,
+)
 from cython.cimports.posix.fcntl import F_GETFL, O_ACCMODE, O_RDWR, O_WRONLY, fcntl
 from cython.cimports.posix.stat import fstat, struct_stat
 
-from allocator_core.access.storage import Memory, Window
+from allocator_core.access import kinds
 from allocator_core.contract import MemorySource
-from allocator_core.errors import MemoryImportError, OutOfMemoryError, format_bytes
-from allocator_core.imports import foreign
+from allocator_core.errors import MemoryImportError, OutOfMemoryError
+from allocator_core.imports import foreign, wrapping
+from allocator_core.imports.exports import array_of, is_on_a_device, storage_lease
 from allocator_core.regions.region import RegionSource
-from allocator_core.system import mapped_dma_buf, memfd
-from allocator_core.system.address_space import MappedFile, unreadable
+from allocator_core.system import memfd
+from allocator_core.system.address_space import unreadable
 from allocator_core.system.arguments import byte_count
-from allocator_core.system.host import HostMemory
 
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
-    from allocator_core.access.storage import Storage
-    from allocator_core.imports.book import Import, Imports
-    from allocator_core.imports.exports import Export, array_of, export_of, is_on_a_device
-    from allocator_core.regions.allocation import Allocation, Segment
-    from allocator_core.regions.buffers import BufferExporter
-    from allocator_core.regions.claims import claim_around
+    from allocator_core.access.allocation import Allocation, Segment
+    from allocator_core.imports.cache import Import, ImportCache
     from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.region import MemoryRegion, make_region, manager_of, small_count
+    from allocator_core.regions.pins import Lease
+    from allocator_core.regions.region import (
+        BufferExporter,
+        MemoryRegion,
+        make_region,
+        manager_of,
+        small_count,
+    )
 
 _MALLOC, _DMA_BUF = MemorySource.Malloc, MemorySource.DmaBuf
 _PROTECTED, _GRALLOC = MemorySource.DmaBufProtected, MemorySource.Gralloc
 _OPAQUE_FD = MemorySource.OpaqueFd
 _SOURCES = {source: source for source in (_MALLOC, _DMA_BUF, _PROTECTED, _GRALLOC)}
 _ARRAY, _INTEGERS = np.ndarray, (int, np.integer)
+_ON_HEAP = (bytes, bytearray, array.array)
+_POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
+_FIELD_NAME = re.compile(rb":[^:]*:")
 _F_GET_SEALS = cython.declare(cython.int, memfd.F_GET_SEALS)
 _WRITE_SEALS = cython.declare(cython.int, memfd.SEAL_WRITE | memfd.SEAL_FUTURE_WRITE)
 _O_PATH = cython.declare(cython.int, os.O_PATH)
@@ -58,13 +74,20 @@ class Importer(RegionSource):
         *,
         size: int | None = None,
         offset: int = 0,
+        on_release: Callable[[], object] | None = None,
     ) -> MemoryRegion:
         """A region on `size` bytes at `offset` in memory that someone else made, and keeps.
 
         `memory` is a buffer object, a DLPack producer, a `pyopencl.Buffer`, or with `source` an
         address or a descriptor. Raises `MemoryImportError` if it can't be used safely.
+        `on_release()` is called once, perhaps on another thread, when the region, its views, its
+        commands and a channel's readers have all let go. After an error it is never called.
         """
-        return _import(self, memory, source, size, offset, False)
+        require_callable(on_release)
+        region = _import(self, memory, source, size, offset, False)
+        if on_release is not None:
+            call_on_release(region, on_release)
+        return region
 
     def can_import(
         self,
@@ -80,7 +103,7 @@ class Importer(RegionSource):
         except (MemoryImportError, OutOfMemoryError):
             return False
         finally:
-            manager_of(self).pool.prepare()
+            manager_of(self).prepare()
         return True
 
 
@@ -98,6 +121,7 @@ def _import(
         source = None
     if source is not None and source is not _MALLOC and source is not _DMA_BUF:
         source = _checked_source(source)
+    request.cache, region, producer = request.manager.imports, None, None
     if type(memory) is not _ARRAY and type(memory) is not int:
         # Before the lock is taken, as a producer runs code of its own and a view may wait.
         if isinstance(memory, BufferExporter):
@@ -111,19 +135,38 @@ def _import(
         if is_on_a_device(memory):
             if source is not None:
                 raise MemoryImportError(f"an array on a device is OpaqueFd, not {source.name}.")
-            return backend.import_dlpack(memory, size, request.offset)  # type: ignore[no-any-return]
-        if type(memory) is MemoryRegion:
+            producer, region = memory, backend.import_dlpack(memory, size, request.offset)
+        elif type(memory) is MemoryRegion:
             memory = memory.__array__()
         elif not PyObject_CheckBuffer(memory) and hasattr(memory, "__dlpack__"):
-            memory = array_of(memory)
-    lock = request.manager.timeline.lock
-    lock.enter()
-    try:
-        request.manager.pool.prepare()
-        request.book = request.manager.imports
-        return request.take(memory, source)
-    finally:
-        lock.leave()
+            producer, memory = memory, array_of(memory)
+    if region is None:
+        lock = request.manager.lock
+        lock.enter()
+        try:
+            request.manager.prepare()
+            region = request.take(memory, source)
+        finally:
+            lock.leave()
+    watch_storage(region, request.owner if producer is None else producer)
+    return region
+
+
+def watch_storage(region: MemoryRegion, owner: object) -> None:
+    """Have a new import's uses raise once PyTorch has moved `owner`, if that is its tensor."""
+    if owner is not None and (lease := storage_lease(owner)) is not None:
+        region._add_lease(lease)
+
+
+def require_callable(on_release: object) -> None:
+    if on_release is not None and not callable(on_release):
+        raise TypeError(f"on_release must be a function of no arguments, not {on_release!r}")
+
+
+def call_on_release(region: MemoryRegion, on_release: Callable[[], object]) -> None:
+    """For a new import."""
+    with region.manager.lock:
+        region._add_lease(region._backend._notices.lease(region.require_live(), on_release))
 
 
 def _count(value: Any, name: str) -> int:
@@ -158,10 +201,11 @@ class Request:
     if TYPE_CHECKING:
         backend: Any
         manager: MemoryManager
-        book: Imports
+        cache: ImportCache
         offset: int
         size: int  # -1 until known, if the caller left it out
         is_trial: bool
+        owner: object  # what lies under a buffer object's views, unless that is a plain heap object
 
     def take(self, memory: Any, source: MemorySource | None) -> MemoryRegion:
         if type(memory) is int or (
@@ -199,6 +243,7 @@ class Request:
             return self.device_buffer(memory)
         export = export_of(memory)
         self.fit(export.view.len)
+        self.owner = None if export.is_on_heap else export.base
         address = cython.cast(cython.Py_ssize_t, export.view.buf)
         return self.host_memory(address + self.offset, export.view.readonly, export)
 
@@ -234,7 +279,7 @@ class Request:
         read_only = flags & O_ACCMODE != O_RDWR or (seals > 0 and seals & _WRITE_SEALS != 0)
         space = (status.st_dev, status.st_ino)
         least = self.offset + max(self.size, 1)
-        entry = self.book.find(space, 0, least, source, read_only)
+        entry = self.cache.find(space, 0, least, source, read_only)
         # A file may have grown since it was wrapped. Past our own region lies only padding.
         if (
             entry is not None
@@ -245,11 +290,11 @@ class Request:
                 self.fit(entry.allocation.size)
                 return self.region(entry.allocation, self.offset, read_only, None)
             finally:
-                self.manager.drop(entry.allocation)
+                entry.allocation.drop()
 
-        if source is _PROTECTED and self.manager.pool.source is not _PROTECTED:
+        if source is _PROTECTED and not self.backend.protected_mode:
             raise MemoryImportError("protected memory needs a backend with protected_mode=True.")
-        for other in self.book.make_way(space, 0, status.st_size):
+        for other in self.cache.make_way(space, 0, status.st_size):
             if (other.source is _PROTECTED) != (source is _PROTECTED):
                 raise MemoryImportError(
                     f"cannot import descriptor {descriptor} as {source.name}: "
@@ -260,30 +305,25 @@ class Request:
         opener = functools.partial(
             foreign.open_descriptor, descriptor, source, status.st_size, read_only
         )
-        entry = self.book.add(space, 0, self.wrap(opener, None), not self.is_trial)
+        storage = wrapping.wrap(self.backend, opener, status.st_size)
+        entry = self.cache.add(space, 0, storage, not self.is_trial)
         return self.region(entry.allocation, self.offset, read_only, None)
 
     def host_memory(self, start: int, read_only: bool, export: Export | None) -> MemoryRegion:
         if not self.size:
             return self.backend.allocate(0)  # type: ignore[no-any-return]
         stop = start + self.size
-        claim = claim_around(self.manager, start, stop) if self.manager.claims else None
-        if claim is not None:
-            allocation = claim.allocation
-            read_only = read_only or allocation.segment.storage.memory.read_only
-            return self.region(
-                allocation,
-                start - allocation.segment.address - allocation.offset,
-                read_only,
-                export,
-            )
-        entry = None if export is None else self.book.find(None, start, stop, _MALLOC, read_only)
+        allocation = self.manager.claimed_around(start, stop)
+        if allocation is not None:
+            read_only = read_only or allocation.memory().read_only
+            return self.region(allocation, start - allocation.address, read_only, export)
+        entry = None if export is None else self.cache.find(None, start, stop, _MALLOC, read_only)
         if entry is None or not _is_unchanged(entry, export):
             place = None
             if export is None or not export.is_on_heap:
                 place = self.survey(start)
-                read_only = read_only or self.book.addresses.found_read_only
-            entry = self.book.find(None, start, stop, _MALLOC, read_only)
+                read_only = read_only or self.cache.addresses.found_read_only
+            entry = self.cache.find(None, start, stop, _MALLOC, read_only)
             if entry is None or not (entry.exports or entry.place == place):
                 entry = self.add_host_memory(start, read_only, place, export)
             if export is not None and not export.is_on_heap and not entry.exports:
@@ -293,12 +333,12 @@ class Request:
 
     def survey(self, start: int) -> Any:
         try:
-            return self.book.addresses.survey(start, self.size)
+            return self.cache.addresses.survey(start, self.size)
         except OSError as error:
             raise MemoryImportError(f"cannot check this memory ({error}).") from None
         finally:
             if self.is_trial:
-                self.book.addresses.close()
+                self.cache.addresses.close()
 
     def add_host_memory(
         self, start: int, read_only: bool, place: Any, export: Export | None
@@ -311,27 +351,33 @@ class Request:
                 "cannot import this memory: it is this backend's own, and no open mapping "
                 "holds all of it. Use its region, or import the array while it is mapped."
             )
-        obstacle = None
-        overlaps = bool(self.book.make_way(None, start, stop))
-        if overlaps and self.manager.require_zero_copy:
-            # Whether this is refused mustn't depend on how soon a dropped import's kernel ends.
-            self.book.collect(True)
-            overlaps = bool(self.book.make_way(None, start, stop))
+        obstacle, is_alone = None, functools.partial(self.is_alone, start)
+        if self.manager.copies.are_forbidden and not is_alone():
+            # Whether this is refused mustn't depend on garbage, or on how soon a kernel ends.
+            self.manager.collect_until(functools.partial(is_alone, True))
+            self.manager.prepare()
+        overlaps = not is_alone()
         if start % self.manager.view_alignment:
-            obstacle = _misaligned("address", start, self.manager.view_alignment)
+            obstacle = wrapping.misaligned("address", start, self.manager.view_alignment)
         elif overlaps:
             obstacle = "it overlaps another import, and a device can't have both in place"
-        elif segment is not None and segment.storage.native and not self.is_all_of(export):
+        elif segment is not None and kinds.is_taken_whole(segment) and not self.is_all_of(export):
             obstacle = "it is part of an array that the device takes whole"
-        opener = functools.partial(_open_host_memory, start, self.size, read_only, place)
-        if segment is not None and segment.zero_copy and not (obstacle or read_only):
-            storage: Storage = Window(opener(), segment.storage)
-        else:
-            storage = self.wrap(opener, obstacle)
+        opener = functools.partial(wrapping.open_host_memory, start, self.size, read_only, place)
+        storage = None
+        if segment is not None and not (obstacle or read_only):
+            storage = kinds.window_on(segment, opener)
+        storage = storage or wrapping.wrap(self.backend, opener, self.size, obstacle)
         reusable = storage.outlives_memory and not overlaps and not self.is_trial
-        entry = self.book.add(None, start, storage, reusable)
-        self.book.note_place(entry, place)
+        entry = self.cache.add(None, start, storage, reusable)
+        self.cache.note_place(entry, place)
         return entry
+
+    def is_alone(self, start: int, waits: bool = False) -> bool:
+        """Whether no import that is in use overlaps these addresses."""
+        if waits:
+            self.cache.collect(True)
+        return not self.cache.make_way(None, start, start + self.size)
 
     def is_all_of(self, export: Export | None) -> bool:
         return export is not None and bool(export.base.nbytes == self.size)
@@ -352,31 +398,15 @@ class Request:
                 start = pin.start + found.pin_offset + self.offset
                 return self.region(pin.allocation, start, not pin.writable, None)
         space = (found.identity,)
-        entry = self.book.find(space, 0, 1, _GRALLOC, found.root_is_read_only)
+        entry = self.cache.find(space, 0, 1, _GRALLOC, found.root_is_read_only)
         if entry is None:
-            self.book.make_way(space, 0, 1)
-            entry = self.book.add(space, 0, self.wrap(found.open, None), False)
+            self.cache.make_way(space, 0, 1)
+            entry = self.cache.add(
+                space, 0, wrapping.wrap(self.backend, found.open, self.size), False
+            )
         return self.region(
             entry.allocation, found.offset + self.offset, found.read_only, found.owners
         )
-
-    def wrap(self, open_memory: Callable[[], Memory], obstacle: str | None) -> Storage:
-        for is_last_try in (False, True):
-            memory = None
-            try:
-                memory = open_memory()
-                return _storage_for(self.backend, memory, obstacle)
-            except BaseException as error:
-                if memory is not None:
-                    memory.release()
-                if not self.backend.is_exhaustion(error):
-                    raise
-                if is_last_try:
-                    raise OutOfMemoryError(
-                        f"cannot import {format_bytes(max(self.size, 0))}: {error}. Free regions."
-                    ) from None
-            self.manager.pool.trim()
-        raise AssertionError
 
     def region(
         self, allocation: Allocation, start: int, read_only: bool, export: object
@@ -384,24 +414,17 @@ class Request:
         allocation.retain()
         region = make_region(self.manager, self.backend, allocation, start, self.size)
         region.imported, region.read_only = True, read_only
-        entry = self.book.by_allocation.get(allocation)
+        entry = self.cache.by_allocation.get(allocation)
         if entry is not None:
-            region.lease = self.book.lease(entry, export)
+            region.lease = self.cache.lease(entry, export)
+        elif read_only:
+            region.lease = Lease()  # for the private pages of its arrays
         offset = allocation.offset + start
-        if self.manager.require_zero_copy and self.size and offset % self.manager.view_alignment:
+        if self.manager.copies.are_forbidden and region._lead():
             region = None  # type: ignore[assignment]
-            raise _forbidden(self.size, _misaligned("offset", offset, self.manager.view_alignment))
+            obstacle = wrapping.misaligned("offset", offset, self.manager.view_alignment)
+            raise wrapping.forbidden(self.size, obstacle)
         return region
-
-
-def _open_host_memory(start: int, size: int, read_only: bool, place: Any) -> Memory:
-    if place is None:
-        view = HostMemory(start, size)
-    elif mapped_dma_buf.is_dma_buf_at(start):
-        view = mapped_dma_buf.MappedDmaBuf(start, size, place[0])
-    else:
-        view = MappedFile(start, size)
-    return Memory(_MALLOC, start, size, view, _nothing, read_only)
 
 
 def _is_unchanged(entry: Import, export: Any) -> bool:
@@ -413,36 +436,87 @@ def _is_unchanged(entry: Import, export: Any) -> bool:
     return entry.witness is not None and entry.witness() is export.base
 
 
-def _storage_for(backend: Any, memory: Memory, obstacle: str | None) -> Storage:
-    if int(memory.source) & ~int(backend.sources):
-        raise MemoryImportError(f"the {backend.name} backend takes no {memory.source.name} memory.")
-    if memory.size > (backend.largest_allocation or memory.size):
-        raise MemoryImportError(
-            f"cannot import {format_bytes(memory.size)}: the device takes at most "
-            f"{format_bytes(backend.largest_allocation)} in one piece."
-        )
-    storage: Storage = backend.wrap_import(memory, obstacle)
-    if (
-        backend._manager.require_zero_copy
-        and not storage.zero_copy
-        and memory.source is not _GRALLOC
-    ):
-        storage.release()
-        if memory.read_only and obstacle is None:
-            obstacle = "it is read-only, and the device could write to it in place"
-        raise _forbidden(memory.size, obstacle or "this device doesn't work on host memory")
-    return storage
+@cython.no_gc
+@cython.freelist(8)
+@cython.cclass
+class Export:
+    """While this exists, its owner can be neither resized nor closed."""
+
+    if TYPE_CHECKING:
+        view: Any
+        beneath: Export | None
+        base: Any  # the object under all the views
+        is_numpys: bool  # NumPy allocated the memory
+        is_on_heap: bool  # so no file lies under it
+
+    def take(self, owner: object, flags: int) -> int:
+        # With no GIL, an `mmap` may count its exports under no lock of its own.
+        with cython.critical_section(owner):
+            PyObject_GetBuffer(owner, cython.address(self.view), flags)
+        return 0
+
+    def release(self) -> None:
+        """End it ahead of its finaliser, which with no GIL may be left to an idle thread."""
+        self._release_view()
+        if self.beneath is not None:
+            self.beneath._release_view()
+
+    def __dealloc__(self) -> None:
+        self._release_view()
+
+    def _release_view(self) -> None:
+        if cython.cast(cython.p_void, self.view.obj):
+            owner = self.view.obj
+            with cython.critical_section(owner):
+                PyBuffer_Release(cython.address(self.view))
 
 
-def _misaligned(what: str, number: int, needed: int) -> str:
-    return f"its {what} is aligned to {number & -number} bytes and the device needs {needed}"
-
-
-def _forbidden(size: int, obstacle: str) -> MemoryImportError:
-    return MemoryImportError(
-        f"require_zero_copy=True forbids importing {format_bytes(size)} by copy: {obstacle}."
-    )
-
-
-def _nothing() -> None:
-    """The caller keeps what it passed."""
+def export_of(owner: Any) -> Export:
+    """Raises `MemoryImportError` unless the owner is plain bytes in C order."""
+    export = Export.__new__(Export)
+    is_array = isinstance(owner, _ARRAY)
+    try:
+        # NumPy has no format to give for some types, such as bfloat16.
+        flags = PyBUF_STRIDES if is_array else PyBUF_STRIDES | PyBUF_FORMAT
+        export.take(owner, flags)
+        base = owner
+        while True:
+            if isinstance(base, _ARRAY) and base.base is not None:
+                base = base.base
+            elif type(base) is memoryview and base.obj is not None:
+                base = base.obj
+            elif not PyObject_CheckBuffer(base) and isinstance(getattr(base, "base", None), _ARRAY):
+                base = base.base  # what `as_strided` puts between two arrays
+            else:
+                break
+        export.base = base
+        export.is_numpys = isinstance(base, _ARRAY)
+        export.is_on_heap = export.is_numpys or type(base) in _ON_HEAP
+        if base is not owner and not export.is_numpys and PyObject_CheckBuffer(base):
+            # An array doesn't keep the object that it lies on from being closed.
+            export.beneath = Export.__new__(Export)
+            export.beneath.take(base, PyBUF_STRIDES)
+    except (BufferError, ValueError) as error:
+        fault = f"it gives no access to its memory ({error})"
+    else:
+        if is_array:
+            has_objects = owner.dtype.hasobject
+        else:
+            layout = b""
+            if export.view.format != cython.NULL:
+                layout = export.view.format
+            has_objects = b"O" in layout and b"O" in _FIELD_NAME.sub(b"", layout)
+        if has_objects:
+            fault = "it holds Python objects"
+        elif not export.view.ndim and isinstance(owner, _POINTERS):
+            fault = "it is a pointer. Pass its address as an int, with source= and size="
+        elif PyBuffer_IsContiguous(cython.address(export.view), ord("C")):
+            return export
+        elif PyBuffer_IsContiguous(cython.address(export.view), ord("F")):
+            fault = "it is in Fortran order, not C-contiguous. Import its transpose, or copy it"
+        else:
+            fault = (
+                "it is strided, not contiguous. Import it into a tensor with the same strides, "
+                "import the array it is a view of, or copy it"
+            )
+    raise MemoryImportError(f"cannot import this {type(owner).__name__}: {fault}.")

@@ -1,33 +1,37 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: auto_pickle=False
-"""The buffer protocol of regions and tensors. The ndarray of a view fills in the buffer."""
+"""The buffer protocol of regions and tensors, and the two consumers that it can't serve rightly.
 
-from __future__ import annotations
+`np.ndarray(buffer=...)` releases its buffer at once, and `torch.asarray` reads any as float32.
+Their requests look just like pyopencl's and `readinto`'s, so only the caller tells them apart.
+"""
 
-import copy
+import ctypes
 import functools
+import os
+import sys
 import threading
+import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import cython
-from cython.cimports.cpython.buffer import PyBUF_ANY_CONTIGUOUS, PyBUF_WRITABLE, PyObject_GetBuffer
+from numpy.typing import NDArray
+
+_WRITABLE, _ANY_CONTIGUOUS = 0x1, 0x98
+_MOST_FRAMES = 64
+_libc = ctypes.CDLL(None)
 
 _kept: dict[int, tuple[object, dict[int, object]]] = {}
-_failures = threading.local()
+failures = threading.local()
+"""Its `last` is the exporter and the exception of this thread's last request, if that failed."""
 
 
-def export_buffer(exporter: Any, buffer: Any, flags: int) -> int:
-    try:
-        array = exporter.__array__()
-    except BaseException as error:
-        # A copy, as the traceback would keep the caller's variables.
-        _failures.last = id(exporter), copy.copy(error)
-        raise
-    _failures.last = None
-    if flags == PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE:
+def array_for_bytes(exporter: Any, flags: int) -> NDArray[Any]:
+    """The view that fills in a buffer for a consumer that asks for no format."""
+    if hasattr(exporter, "dtype") and "torch" in sys.modules:
+        _refuse_pytorch()
+    array: NDArray[Any] = exporter.__array__()
+    if flags & ~_WRITABLE == _ANY_CONTIGUOUS:
         _keep_with(exporter, array)
-    return PyObject_GetBuffer(array, buffer, flags)  # type: ignore[no-any-return]
+    return array
 
 
 def repeat_failure(exporter: Any) -> Any:
@@ -35,36 +39,51 @@ def repeat_failure(exporter: Any) -> Any:
 
     Neither Ctrl-C nor a kernel's failure would come a second time.
     """
-    last, _failures.last = getattr(_failures, "last", None), None
+    last, failures.last = getattr(failures, "last", None), None
     if last is not None and last[0] == id(exporter):
         raise last[1]
     raise AttributeError("__array_struct__")
 
 
+def _refuse_pytorch() -> None:
+    if "libtorch" in _consumer():
+        reason = (
+            "PyTorch would take this tensor as raw bytes, with neither its type nor its shape. "
+            "Use torch.from_dlpack(tensor), or torch.frombuffer(tensor.region, ...) for its bytes."
+        )
+        warnings.warn(reason, stacklevel=3)  # PyTorch raises words of its own in place of ours.
+        raise BufferError(reason)
+
+
 def _keep_with(exporter: Any, array: Any) -> None:
-    """`np.ndarray(buffer=...)` asks so. It releases the buffer at once, and keeps the exporter."""
-    key = id(exporter)
-    if key not in _kept:
-        _kept.setdefault(key, (weakref.ref(exporter, functools.partial(_kept.pop, key)), {}))
-    _kept[key][1][array.ctypes.data] = array.base._without_view()
+    """`np.ndarray(buffer=...)` keeps only the exporter, so that must keep the memory."""
+    pin, key = array.base._without_view(), id(exporter)
+    if pin is not None:
+        if key not in _kept:
+            _kept.setdefault(key, (weakref.ref(exporter, functools.partial(_kept.pop, key)), {}))
+        _kept[key][1][array.ctypes.data] = pin
+    elif not (consumer := _consumer()) or "_multiarray_umath" in consumer:
+        del array
+        raise BufferError(
+            "np.ndarray(buffer=...) ends its view at once, and without one the host and the device "
+            "don't see each other's writes to this memory. Pass buffer=np.asarray(...) instead."
+        )
 
 
-class BufferExporter:
-    """Gives a class with `__array__` the buffer protocol, which before Python 3.12 only C can."""
+def _consumer() -> str:
+    """The files of the native code that asked for this buffer. Empty where there is no telling."""
+    if not hasattr(_libc, "backtrace"):
+        return ""
+    frames = (ctypes.c_void_p * _MOST_FRAMES)()
+    files = list(map(_file_at, frames[: _libc.backtrace(frames, _MOST_FRAMES)]))
+    ours = [file.startswith(os.path.dirname(__file__)) for file in files]
+    if True not in ours or False not in ours[ours.index(True) :]:
+        return ""
+    # The first may be `PyObject_GetBuffer`, unless the compiler has made a jump of its call.
+    return " ".join(map(os.path.basename, files[ours.index(False, ours.index(True)) :][:2]))
 
-    @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
-    def __getbuffer__(self, buffer: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
-        export_buffer(self, buffer, flags)
 
-    @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
-    def __releasebuffer__(self, buffer: cython.pointer[cython.Py_buffer]):  # type: ignore
-        """Without this slot, `np.frombuffer` wouldn't hold on to the buffer."""
-
-    @property
-    def __array_struct__(self) -> Any:
-        return repeat_failure(self)
-
-    if TYPE_CHECKING:
-
-        def __buffer__(self, flags: int) -> memoryview: ...
-        def _bytes(self) -> Any: ...
+@functools.lru_cache(1024)
+def _file_at(address: int) -> str:
+    names = (ctypes.c_char_p * 4)()  # `Dl_info`, whose first field is the file's name
+    return os.fsdecode(names[0] or b"") if _libc.dladdr(ctypes.c_void_p(address), names) else ""

@@ -1,26 +1,15 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """DLPack, both ways. NumPy makes and takes the capsules.
 
-It knows none of `ml_dtypes`' types, so those pass through it as unsigned integers. Nor does it
+NumPy knows none of `ml_dtypes`' types, so those pass through it as unsigned integers. Nor does it
 know a device's memory, which passes as the CPU's in an array whose elements are never touched.
 """
 
-from __future__ import annotations
+import ctypes
+from ctypes import c_char_p, c_int, c_int32, c_uint8, c_uint32, c_uint64, c_void_p, py_object
+from typing import Any, NamedTuple, SupportsIndex
 
-from typing import Any, NamedTuple
-
-import cython
 import numpy as np
-from cython.cimports.allocator_core.system.arrays import array_on, make_read_only
-from cython.cimports.cpython.pycapsule import PyCapsule_GetPointer, PyCapsule_IsValid
-
-from allocator_core.regions.private import private_array
-
-if not cython.compiled:  # the .pxd has these
-    from numpy.typing import NDArray
-
-    DLManagedTensorVersioned: Any = None
-    DLTensor: Any = None
+from numpy.typing import NDArray
 
 CPU = (1, 0)
 CUDA = 2
@@ -28,6 +17,7 @@ HOST_DEVICE_TYPES = (1, 3, 11)
 """The CPU, and the host memory that CUDA and ROCm pin."""
 
 _UNSIGNED = 1
+_IS_COPIED = 2
 _CODES = {
     "bfloat16": 4,
     "float8_e3m4": 7,
@@ -40,6 +30,34 @@ _CODES = {
     "float8_e8m0fnu": 14,
 }
 _NAMES = {code: name for name, code in _CODES.items()}
+_VERSIONED = b"dltensor_versioned"
+_is_named = ctypes.PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
+_pointer_in = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Tensor(ctypes.Structure):
+    """The start of dlpack.h's `DLTensor`."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", c_int32 * 2),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    """The start of its `DLManagedTensorVersioned`."""
+
+    _fields_ = (
+        ("version", c_uint32 * 2),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
 
 
 def export(
@@ -47,16 +65,50 @@ def export(
 ) -> Any:
     """A capsule on a view of the region, or of the tensor that `info` lays over it."""
     _require_cpu(stream, device)
-    return export_array(region._view(info, not copy), None, max_version, None, copy)
+    view = region._view(info, not copy)
+    if not (copy or view.flags.writeable):
+        view = view.base._array(info, True)  # It is writable if it lies on private pages.
+    return _harmless_capsule(view, max_version, copy)
 
 
-def export_array(array: Any, stream: Any, max_version: Any, device: Any, copy: bool | None) -> Any:
-    """A capsule on the array of a map or a view, or on what NumPy has made of that."""
-    _require_cpu(stream, device)
-    if not (copy or array.flags.writeable):
-        # PyTorch would write to read-only memory and crash, and JAX refuses it.
-        array = private_array(array, copy is None)
-    return _capsule_on(array, max_version, copy)
+def _harmless_capsule(array: Any, max_version: Any, copy: bool | None) -> Any:
+    """Read-only memory goes as a copy: PyTorch would write to it, and JAX would refuse it."""
+    if copy or array.flags.writeable:
+        return _capsule_on(array, max_version, copy)
+    pin = _owner_of(array)
+    if array.size and hasattr(pin, "_count_copy"):
+        if copy is not None:
+            raise BufferError(
+                "this memory is read-only, which not every DLPack consumer respects, and it has "
+                "no memfd to map privately. Allow a copy, or take np.asarray() of it."
+            )
+        pin._count_copy(array.nbytes, "of read-only memory for a DLPack consumer")
+    return _capsule_on(array, max_version, True)
+
+
+class CopiedOnExport(np.ndarray[Any, Any]):
+    """The array of a map of read-only memory that can't be mapped copy-on-write, such as a dma-buf.
+
+    It and its slices give `from_dlpack` a copy. In all else it is a plain ndarray.
+    """
+
+    __slots__ = ()
+
+    def __dlpack__(
+        self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:  # fmt: skip
+        _require_cpu(stream, dl_device)
+        return _harmless_capsule(np.asarray(self), max_version, copy)
+
+    def __array_wrap__(self, array: Any, context: Any = None, is_scalar: bool = False, /) -> Any:
+        return array[()] if is_scalar else array
+
+    def __reduce_ex__(self, protocol: SupportsIndex, /) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
 
 
 def _require_cpu(stream: Any, device: Any) -> None:
@@ -66,22 +118,30 @@ def _require_cpu(stream: Any, device: Any) -> None:
         raise BufferError(f"this memory is on the CPU, and can't be exported to device {device}")
 
 
+class Addresses:
+    """Bytes for `np.asarray` to lay an array over, which then keeps `base` alive."""
+
+    def __init__(self, base: object, address: int, size: int, read_only: bool) -> None:
+        self.base = base
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, read_only),
+        }
+
+
 def export_device_memory(
-    owner: object,
-    address: int,
-    size: int,
-    info: Any,
-    read_only: bool,
-    device: tuple[int, int],
-    max_version: Any,
+    memory: Addresses, info: Any, device: tuple[int, int], max_version: Any, is_copy: bool
 ) -> Any:
-    """A capsule that keeps `owner` alive, on bytes or on the tensor that `info` lays over them."""
-    array = array_on(owner, address, size, info)
-    if read_only:
-        make_read_only(array)
+    """A capsule on a device's bytes, or on the tensor that `info` lays over them."""
+    array = np.asarray(memory)
+    if info is not None:
+        array = np.ndarray(info.shape, info.dtype, array, info.offset, info.strides)
     capsule = _capsule_on(array, max_version, None)
-    tensor = _tensor_in(capsule)
-    tensor.device_type, tensor.device_id = device
+    _tensor_in(capsule).device = device
+    if is_copy and _is_named(capsule, _VERSIONED):
+        _Versioned.from_address(_pointer_in(capsule, _VERSIONED)).flags |= _IS_COPIED
     return capsule
 
 
@@ -89,10 +149,7 @@ def _capsule_on(array: Any, max_version: Any, copy: bool | None) -> Any:
     code = _CODES.get(array.dtype.type.__name__)
     if code is not None:
         array = array.view(f"u{array.itemsize}")
-    if max_version is None and not copy:
-        capsule = array.__dlpack__()
-    else:
-        capsule = array.__dlpack__(max_version=max_version, copy=copy)
+    capsule = array.__dlpack__(max_version=max_version, copy=copy)
     if code is not None:
         _tensor_in(capsule).code = code
     return capsule
@@ -127,10 +184,13 @@ def device_array_from(producer: Any) -> DeviceArray:
     array = array_from(producer, on_device=True)
     layout = array.nbytes, array.dtype, array.shape, array.strides, array.flags.c_contiguous
     address, read_only = array.__array_interface__["data"]
-    owner = array.base
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return DeviceArray(address, *layout, read_only, owner)
+    return DeviceArray(address, *layout, read_only, _owner_of(array))
+
+
+def _owner_of(array: Any) -> Any:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array
 
 
 class _Relabelled:
@@ -144,20 +204,18 @@ class _Relabelled:
         capsule = self._producer.__dlpack__(**options)
         tensor = _tensor_in(capsule)
         if self._on_device:
-            tensor.device_type, tensor.device_id = CPU
+            tensor.device = CPU
         self.type_name = _NAMES.get(tensor.code)
         if self.type_name is not None:
             tensor.code = _UNSIGNED
         return capsule
 
 
-def _tensor_in(capsule: Any) -> Any:
-    if not PyCapsule_IsValid(capsule, b"dltensor_versioned"):
-        return cython.cast(cython.pointer[DLTensor], PyCapsule_GetPointer(capsule, b"dltensor"))
-    managed = cython.cast(
-        cython.pointer[DLManagedTensorVersioned],
-        PyCapsule_GetPointer(capsule, b"dltensor_versioned"),
-    )
-    if managed.major != 1:
-        raise BufferError(f"DLPack {managed.major} has a layout that this package doesn't know")
-    return cython.address(managed.dl_tensor)
+def _tensor_in(capsule: Any) -> _Tensor:
+    if not _is_named(capsule, _VERSIONED):
+        return _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
+    managed = _Versioned.from_address(_pointer_in(capsule, _VERSIONED))
+    if (major := managed.version[0]) != 1:
+        raise BufferError(f"DLPack {major} has a layout that this package doesn't know")
+    tensor: _Tensor = managed.tensor
+    return tensor

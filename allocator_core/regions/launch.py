@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""Device access: the book-keeping around one command on some regions."""
+"""The device's turn: the checks and the book-keeping around one command on some regions."""
 
 from __future__ import annotations
 
@@ -9,124 +9,97 @@ from typing import Any
 import cython
 
 from allocator_core.errors import MappingError
-from allocator_core.regions.beside_maps import run_on_copies
-from allocator_core.system.interrupts import uninterrupted
+from allocator_core.regions import scratch
 
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
-    from allocator_core.ordering.timeline import Event
-    from allocator_core.regions.allocation import Allocation
-    from allocator_core.regions.claims import (
-        end_if_dropped,
-        find_others_views,
-        is_kept_from_device,
-        refuse_overlap,
-    )
-    from allocator_core.regions.coherence import (
-        await_alias_caches,
-        begin_device_access,
-        end_device_access,
-        follow_exposed_alias,
-        mark_newer,
-        set_ticket,
-        upload,
-        write_back,
-    )
-    from allocator_core.regions.host_launches import Use
-    from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.region import MemoryRegion
-
-    NO_GIL = False
+    from allocator_core.access.allocation import Allocation
+    from allocator_core.access.interface import access_of, would_undo_each_other
+    from allocator_core.ordering.timeline import Timeline
+    from allocator_core.regions.manager import LAUNCH, HostClaim, MemoryManager
+    from allocator_core.regions.region import MemoryRegion, manager_of
+    from allocator_core.regions.scratch import Command
 
 
-def lead(region: MemoryRegion) -> int:
-    """How many bytes the region starts past an offset at which the device can make a view."""
-    offset = region.require_live().offset + region.start
-    return offset & (region.manager.view_alignment - 1) if region.size else 0
+def submit(backend: Any, command: Command, regions: list[MemoryRegion], writes: list[bool]) -> None:
+    """`Backend.submit`, where a compiled kernel can call it directly."""
+    manager = manager_of(backend)
+    manager.lock.enter()
+    try:
+        _check(manager, regions, writes)
+        for region in regions:
+            if _is_misaligned(region):
+                run = functools.partial(_run, manager)
+                parts = [each for each in regions if _is_misaligned(each)]
+                scratch.Realigned(backend, run, _may_overlap).run(command, regions, writes, parts)
+                return
+        _run(manager, command, regions, writes)
+    finally:
+        manager.lock.leave()
 
 
-def needs_scratch(region: MemoryRegion) -> bool:
-    """Whether the region has a lead, or ends inside a word that it shares with a sibling."""
-    is_inner = region.start + region.size < region.require_live().size
-    return (is_inner and region.size % region.manager.word_size != 0) or lead(region) != 0
-
-
-def overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
-    return (
-        first.allocation is second.allocation
-        and first.start < second.start + second.size
-        and second.start < first.start + first.size
-    )
-
-
-def check_regions(manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]) -> bool:
-    """Raise unless a command may use these regions now. Tell whether none needs scratch."""
-    if NO_GIL and manager.claims:
-        _end_dropped_views(manager, regions, writes)
-    if manager.host_launches.uses:
-        _await_host_launches(manager, regions, writes)
-    manager.pool.prepare()
-    aligned = True
-    protected = False
-    for index in range(len(regions)):
+def _check(manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]) -> int:
+    """Raise unless a command may use these regions now."""
+    manager.prepare()
+    index, is_protected = 0, False
+    while index < len(regions):
         region = regions[index]
+        if region is None:  # Cython lets it pass for any type.
+            raise TypeError("submit takes regions, not None")
         allocation = region.require_live()
         if region.manager is not manager:
             raise ValueError(f"{region} belongs to another backend")
-        stop = region.start + region.size
-        refuse_overlap(allocation, region.start, stop, writes[index], "launch on")
         if region.read_only and writes[index]:
             raise MappingError(
                 f"cannot launch with {region}: it is read-only, and the kernel may write to it. "
                 "Declare its parameter const (in GLSL, readonly)."
             )
+        if region.lease is not None:
+            region.lease.check()
         if allocation.aliases and writes[index]:
             _refuse_second_writer(region, regions, writes)
-        protected = protected or allocation.segment.protected
-        if needs_scratch(region):
-            aligned = False
-    if protected:
-        _refuse_leak(regions, writes)
-    return aligned
-
-
-def _end_dropped_views(
-    manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]
-) -> int:
-    views: list[Any] = []
-    for index in range(len(regions)):
-        region = regions[index]
-        if region.manager is manager:
-            stop = region.start + region.size
-            find_others_views(region.require_live(), region.start, stop, writes[index], views)
-    return end_if_dropped(manager, views)
-
-
-def _await_host_launches(
-    manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]
-) -> int:
-    index = 0
-    while index < len(regions):
-        region = regions[index]
+        is_protected = is_protected or allocation.protected
         stop = region.start + region.size
-        waited = manager.host_launches.wait_once(
-            region.require_live(), region.start, stop, writes[index]
-        )
-        index = 0 if waited else index + 1
-    return 0
+        if manager.make_way(allocation, region.start, stop, writes[index], LAUNCH) or (
+            manager.copies.are_forbidden
+            and _is_kept(region, writes[index])
+            and manager.collect_until(functools.partial(_is_free, region, writes[index]))
+        ):
+            manager.prepare()
+            index = 0
+        else:
+            index += 1
+    return _refuse_leak(regions, writes) if is_protected else 0
+
+
+def _is_misaligned(region: MemoryRegion) -> bool:
+    """Whether the region has a lead, or ends inside a word that it shares with a sibling."""
+    is_inner = region.start + region.size < region.require_live().size
+    return (is_inner and region.size % region.manager.word_size != 0) or region._lead() != 0
+
+
+def _is_kept(region: MemoryRegion, writes: bool) -> bool:
+    allocation, stop = region.require_live(), region.start + region.size
+    return region.size != 0 and access_of(allocation).is_kept_from_device(
+        allocation, region.start, stop, writes
+    )
+
+
+def _is_free(region: MemoryRegion, writes: bool) -> bool:
+    return not _is_kept(region, writes)
 
 
 def _refuse_second_writer(
     region: MemoryRegion, regions: list[MemoryRegion], writes: list[bool]
 ) -> int:
-    """Writing a staged copy back would undo what the kernel wrote through its alias."""
     for alias, shift in region.allocation.aliases:
         for other, is_written in zip(regions, writes, strict=True):
             if (
                 is_written
+                and other is not None
                 and other.allocation is alias
-                and not (alias.segment.zero_copy and region.allocation.segment.zero_copy)
+                and would_undo_each_other(alias, region.allocation)
                 and other.start + shift < region.start + region.size
                 and region.start < other.start + shift + other.size
             ):
@@ -147,8 +120,97 @@ def _refuse_leak(regions: list[MemoryRegion], writes: list[bool]) -> int:
     return 0
 
 
+def _may_overlap(first: MemoryRegion, second: MemoryRegion) -> bool:
+    if first.require_live() is not second.require_live():
+        return bool(first.allocation.aliases and second.allocation.aliases)
+    return first.start < second.start + second.size and second.start < first.start + first.size
+
+
+def _run(
+    manager: MemoryManager, command: Command, regions: list[MemoryRegion], writes: list[bool]
+) -> None:
+    """Call `command` with a view of each checked region, begun `_lead` bytes early."""
+    for index in range(len(regions)):
+        if _is_kept(regions[index], writes[index]):
+            region, run = regions[index], functools.partial(_run, manager)
+            parts = [each for each, flag in zip(regions, writes) if _is_kept(each, flag)]  # noqa: B905
+            beside_maps = scratch.BesideMaps(region._backend, run, _may_overlap)
+            beside_maps.run(command, regions, writes, parts)
+            return
+    timeline, allocations = manager.timeline, []
+    _leases: object = None
+    try:
+        for region in regions:
+            # A finaliser that runs in the middle of this may free the region.
+            allocation = region.require_live()
+            allocation.retain()
+            allocations.append(allocation)
+            if region.lease is not None:
+                _leases = region.lease, _leases  # A chain of pairs, as most commands have none.
+        _enqueue(timeline, command, regions, writes, allocations)
+    finally:
+        try:
+            ticket = timeline.issued
+            for allocation in allocations:
+                # An owner who holds a buffer on it needs the device's turn until the next map.
+                if not allocation.device_exports:
+                    access_of(allocation).hand_back(allocation)
+            _end_together(timeline, allocations, ticket)
+        finally:
+            for allocation in allocations:
+                allocation.drop()
+
+
+def _enqueue(
+    timeline: Timeline,
+    command: Command,
+    regions: list[MemoryRegion],
+    writes: list[bool],
+    allocations: list[Allocation],
+) -> int:
+    views, is_exposed = [], False
+    for index in range(len(allocations)):
+        region, allocation = regions[index], allocations[index]
+        is_exposed = allocation.follow_exposed_alias() or allocation.exposed or is_exposed
+        lead = region._lead()
+        views.append(
+            allocation.view(region.start - lead, region.size + lead) if region.size else None
+        )
+    if is_exposed and timeline.has_other_queues():
+        timeline.prerequisites += timeline.mark_foreign_queues()
+    for index in range(len(allocations)):
+        region, allocation = regions[index], allocations[index]
+        access = access_of(allocation)
+        if region.size:
+            access.acquire(allocation, writes[index])
+            access.before_command(
+                allocation, region.start, region.start + region.size, writes[index]
+            )
+
+    ticket = timeline.issue()
+    spoilt = _spoilt_ticket(timeline, regions, allocations, writes) if timeline.failures else 0
+    for index in range(len(allocations)):
+        allocation = allocations[index]
+        allocation.set_ticket(ticket)
+        if writes[index]:
+            allocation.written = spoilt or ticket
+    timeline.record(ticket, command(views))
+
+    for index in range(len(allocations)):
+        region, allocation = regions[index], allocations[index]
+        access = access_of(allocation)
+        if region.size:
+            access.after_command(
+                allocation, region.start, region.start + region.size, writes[index]
+            )
+    _end_together(timeline, allocations, ticket)
+    if is_exposed:
+        timeline.publish(timeline.issued)
+    return 0
+
+
 def _spoilt_ticket(
-    manager: MemoryManager,
+    timeline: Timeline,
     regions: list[MemoryRegion],
     allocations: list[Allocation],
     writes: list[bool],
@@ -157,139 +219,20 @@ def _spoilt_ticket(
     for index in range(len(allocations)):
         region, allocation = regions[index], allocations[index]
         overwrites = writes[index] and region.size == allocation.size
-        if not overwrites and manager.timeline.is_spoilt(allocation.written):
+        if not overwrites and timeline.is_spoilt(allocation.written):
             return allocation.written
     return 0
 
 
-def _view(region: MemoryRegion, allocation: Allocation) -> Any:
-    """`Storage.view`, with no Python call where that has it."""
-    early = lead(region)
-    key = allocation.offset + region.start - early, region.size + early
-    view = allocation.segment.views.get(key)
-    return allocation.segment.storage.view(*key) if view is None else view
+def _end_together(timeline: Timeline, allocations: list[Allocation], ticket: int) -> int:
+    """Have each argument wait for what was enqueued after `ticket`, such as another's write-back.
 
-
-def _run_beside_maps(
-    manager: MemoryManager,
-    command: Callable[[list[Any]], Event | None],
-    regions: list[MemoryRegion],
-    writes: list[bool],
-) -> int:
-    copies, writes = {}, writes[: len(regions)]
-    for region, is_written in zip(regions, writes, strict=True):
-        if region.size and is_kept_from_device(region.require_live(), is_written):
-            early = lead(region)
-            scratch = region._backend.allocate(early + region.size)
-            if scratch.protected:
-                raise MappingError(
-                    f"cannot launch on {region}: the device takes its buffer whole, and another "
-                    "part is mapped. Unmap that first."
-                )
-            copies[region] = scratch.subregion(early, region.size)
-    run = functools.partial(run_command, manager, command)
-    run_on_copies(manager, run, regions, writes, copies)
-    return 0
-
-
-def _hand_back(manager: MemoryManager, allocations: list[Allocation]) -> int:
-    """End a command's device access."""
-    before = manager.timeline.issued
-    for allocation in allocations:
-        # An owner who holds a buffer on it needs it until the next map.
-        if allocation.segment.bracketed and not allocation.device_exports:
-            end_device_access(manager, allocation)
-    if manager.timeline.issued != before:
-        # Who has seen the result may give an input back to its camera, so that must be released.
-        for allocation in allocations:
-            set_ticket(allocation, manager.timeline.issued)
-    return 0
-
-
-def run_command(
-    manager: MemoryManager,
-    command: Callable[[list[Any]], Event | None],
-    regions: list[MemoryRegion],
-    writes: list[bool],
-) -> None:
-    """Call `command` with a view of each region, begun `lead` bytes early (None if empty).
-
-    The caller holds the timeline's lock and has checked the regions.
+    Whoever has seen a launch's result takes it for over, and may give an input back to its camera.
     """
-    for index in range(len(regions)):
-        region = regions[index]
-        allocation = region.require_live()
-        if allocation.segment.bracketed and region.size:
-            if is_kept_from_device(allocation, writes[index]):
-                _run_beside_maps(manager, command, regions, writes)
-                return
-            if allocation.aliases:
-                await_alias_caches(manager, allocation)
-    timeline = manager.timeline
-    allocations = []
-    views: list[Any] = []
-    leases: Any = None  # a chain of pairs, as most commands have none
-    lender: Any = None
-    exposed = False
-    try:
-        for region in regions:
-            # A finaliser that runs in the middle of this may free the region.
-            allocation = region.require_live()
-            allocation.retain()
-            allocations.append(allocation)
-            if region.lease is not None:
-                leases = (region.lease, leases)
-            if allocation.aliases and follow_exposed_alias(manager, allocation):
-                exposed = True
-            exposed = exposed or allocation.exposed
-            views.append(_view(region, allocation) if region.size else None)
-        if exposed and timeline.has_other_queues():
-            timeline.prerequisites += timeline.mark_foreign_queues()
-        for index in range(len(allocations)):
-            region, allocation = regions[index], allocations[index]
-            if allocation.segment.bracketed and region.size:
-                begin_device_access(allocation, writes[index])
-            if not allocation.segment.zero_copy:
-                loans = allocation.segment.storage.loans
-                if loans is not None:
-                    lender = loans
-                    loans.before_use(allocation, region.start, region.start + region.size, True)
-                upload(manager, allocation, region.start, region.start + region.size)
-                # Covers the upload even if a later one raises.
-                set_ticket(allocation, timeline.issued + 1)
-
-        ticket = timeline.issue()
-        spoilt = _spoilt_ticket(manager, regions, allocations, writes) if timeline.failures else 0
-        for index in range(len(allocations)):
-            region, allocation = regions[index], allocations[index]
-            set_ticket(allocation, ticket)
-            if writes[index]:
-                allocation.written = spoilt or ticket
-                mark_newer(allocation, region.start, region.start + region.size, False)
-        timeline.record(ticket, command(views))
-
-        for index in range(len(allocations)):
-            region, allocation = regions[index], allocations[index]
-            if allocation.shared and not allocation.segment.zero_copy:
-                write_back(manager, allocation, region.start, region.start + region.size)
-        if timeline.issued != ticket:
-            # Who has seen the result takes the launch for over, so it mustn't write back later.
-            for allocation in allocations:
-                set_ticket(allocation, timeline.issued)
-        if exposed:
-            # Later than `ticket` if something is being written back.
-            timeline.publish(timeline.issued)
-        if lender is not None:
-            for index in range(len(allocations)):
-                region, allocation = regions[index], allocations[index]
-                stop = region.start + region.size
-                lender.after_use(allocation, region.start, stop, writes[index])
-    finally:
-        try:
-            _hand_back(manager, allocations)
-        finally:
-            for allocation in allocations:
-                manager.drop(allocation)
+    if timeline.issued != ticket:
+        for allocation in allocations:
+            allocation.set_ticket(timeline.issued)
+    return 0
 
 
 def run_on_host(
@@ -299,37 +242,28 @@ def run_on_host(
     infos: list[Any],
 ) -> None:
     """Claim the regions, then call `function` without the lock, with an array of each."""
-    lock, uses, arrays = manager.timeline.lock, [], []
-    writes = [not region.read_only for region in regions]
+    claims, arrays, writes = [], [], [not region.read_only for region in regions]
     try:
-        with lock:
-            check_regions(manager, regions, writes)
+        with manager.lock:
+            _check(manager, regions, writes)
             for region, info in zip(regions, infos, strict=True):
-                arrays.append(region._array(info))
-                allocation, stop = region.require_live(), region.start + region.size
-                uses.append(
-                    manager.host_launches.begin(
-                        allocation, region.start, stop, not region.read_only
-                    )
-                )
-                if allocation.segment.bracketed:
-                    with uninterrupted:
-                        begin_device_access(allocation, not region.read_only)
+                pin, mode = region._pin_for_host(region.size), "r" if region.read_only else "rw"
+                arrays.append(pin._array(info, not region.read_only))
+                stop = pin.start + pin.size
+                claims.append(manager.open_claim(pin.allocation, pin.start, stop, mode, LAUNCH))
+        for claim in claims:
+            claim.wait()
         function(arrays)
     finally:
-        lock.enter_regardless()
+        _end_all(claims)
+
+
+def _end_all(claims: list[HostClaim]) -> int:
+    while claims:
+        claim = claims.pop()
         try:
-            _end_uses(manager, uses)
-        finally:
-            lock.leave()
-
-
-def _end_uses(manager: MemoryManager, uses: list[Use]) -> int:
-    for use in uses:
-        manager.host_launches.end(use)
-    for use in uses:
-        segment = use.allocation.segment
-        if segment.bracketed and not manager.host_launches.uses_segment(segment):
-            with uninterrupted:
-                end_device_access(manager, use.allocation)
+            claim.end()
+        except BaseException:
+            _end_all(claims)
+            raise
     return 0

@@ -1,16 +1,14 @@
 cimport cython
 
+from allocator_core.access.allocation cimport Allocation, allocation_of
+from allocator_core.access.interface cimport Access, access_of, hand_to_owner, share_with_others
 from allocator_core.pool.blocks cimport Block
 from allocator_core.pool.pool cimport Pool
-from allocator_core.regions.allocation cimport Allocation, Lease, Segment
-from allocator_core.regions.buffers cimport export_buffer
-from allocator_core.regions.fingerprints cimport take_fingerprints
-from allocator_core.regions.exporting cimport expose, share_descriptor
-from allocator_core.regions.claims cimport Claim, abandon, open_claim, open_claims
-from allocator_core.regions.mapping cimport Mapping, safety_net
-from allocator_core.regions.pins cimport Pin, make_array, make_pin
-from allocator_core.regions.tracked cimport show_in_tracemalloc
-from allocator_core.regions.manager cimport MemoryManager
+from allocator_core.regions.manager cimport (
+    MAP, VIEW, WAIT, HostClaim, MemoryManager, show_in_tracemalloc
+)
+from allocator_core.regions.pins cimport Lease, Mapping, Pin, make_pin, safety_net
+from allocator_core.system.waiting cimport Lock
 
 cdef object _ZERO
 cdef tuple _MODES
@@ -23,32 +21,49 @@ cdef class MemoryRegion:
     cdef readonly object _backend
     cdef Py_ssize_t start
     cdef readonly Py_ssize_t size
-    cdef Claim claim
+    cdef HostClaim claim
     cdef readonly bint imported, read_only
     cdef Lease lease
     cdef object __weakref__
 
     cdef Allocation require_live(self)
     cdef bint is_freed(self) noexcept
-    cdef object _live_backend(self)
-    cdef int _await_host_launches(self, bint writes) except -1
-    cpdef tuple _expose(self)
-    cdef Allocation _require_unprotected(self, str action)
+    cpdef _live_backend(self)
+    cdef Allocation _require_usable(self, str action)
+    cdef Py_ssize_t _size_of(self, object info) except -1
     @cython.locals(pin=Pin)
     cdef Pin _pin(self, Py_ssize_t size)
-    cdef Claim _open_claim(self)
-    @cython.locals(part=MemoryRegion, claim=Claim, pin=Pin, size=Py_ssize_t)
+    @cython.locals(pin=Pin)
+    cdef Pin _pin_for_host(self, Py_ssize_t size)
+    @cython.locals(claim=HostClaim)
+    cdef HostClaim _open_map(self)
+    cdef int _add_lease(self, Lease lease) except -1
+    cpdef Py_ssize_t _lead(self) except -1
+    @cython.locals(mapping=Mapping, mapped=HostClaim, claim=HostClaim, size=Py_ssize_t, manager=MemoryManager, allocation=Allocation)
+    cpdef Mapping _map(self, object mode, bint blocking, object info)
+    @cython.locals(claim=HostClaim)
+    cpdef unmap(self)
+    @cython.locals(pin=Pin, size=Py_ssize_t, stop=Py_ssize_t, manager=MemoryManager)
     cpdef _view(self, object info, bint writes)
     @cython.locals(part=MemoryRegion)
     cdef MemoryRegion _part(self, Py_ssize_t first, Py_ssize_t count)
-    @cython.locals(mapping=Mapping, mapped=Claim)
-    cpdef Mapping _map(self, object mode, bint blocking, object info)
+    @cython.locals(lease=Lease, lock=Lock, pool=Pool, allocation=Allocation)
+    cpdef free(self)
+    @cython.locals(pin=Pin, allocation=Allocation, manager=MemoryManager)
+    cdef int _share(self) except -1
+    @cython.locals(pin=Pin, allocation=Allocation, manager=MemoryManager, access=Access)
+    cpdef tuple _expose(self)
 
 @cython.locals(region=MemoryRegion)
 cdef MemoryRegion make_region(MemoryManager manager, object backend, Allocation allocation, Py_ssize_t start, Py_ssize_t size)
 
 @cython.locals(overflow=int)
 cdef Py_ssize_t small_count(object number) noexcept
+
+cdef int _export_buffer(object exporter, Py_buffer *buffer, int flags) except -1
+
+cdef class BufferExporter:
+    pass
 
 cdef class RegionSource:
     cdef public MemoryManager _manager

@@ -4,31 +4,37 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import cython
+from cython.cimports.cpython.buffer import PyBUF_FORMAT, PyObject_GetBuffer
 from cython.cimports.cpython.long import PyLong_AsLongAndOverflow
 
-from allocator_core.errors import MappingError, RegionFreedError, format_bytes
+from allocator_core.contract import MemorySource
+from allocator_core.errors import AllocatorError, MappingError, RegionFreedError, format_bytes
 from allocator_core.regions import buffers, dlpack
 from allocator_core.system.arguments import byte_count, checked_alignment
+from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.providers import provider
 
 if not cython.compiled:  # the .pxd imports these
     from numpy.typing import NDArray
 
-    from allocator_core.contract import MemorySource
+    from allocator_core.access.allocation import Allocation, Segment, allocation_of
+    from allocator_core.access.interface import access_of, hand_to_owner, share_with_others
     from allocator_core.pool.memory import Memory
     from allocator_core.pool.pool import Pool
-    from allocator_core.regions.allocation import Allocation, Segment
-    from allocator_core.regions.buffers import export_buffer
-    from allocator_core.regions.claims import Claim, abandon, open_claim, open_claims
-    from allocator_core.regions.exporting import expose, share_descriptor
-    from allocator_core.regions.fingerprints import take_fingerprints
-    from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.mapping import Mapping, safety_net
-    from allocator_core.regions.pins import Pin, make_array, make_pin
-    from allocator_core.regions.tracked import show_in_tracemalloc
+    from allocator_core.regions.manager import (
+        MAP,
+        VIEW,
+        WAIT,
+        HostClaim,
+        MemoryManager,
+        show_in_tracemalloc,
+    )
+    from allocator_core.regions.pins import Lease, Mapping, Pin, make_pin, safety_net
 
 _MODES = ("rw", "r", "discard")
 _ZERO = 0
@@ -51,7 +57,7 @@ class MemoryRegion:
         allocation: Any  # None before that, and once freed
         manager: MemoryManager
         start: int
-        claim: Claim | None  # of its newest map
+        claim: HostClaim | None  # of its newest map
         imported: bool
         read_only: bool
         """Whether it is imported memory that may not be written."""
@@ -67,10 +73,12 @@ class MemoryRegion:
         if self.block:
             self.manager.pool.release(self.block, False, 0, False)
         elif self.allocation is not None:
-            if self.claim is not None and (self.claim.is_open or self.claim.earlier):
-                for claim in open_claims(self.claim):
-                    abandon(claim)
-            self.manager.drop(self.allocation)
+            if self.claim is not None and self.claim.siblings is not None:
+                for claim in list(self.claim.siblings):
+                    cython.cast(HostClaim, claim).abandon()
+            elif self.claim is not None and self.claim.is_open:
+                self.claim.abandon()
+            self.allocation.drop()
 
     def require_live(self) -> Allocation:
         # With no GIL, a region's critical section guards the fields that `map` and `free` replace.
@@ -78,11 +86,11 @@ class MemoryRegion:
             allocation: Allocation | None = self.allocation
         if allocation is None:
             with cython.critical_section(self, self.manager.pool):
-                if self.block and not self.manager.pool.closed:
-                    self.allocation = self.manager.allocation_of(self.block)
+                if self.block and not self.manager.is_closed():
+                    self.allocation = allocation_of(self.block)
                     self.block = cython.NULL
                 allocation = self.allocation
-        if allocation is None or self.manager.pool.closed:
+        if allocation is None or self.manager.is_closed():
             when = "has been freed" if self.is_freed() else "was freed when its backend closed"
             raise RegionFreedError(f"this region of {format_bytes(self.size)} {when}.")
         return allocation
@@ -98,69 +106,85 @@ class MemoryRegion:
         self.require_live()
         return backend
 
-    def _await_host_launches(self, writes: bool) -> int:
-        if self.manager.host_launches.uses:
-            stop = self.start + self.size
-            self.manager.host_launches.wait(self.require_live(), self.start, stop, writes)
-        return 0
-
-    def _require_unprotected(self, action: str) -> Allocation:
+    def _require_usable(self, action: str) -> Allocation:
+        """Begin any use but a kernel's. Hold the lock."""
+        self.require_live()
+        self.manager.prepare()
         allocation = self.require_live()
-        if allocation.segment.protected:
+        if allocation.protected:
             raise MappingError(f"cannot {action} protected memory: only kernels may use it.")
+        if self.lease is not None:
+            self.lease.check()
         return allocation
 
+    def _size_of(self, info: Any) -> int:
+        size: int = self.size if info is None else info.nbytes
+        if size > self.size:
+            raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
+        return size
+
     def _pin(self, size: int) -> Pin:
-        lock = self.manager.timeline.lock
-        lock.enter()  # or another thread could free the memory before it is pinned
-        try:
-            pin = make_pin(self.manager, self.require_live(), self.start, size)
-            pin.lease = self.lease
-        finally:
-            lock.leave()
+        """Hold the lock, or another thread could free the memory before it is pinned."""
+        pin = make_pin(self.manager, self.require_live(), self.start, size, self.lease)
         if self.read_only:
             pin.writable = False
         return pin
 
-    def _open_claim(self) -> Claim | None:
+    def _pin_for_host(self, size: int) -> Pin:
+        """`_pin`, for an array that a user gets."""
+        pin = self._pin(size)
+        if self.read_only and pin.lease is not None:
+            pin.show_privately()
+        return pin
+
+    def _open_map(self) -> HostClaim | None:
         with cython.critical_section(self):
             claim = self.claim
-            has_ended = claim is not None and not claim.is_open
-            earlier = open_claims(claim) if has_ended and claim.earlier else None  # type: ignore[union-attr]
-        if not has_ended:
+        if claim is None or claim.is_open:
             return claim
-        return earlier[-1] if earlier else None
+        if claim.siblings is None:
+            return None
+        with self.manager.lock:
+            return next(iter(claim.siblings), None)
+
+    def _add_lease(self, lease: Lease) -> int:
+        """For a region that nobody else has yet."""
+        if self.lease is not None:
+            lease.extent, lease.advice = self.lease.extent, self.lease.advice
+            lease.is_recycled = lease.is_recycled or self.lease.is_recycled
+        lease.inner, self.lease = self.lease, lease
+        return 0
+
+    def _lead(self) -> int:
+        """How many bytes it starts past an offset at which the device can make a view."""
+        offset = self.require_live().offset + self.start
+        return offset & (self.manager.view_alignment - 1) if self.size else 0
 
     @property
     def protected(self) -> bool:
         """Whether only kernels may use it: it is never mapped, copied out or sent."""
-        return self.require_live().segment.protected
+        return self.require_live().protected
 
     @property
     def source(self) -> MemorySource:
         """The kind of memory behind the region."""
-        source: MemorySource = self.require_live().segment.source
-        return source
+        return self.require_live().source
 
     @property
     def zero_copy(self) -> bool:
         """Whether the host and the device were found to work on the same bytes."""
-        allocation = self.require_live()
-        return (
-            allocation.segment.zero_copy
-            and not (allocation.offset + self.start) % self.manager.view_alignment
-        )
+        return access_of(self.require_live()).zero_copy and not self._lead()
 
     @property
     def address(self) -> int | None:
         """Where the host sees the first byte, or None unless the region is mapped."""
-        claim = self._open_claim()
+        claim = self._open_map()
         if claim is None:
             return None
         if not claim.is_ready:
             claim.wait()
         claim.is_in_bare_use = True
-        return claim.allocation.segment.address + claim.allocation.offset + self.start
+        return claim.address
 
     def map(self, mode: str = "rw", blocking: bool = True) -> Mapping:
         """Give the host access, as an array of bytes, once the commands on the region are done.
@@ -174,91 +198,75 @@ class MemoryRegion:
         # A literal is the very same object, which is much the quickest to recognise.
         if mode is not _MODES[1] and mode is not _MODES[2] and mode not in _MODES:
             raise ValueError(f"mode must be 'r', 'rw' or 'discard', not {mode!r}")
-        self.require_live()
-        size = cython.declare(cython.Py_ssize_t, self.size)
-        lock = self.manager.timeline.lock
-        lock.enter()
+        if type(mode) is not str:
+            mode = _MODES[_MODES.index(mode)]  # `str` of an enum's member is its name
+        manager, size = self.manager, self._size_of(info)
+        if info is not None and mode == "discard" and info.has_gaps:
+            mode = "rw"  # The bytes between the elements aren't the caller's to discard.
+        manager.lock.enter()
         try:
-            self._await_host_launches(mode != "r")
-            self.manager.pool.prepare()
-            allocation = self._require_unprotected("map")
-            if self.read_only and mode != "r":
-                advice = (self.lease is not None and self.lease.advice) or "Map it 'r'."
-                raise MappingError(f"cannot map read-only memory {mode!r}. {advice}")
-            mapped = self._open_claim()
-            if mapped is not None and (mapped.writes or mode != "r"):
-                raise MappingError(f"this region is already mapped {mapped.mode!r}. Unmap it.")
-            if info is not None:
-                size = info.nbytes
-            if size > self.size:
-                raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
-            if info is not None and mode == "discard" and info.has_gaps:
-                mode = "rw"  # The bytes between the elements aren't the caller's to discard.
+            while True:
+                allocation = self._require_usable("map")
+                if self.read_only and mode != "r":
+                    advice = (self.lease is not None and self.lease.advice) or "Map it 'r'."
+                    raise MappingError(f"cannot map read-only memory {mode!r}. {advice}")
+                mapped = self._open_map()
+                if mapped is not None and (mapped.writes or mode != "r"):
+                    raise MappingError(f"this region is already mapped {mapped.mode!r}. Unmap it.")
+                if not manager.make_way(
+                    allocation, self.start, self.start + size, mode != "r", MAP
+                ):
+                    break
             mapping = Mapping.__new__(Mapping)
-            mapping.pin = self._pin(size)
-            if type(mode) is not str:
-                mode = _MODES[_MODES.index(mode)]  # `str` of an enum's member is its name
-            claim = open_claim(self.manager, allocation, self.start, self.start + size, mode, False)
+            mapping.pin, mapping.info = self._pin_for_host(size), info
+            claim = manager.open_claim(allocation, self.start, self.start + size, mode, MAP)
+            claim.address, mapping.pin.keep = mapping.pin.address, self
+            if mapped is not None and mapped.is_open:
+                claim.siblings = mapped.siblings = mapped.siblings or {mapped}
+                claim.siblings.add(claim)
             with cython.critical_section(self):
-                if mapped is not None and self.claim is not None:
-                    claim.earlier, self.claim.earlier = open_claims(self.claim), None
                 self.claim = mapping.claim = mapping.pin.claim = claim
-            mapping.pin.keep = self
-            mapping.info = info
-            mapping.safety_net = safety_net(self.claim)
-            if (
-                self.allocation is None or self.manager.pool.closed
-            ):  # by a finaliser or a signal handler
+            mapping.safety_net = safety_net(claim)
+            if self.allocation is None or manager.is_closed():  # by a finaliser or a signal handler
                 self.unmap()
                 self.require_live()
         finally:
-            lock.leave()
+            manager.lock.leave()
         if blocking:
             try:
-                mapping.claim.wait()
+                claim.wait()
             except BaseException:
-                mapping.claim.end()
+                claim.end()
                 raise
         return mapping
 
     def unmap(self) -> None:
         """End each of the region's maps, if it has any. Views go on."""
-        # A compiled call holds no reference of its own, and `free` may drop the region's.
         with cython.critical_section(self):
             claim = self.claim
-            others = None if claim is None else claim.earlier
-        if claim is not None:
-            for earlier in others or ():
-                earlier.end()
+        if claim is not None and claim.siblings is not None:
+            for sibling in list(claim.siblings):
+                sibling.end()
+        elif claim is not None and claim.is_open:
             claim.end()
 
     def _view(self, info: Any, writes: bool) -> NDArray[Any]:
-        """An array on a subregion that nothing else refers to, so that its map ends with it."""
-        size = self.size if info is None else info.nbytes
-        if size > self.size:
-            raise ValueError(f"{info} doesn't fit in a region of {self.size} bytes")
-        writes = writes and not self.read_only
-        part = self._part(0, size)
-        lock = self.manager.timeline.lock
-        lock.enter()
+        """An array whose claim ends with its pin."""
+        manager, size, writes = self.manager, self._size_of(info), writes and not self.read_only
+        stop = self.start + size
+        manager.lock.enter()
         try:
-            part._await_host_launches(writes)
-            self.manager.pool.prepare()
-            allocation = part._require_unprotected("view")
-            pin = part._pin(size)
-            pin.keep = part
-            if not writes:
-                pin.writable = False
-            part.claim = claim = open_claim(
-                self.manager, allocation, part.start, part.start + size, _MODES[not writes], True
+            while manager.make_way(self._require_usable("view"), self.start, stop, writes, VIEW):
+                pass
+            pin = self._pin_for_host(size)
+            pin.keep, pin.writable = self._backend, writes
+            pin.claim = manager.open_claim(
+                pin.allocation, self.start, stop, _MODES[not writes], VIEW
             )
         finally:
-            lock.leave()
-        claim.wait()
-        if writes and not allocation.segment.zero_copy:
-            with lock:
-                claim.fingerprints = take_fingerprints(allocation, claim.start, claim.stop)
-        return make_array(pin, info)
+            manager.lock.leave()
+        pin.claim.wait()
+        return pin._array(info, writes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         """A view of the bytes: a map that ends when its last holder goes."""
@@ -270,7 +278,7 @@ class MemoryRegion:
 
     @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
     def __getbuffer__(self, buffer: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
-        export_buffer(self, buffer, flags)
+        _export_buffer(self, buffer, flags)
 
     @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
     def __releasebuffer__(self, buffer: cython.pointer[cython.Py_buffer]):  # type: ignore
@@ -329,23 +337,27 @@ class MemoryRegion:
         if lease is not None:
             self.unmap()
             lease.wait()
-        with self.manager.timeline.lock:
+        lock, pool, last_step = self.manager.lock, self.manager.pool, None
+        lock.enter()
+        try:
             self.unmap()
             with cython.critical_section(self):
                 block, self.block = self.block, cython.NULL
                 allocation, self.allocation = self.allocation, None
-            if block:
-                self.manager.pool.release(block, False, 0, False)
-            if allocation is not None:
-                self.manager.drop(allocation)
-            with cython.critical_section(self):
                 self.claim = self.lease = None
+            if block:
+                pool.release(block, False, 0, False)
+            if allocation is not None:
+                allocation.drop()
             if lease is not None:
-                lease.after_free()
-            lease = None
-            self.manager.pool.drain()
+                last_step, lease = lease.after_free(), None
+            pool.drain()
+        finally:
+            lock.leave()
         with cython.critical_section(self):
-            self._backend = None
+            _backend, self._backend = self._backend, None
+        if last_step is not None and not lock.is_mine():
+            last_step()
 
     def cl_buffer(self, queue: Any) -> Any:
         """A `pyopencl.Buffer` for commands of your own on `queue`. While held, it keeps the memory.
@@ -364,32 +376,89 @@ class MemoryRegion:
 
     def fileno(self) -> int:
         """The region's descriptor, borrowed. Its memory is shared from now on and never reused."""
-        with self.manager.timeline.lock:
-            self._await_host_launches(False)
-            allocation = self._require_unprotected("give out the descriptor of")
+        with self.manager.lock:
+            allocation = self._require_usable("give out the descriptor of")
+            memory, lease = allocation.memory(), self.lease
+            if memory.source == MemorySource.OpaqueFd:
+                raise AllocatorError(
+                    "OpaqueFd memory has one descriptor for a slab, which would show its other "
+                    "regions. Use from_dlpack, cl_buffer or gl_buffer."
+                )
+            if memory.source != MemorySource.DmaBuf:
+                raise AllocatorError(
+                    f"{memory.source.name} memory has no descriptor. "
+                    "Open the backend with an allocator such as 'memfd'."
+                )
             # Another process's descriptor may be padded, and the lease then knows what it is for.
-            extent = allocation.size if self.lease is None else self.lease.extent or allocation.size
-            lease = self.lease
-            descriptor = share_descriptor(self._pin(self.size), extent)
+            if self.start or self.size != ((lease is not None and lease.extent) or allocation.size):
+                raise AllocatorError(
+                    "a subregion has no descriptor of its own, and its parent's would show more."
+                )
+            if memory.handle < 0:
+                raise AllocatorError(
+                    "this region's descriptor was closed on arrival, as the process had used half "
+                    "of those that it may open. Raise `ulimit -n` to keep them."
+                )
+            descriptor = self._share()
             if lease is not None:
                 lease.before_export()
             return descriptor
 
+    def _share(self) -> int:
+        """Let others use its allocation's descriptor, and return that. Hold the lock."""
+        manager, pin = self.manager, self._pin(self.size)
+        allocation = pin.allocation
+        while manager.make_way(allocation, 0, allocation.size, False, WAIT):
+            manager.prepare()
+        if not allocation.shared and access_of(allocation).obstacle_to_sharing(allocation):
+            manager.refuse_for(functools.partial(allocation.access.obstacle_to_sharing, allocation))
+        if not allocation.shared:
+            share_with_others(allocation)
+            with uninterrupted:
+                manager.imports.note_shared(allocation)
+                allocation.mark_as_shared()
+        return allocation.memory().handle  # type: ignore[no-any-return]
+
     def _expose(self) -> tuple[Any, Pin]:
-        """Ready the region for its owner's own commands. Return its view and a pin."""
-        self.require_live()
-        lock = self.manager.timeline.lock
-        lock.enter()
+        """Ready the region for its owner's own commands. Return the device's view and a pin."""
+        manager = self.manager
+        manager.lock.enter()
         try:
-            self._require_unprotected("give out a buffer on")
-            pin = self._pin(self.size)
-            return expose(pin), pin
+            allocation = self._require_usable("give out a buffer on")
+            access, pin = access_of(allocation), self._pin(self.size)
+            if access.obstacle_to_export(allocation, pin.writable) is not None:
+                find_obstacle = allocation.access.obstacle_to_export
+                manager.refuse_for(functools.partial(find_obstacle, allocation, not self.read_only))
+            if not self.size or self._lead():
+                raise ValueError(
+                    f"the device can't make a buffer of {self.size} bytes at offset {self.start}: "
+                    f"it needs 1 byte or more, at a multiple of {manager.view_alignment}."
+                )
+            hand_to_owner(allocation, self.start, self.start + self.size)
+            allocation.note_device_export()
+            pin.is_device_export = True
+            return allocation.view(self.start, self.size), pin
         finally:
-            lock.leave()
+            manager.lock.leave()
+
+    def _hold_for_transfer(self, info: Any) -> tuple[Pin, Allocation, int] | None:
+        """A pin, its allocation and its start, if a tensor can move past the host's unused copy."""
+        if self.imported or not access_of(self.require_live()).moves_arrays:
+            return None
+        with self.manager.lock:
+            self.manager.prepare()
+            pin = self._pin(self._size_of(info))
+            allocation, claims = pin.allocation, pin.allocation.claims
+            if allocation.shared or allocation.protected or pin.lease is not None:
+                return None
+            if claims is not None and (claims.count or claims.frozen):
+                return None
+        return pin, allocation, self.start
 
     def _array(self, info: Any) -> NDArray[Any]:
-        """The bytes with no mapping, for a backend whose device is the host."""
-        return make_array(self._pin(self.size), info)
+        """The host's bytes with no claim, for a caller who knows that nothing else uses them."""
+        with self.manager.lock:
+            return self._pin(self.size)._array(info, True)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return provider("pickling").reduce(self, protocol)
@@ -401,9 +470,9 @@ class MemoryRegion:
         return provider("pickling").duplicate(self)
 
     def __repr__(self) -> str:
-        if self.is_freed() or self.manager.pool.closed:
+        if self.is_freed() or self.manager.is_closed():
             return f"<MemoryRegion of {self.size} bytes, freed>"
-        claim = self._open_claim()
+        claim = self._open_map()
         mapped = "" if claim is None else f", mapped {claim.mode!r}"
         return f"<MemoryRegion of {self.size} bytes, {self.source.name}{mapped}>"
 
@@ -434,6 +503,40 @@ def manager_of(backend: Any) -> MemoryManager:
     if manager is None:
         raise TypeError(f"{type(backend).__name__}.__init__ must call Backend.__init__")
     return manager
+
+
+def _export_buffer(exporter: Any, buffer: Any, flags: int) -> int:
+    """The ndarray of a view fills in the buffer."""
+    try:
+        is_typed = flags & PyBUF_FORMAT
+        array = exporter.__array__() if is_typed else buffers.array_for_bytes(exporter, flags)
+    except BaseException as error:
+        # A copy, as the traceback would keep the caller's variables.
+        buffers.failures.last = id(exporter), copy.copy(error)
+        raise
+    buffers.failures.last = None
+    return PyObject_GetBuffer(array, buffer, flags)  # type: ignore[no-any-return]
+
+
+class BufferExporter:
+    """Gives a class with `__array__` the buffer protocol, which before Python 3.12 only C can."""
+
+    @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
+    def __getbuffer__(self, buffer: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore
+        _export_buffer(self, buffer, flags)
+
+    @cython.annotation_typing(True)  # type: ignore[untyped-decorator]
+    def __releasebuffer__(self, buffer: cython.pointer[cython.Py_buffer]):  # type: ignore
+        """Without this slot, `np.frombuffer` wouldn't hold on to the buffer."""
+
+    @property
+    def __array_struct__(self) -> Any:
+        return buffers.repeat_failure(self)
+
+    if TYPE_CHECKING:
+
+        def __buffer__(self, flags: int) -> memoryview: ...
+        def _bytes(self) -> MemoryRegion: ...
 
 
 class RegionSource:
@@ -472,4 +575,4 @@ class RegionSource:
         return 0
 
     def _wrap_slab(self, memory: Memory) -> Segment:
-        return Segment(self.wrap(memory), self._manager.segments)  # type: ignore[attr-defined]
+        return self._manager.add_segment(self.wrap(memory))  # type: ignore[attr-defined]

@@ -1,22 +1,42 @@
 cimport cython
 
+@cython.no_gc
 cdef class Interval:
-    cdef Py_ssize_t start, stop
+    cdef readonly Py_ssize_t start, stop
+    cdef Interval _left, _right
+    cdef Py_ssize_t _reach
 
 @cython.final
 cdef class Intervals:
-    cdef list tiers
-    cdef unsigned int filled
-    cdef Py_ssize_t count
+    cdef Interval _root
+    cdef readonly Py_ssize_t count
 
-    @cython.locals(members=list)
     cpdef add(self, Interval member)
-    @cython.locals(members=list)
     cpdef remove(self, Interval member)
-    @cython.locals(members=list, member=Interval, left=cython.uint, bound=Py_ssize_t)
+    cpdef list members(self)
     cpdef list overlapping(self, Py_ssize_t start, Py_ssize_t stop)
+    cpdef first_overlapping(self, Py_ssize_t start, Py_ssize_t stop)
+    @cython.locals(node=Interval, covered=Py_ssize_t, following=Py_ssize_t)
+    cpdef list gaps(self, Py_ssize_t start, Py_ssize_t stop)
 
-cdef int _tier(Interval member) noexcept
+cdef bint _precedes(Interval first, Interval second) noexcept
+@cython.locals(mixed=cython.ulonglong)
+cdef unsigned long long _rank(Interval node) noexcept
+cdef Interval _updated(Interval node)
+@cython.locals(child=Interval)
+cdef Interval _with(Interval node, Interval member)
+cdef Interval _without(Interval node, Interval member)
+cdef Interval _joined(Interval left, Interval right)
+cdef int _list_all(Interval node, list found) except -1
+@cython.locals(first=Interval)
+cdef Interval _search(Interval node, Py_ssize_t start, Py_ssize_t stop, list found)
 
-@cython.locals(low=Py_ssize_t, high=Py_ssize_t, middle=Py_ssize_t)
-cdef Py_ssize_t _count_before(list members, Py_ssize_t position) noexcept
+@cython.final
+cdef class RangeSet:
+    cdef list _edges
+
+    cpdef assign(self, Py_ssize_t start, Py_ssize_t stop, bint member)
+    @cython.locals(index=Py_ssize_t)
+    cpdef list within(self, Py_ssize_t start, Py_ssize_t stop)
+    @cython.locals(low=Py_ssize_t, high=Py_ssize_t, edge=Py_ssize_t)
+    cdef Py_ssize_t _edges_below(self, Py_ssize_t position) except -1

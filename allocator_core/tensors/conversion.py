@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from allocator_core.regions import dlpack
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.quantisation import quantise
 
@@ -14,7 +15,7 @@ _is_float = np.frompyfunc(lambda value: isinstance(value, (float, np.floating)),
 
 def storable(values: ArrayLike, info: TensorInfo) -> NDArray[Any]:
     """`values` as an array that can be assigned to the tensor's elements with no further change."""
-    array = np.asarray(values)
+    array = _as_array(values)
     if array.shape != info.shape:
         raise ValueError(f"cannot copy shape {array.shape} into a tensor of shape {info.shape}")
     # Only a subclass can be masked, and the look costs an import of numpy.ma.
@@ -41,9 +42,21 @@ def storable(values: ArrayLike, info: TensorInfo) -> NDArray[Any]:
     return array
 
 
+def _as_array(values: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except TypeError:
+        # PyTorch gives NumPy none of its types that NumPy lacks, such as bfloat16.
+        if not hasattr(values, "__dlpack_device__"):
+            raise
+        if values.__dlpack_device__()[0] not in dlpack.HOST_DEVICE_TYPES:
+            raise
+        return dlpack.array_from(values)
+
+
 def _kind(dtype: np.dtype[Any]) -> str:
-    """NumPy's letter for the kind of type, under which bfloat16 would pass for raw bytes."""
-    return "f" if dtype.type.__name__ == "bfloat16" else dtype.kind
+    """NumPy's letter for the kind of type, under which `ml_dtypes`' floats pass for raw bytes."""
+    return "f" if dtype.type.__name__.startswith(("bfloat16", "float8_")) else dtype.kind
 
 
 def _could_quantise(array: NDArray[Any], info: TensorInfo) -> bool:
@@ -59,6 +72,11 @@ def _is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     if kinds[0] in "iu" and kinds[1] in "fc":
         width = target.itemsize // 2 if kinds[1] == "c" else target.itemsize
         return source.itemsize < width
+    if kinds == ("f", "f") and source.itemsize == 1:  # Few enough values to try them all.
+        every = np.arange(256, dtype=np.uint8).view(source)
+        with np.errstate(all="ignore"):
+            kept = every.astype(np.float64).astype(target).astype(np.float64)
+            return np.array_equal(every.astype(np.float64), kept, equal_nan=True)
     # Its other safe casts turn numbers into text, overflow dates and match fields by position.
     alike = set(kinds) <= set("biufc") or kinds in (("S", "S"), ("U", "U"))
     return bool(np.can_cast(source, target, "safe" if alike else "equiv"))

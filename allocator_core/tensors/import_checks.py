@@ -10,8 +10,7 @@ from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
 from allocator_core.imports import exports
 from allocator_core.regions import dlpack
-from allocator_core.regions.buffers import BufferExporter
-from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.region import BufferExporter, MemoryRegion
 from allocator_core.tensors.info import TensorInfo
 
 _MALLOC, _GRALLOC = MemorySource.Malloc, MemorySource.Gralloc

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, MemoryImportError
-from allocator_core.regions import direct
-from allocator_core.regions.buffers import BufferExporter
-from allocator_core.regions.mapping import Mapping
-from allocator_core.regions.region import MemoryRegion
+from allocator_core.imports.importing import call_on_release, require_callable, watch_storage
+from allocator_core.regions import array_transfers
+from allocator_core.regions.pins import Mapping
+from allocator_core.regions.region import BufferExporter, MemoryRegion
+from allocator_core.system.garbage import collect_until
 from allocator_core.system.providers import provider
 from allocator_core.tensors import indexing
 from allocator_core.tensors.conversion import storable
@@ -186,15 +187,25 @@ class Tensor(BufferExporter):
         self._flags = flags
 
     def import_memory(
-        self, memory: Any, source: MemorySource | None = None, *, offset: int = 0
+        self,
+        memory: Any,
+        source: MemorySource | None = None,
+        *,
+        offset: int = 0,
+        on_release: Callable[[], object] | None = None,
     ) -> None:
         """Put this tensor and its sub-tensors on other memory, as in `Backend.import_memory`.
 
         Commands already queued keep the old memory. If this raises, nothing has changed.
+        `on_release()` can come once the tensor has been freed, dropped or put on yet other memory.
         """
-        memory = self._importable(memory, source, offset)
-        size = self.info.nbytes
-        region = self._backend.import_memory(memory, source, size=size, offset=offset)
+        require_callable(on_release)
+        usable = self._importable(memory, source, offset)
+        region = self._backend.import_memory(usable, source, size=self.info.nbytes, offset=offset)
+        if usable is not memory:
+            watch_storage(region, memory)
+        if on_release is not None:
+            call_on_release(region, on_release)
         if self._parts is None:
             self._region = region
         if self._parts is not None:  # Another thread may have cut the first part just now.
@@ -219,7 +230,7 @@ class Tensor(BufferExporter):
         check_source(memory, source, self._flags, allocated)
         if type(memory) is not int:
             memory = importable(memory, self.info, offset)
-        if self._is_mapped():
+        if self._is_mapped() and not collect_until(lambda: not self._is_mapped()):
             raise MemoryImportError("this tensor or a sub-tensor is mapped. Unmap it first.")
         return memory
 
@@ -252,7 +263,8 @@ class Tensor(BufferExporter):
         if isinstance(array, Tensor):
             array = array._values_for(self.info)
         values = storable(array, self.info)
-        if values.nbytes >= direct.LEAST_BYTES and direct.write(self.region, self.info, values):
+        is_large = values.nbytes >= array_transfers.LEAST_BYTES
+        if is_large and array_transfers.write(self.region, self.info, values):
             return
         with self._map_aside("discard") as elements:
             elements[...] = values
@@ -273,8 +285,8 @@ class Tensor(BufferExporter):
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the elements as they are stored, in C order."""
-        if self.info.nbytes >= direct.LEAST_BYTES:
-            array = direct.read(self.region, self.info)
+        if self.info.nbytes >= array_transfers.LEAST_BYTES:
+            array = array_transfers.read(self.region, self.info)
             if array is not None:
                 return array
         with self._map_aside("r") as elements:

@@ -1,4 +1,3 @@
-# cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """Where a sub-tensor lies in its parent."""
 
 import functools
@@ -32,20 +31,10 @@ def window(parent: TensorInfo, shape: ShapeLike, origin: ShapeLike) -> tuple[Ten
 
 
 def _per_axis(given: Any, name: str, limits: Extents) -> Extents:
-    if not _are_counts(given):
-        given = extents(given, name)
-    if len(given) != len(limits):
-        raise ValueError(f"{name} {given} must have one entry for each axis of {limits}")
-    return given  # type: ignore[no-any-return]
-
-
-def _are_counts(given: Any) -> bool:
-    if type(given) is not tuple:
-        return False
-    for value in given:  # noqa: SIM110 - a generator would take longer than all the rest
-        if type(value) is not int or value < 0:
-            return False
-    return True
+    checked = extents(given, name)
+    if len(checked) != len(limits):
+        raise ValueError(f"{name} {checked} must have one entry for each axis of {limits}")
+    return checked
 
 
 @functools.lru_cache(256)

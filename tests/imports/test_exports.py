@@ -136,3 +136,31 @@ def test_a_tensor_whose_elements_lie_differently_is_refused(open_backend):
     assert not backend.tensor(2, np.uint32).can_import(target[:, 0])
     assert not backend.tensor(padded.info).can_import(backend.tensor((2, 2), np.uint32))
     assert backend.tensor(padded.info).can_import(padded)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [lambda x: x.share_memory_(), lambda x: x.resize_(100_000), lambda x: x[1:].share_memory_()],
+)
+@pytest.mark.parametrize("into_tensor", [False, True])
+def test_an_import_raises_once_pytorch_has_moved_its_storage(open_backend, move, into_tensor):
+    torch = pytest.importorskip("torch")
+    backend, source = open_backend("opencl"), torch.ones(1000, dtype=torch.int32)
+    if into_tensor:
+        tensor = backend.tensor(1000, np.int32)
+        tensor.import_memory(source)
+    region = (tensor.region if into_tensor else backend.import_memory(source)).subregion(0, 4000)
+    assert np.asarray(region).view(np.int32).sum() == 1000
+    move(source)
+    for use in region.map, region.__array__, lambda: kernel(backend, "fill")(1, region, 1):
+        with pytest.raises(ac.MemoryImportError, match="share_memory_"):
+            use()
+    region.free()
+
+
+def test_so_does_one_of_a_pytorch_tensors_array(open_backend):
+    source = pytest.importorskip("torch").ones(1000)
+    region = open_backend("host").import_memory(source.numpy()[10:])
+    source.share_memory_()
+    with pytest.raises(ac.MemoryImportError, match="share_memory_"):
+        region.map("r")

@@ -14,7 +14,7 @@ import pytest
 import allocator_core as ac
 from allocator_core.access.storage import Storage
 from allocator_core.backends.host import HostBackend
-from support import MIB, Ledger, held, kernel, read, run_python, soon, write
+from support import Ledger, held, kernel, read, run_python, soon, write
 
 
 def by_buffer(subject):
@@ -98,10 +98,7 @@ def test_what_is_made_from_a_view_keeps_it_open(backend):
         fill(128, tensor, 1)
 
 
-@pytest.mark.parametrize("setup", ["host", "opencl-memfd", "opencl-cl_mem"])
 def test_a_view_of_a_part_holds_only_that_part(backend):
-    if backend.name == "opencl" and not backend.device.type & cl.device_type.CPU:
-        pytest.skip("a GPU's map may last as long as any view in it")
     tensor, fill = words(backend, [0] * 128), kernel(backend, "fill")
     whole, low = np.asarray(tensor), np.asarray(tensor[:64])
     del whole
@@ -159,10 +156,8 @@ def test_a_tensor_with_no_memory_has_no_view(open_backend, view_of):
 
 
 @pytest.mark.parametrize("setup", STAGED)
-def test_only_what_a_view_changed_is_uploaded(backend):
-    count = 3 * MIB // 4
-    tensor, out, add = backend.tensor(count, np.uint32), words(backend, [0]), kernel(backend, "add")
-    kernel(backend, "fill")(count, tensor, 5)
+def test_a_writable_view_goes_back_whole_and_a_read_map_does_not(backend):
+    tensor, out, add = words(backend, [5] * 1000), words(backend, [0]), kernel(backend, "add")
 
     def uploaded():
         before = backend.stats().copied_bytes
@@ -170,11 +165,10 @@ def test_only_what_a_view_changed_is_uploaded(backend):
         return backend.stats().copied_bytes - before
 
     add(1, tensor, out, 0)
-    for _ in range(2):
-        assert np.asarray(tensor).sum() == 5 * count
-        assert uploaded() == 0
+    assert tensor.numpy().sum() == 5000
+    assert uploaded() == 0
     np.from_dlpack(tensor)[0] = 6
-    assert uploaded() == MIB
+    assert uploaded() == 4000
     assert out.numpy()[0] == 6
 
 
@@ -214,10 +208,8 @@ class StrictMaps(Storage):
         self.maps.remove((offset, size, mode))
 
 
-@pytest.mark.parametrize("can_remap", [False, True])
-def test_overlapping_views_share_the_drivers_maps(monkeypatch, can_remap):
+def test_overlapping_views_share_the_drivers_maps(monkeypatch):
     maps = []
-    monkeypatch.setattr(StrictMaps, "can_remap", can_remap)
     monkeypatch.setattr(StrictMaps, "maps", maps)
     monkeypatch.setattr(HostBackend, "wrap", lambda _, memory: StrictMaps(memory))
     random = np.random.default_rng(1)
@@ -233,8 +225,8 @@ def test_overlapping_views_share_the_drivers_maps(monkeypatch, can_remap):
             mapped = {byte for start, size, _ in maps for byte in range(start, start + size)}
             assert all(mapped >= set(range(start, stop)) for start, stop, _ in views)
             assert views or not maps
-            if can_remap:
-                assert all(any(a <= byte < b for a, b, _ in views) for byte in mapped)
+            for first, size, _ in maps:
+                assert any(max(first, a) < min(first + size, b) for a, b, _ in views)
 
 
 def test_two_read_maps_of_one_region(backend):
@@ -338,7 +330,8 @@ def test_ctrl_c_while_a_view_waits_leaves_nothing_mapped(opencl):
 
 def test_ctrl_c_while_a_view_ends_is_not_lost(monkeypatch):
     class WithHooks(Storage):
-        """Those of a plain `Storage` aren't called."""
+        def unmap(self, offset, size, mode):
+            pass
 
     monkeypatch.setattr(ac.Backend, "wrap", lambda _, memory: WithHooks(memory))
     tensor = words(ac.open_backend("host"), [1])

@@ -113,3 +113,15 @@ def test_floats_need_a_scale_to_become_codes():
 def test_other_integers_are_neither_codes_nor_values():
     with pytest.raises(TypeError, match="could be either"):
         storable([1, 2], TensorInfo(2, DataType.QAsymmU8, scale=0.5))
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_pytorchs_types_that_numpy_lacks(open_backend, name):
+    torch, backend = pytest.importorskip("torch"), open_backend("host")
+    values = torch.tensor([[1.5, -2.0], [0.25, 8.0]]).to(getattr(torch, name)).T
+    for dtype in getattr(ml_dtypes, name), np.float32:
+        tensor = backend.tensor((2, 2), dtype)
+        tensor.copy_from(values)
+        assert tensor.numpy().astype(float).tolist() == [[1.5, 0.25], [-2, 8]]
+    with pytest.raises(TypeError, match="can't hold"):
+        backend.tensor((2, 2), ml_dtypes.float8_e3m4).copy_from(values)

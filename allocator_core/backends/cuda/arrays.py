@@ -3,12 +3,10 @@
 from typing import Any
 
 from allocator_core.backends.cuda.gpu import find_gpu
+from allocator_core.backends.cuda.loans import Loan, Loans
 from allocator_core.errors import MemoryImportError, format_bytes
 from allocator_core.imports.exports import device_array_of
 from allocator_core.regions import dlpack
-from allocator_core.regions.coherence import count_copy
-from allocator_core.regions.launch import lead
-from allocator_core.regions.loans import Loan, Loans
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.system.arguments import byte_count
@@ -41,15 +39,12 @@ class CudaArrays:
         loan = self.loans.lend(region, size)
         if copy:
             loan = self._copy_of(loan, region._backend.allocate(size))
-        read_only = region.read_only and not copy
-        return dlpack.export_device_memory(
-            loan, loan.address, size, info, read_only, self.device, max_version
-        )
+        memory = dlpack.Addresses(loan, loan.address, size, region.read_only and not copy)
+        return dlpack.export_device_memory(memory, info, self.device, max_version, bool(copy))
 
     def _copy_of(self, original: Loan, target: MemoryRegion) -> Loan:
         loan = self.loans.lend(target, target.size)
-        with self._manager.timeline.lock:
-            count_copy(self._manager, target.size, "on the device, for from_dlpack(copy=True)")
+        self._manager.copies.count(target.size, "on the device, for from_dlpack(copy=True)")
         self.gpu.finish()
         self.gpu.copy(loan.address, original.address, target.size)
         return loan
@@ -70,7 +65,7 @@ class CudaArrays:
         if not count:
             return backend.allocate(0)  # type: ignore[no-any-return]
         region = self.loans.region_at(backend, array.address + offset, count, array)
-        if self._manager.require_zero_copy and (region is None or lead(region)):
+        if self._manager.copies.are_forbidden and (region is None or region._lead()):
             raise MemoryImportError(
                 f"require_zero_copy=True forbids importing {format_bytes(count)} by copy: it isn't "
                 f"at a multiple of {backend.view_alignment} in this backend's own memory."

@@ -16,9 +16,9 @@ from allocator_core.backends.gles.context import Context, LentContext
 from allocator_core.backends.gles.kernel import Kernel, Shader
 from allocator_core.backends.gles.storage import BufferStorage, GLBuffers, MirroredStorage
 from allocator_core.backends.gles.timeline import GLTimeline
-from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.scratch import Place
 
 _MOST_CACHED_SHADERS = 256
 _COPY_GROUP = 64

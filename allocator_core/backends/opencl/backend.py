@@ -21,12 +21,12 @@ from allocator_core.backends.opencl.mirror import MirroredStorage, reserve
 from allocator_core.backends.opencl.profiling import Timing
 from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.backends.opencl.sharing_probe import SharingProbe
-from allocator_core.backends.realign import Place
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.errors import AllocatorError, MemoryImportError
 from allocator_core.pool import handles
 from allocator_core.pool.upstream import DEVICE_SOURCES
 from allocator_core.regions.region import MemoryRegion
+from allocator_core.regions.scratch import Place
 
 _EXHAUSTION_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,

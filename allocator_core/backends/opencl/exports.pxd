@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.backends.opencl.pyopencl_internals cimport address_in_loader
 from allocator_core.pool.attachment cimport Attachment
-from allocator_core.regions.allocation cimport Allocation
+from allocator_core.access.allocation cimport Allocation
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.pins cimport Pin
 from allocator_core.regions.region cimport MemoryRegion

@@ -236,7 +236,7 @@ class ArrayAllocator:
             self.turns.clear()
         # A block keeps its place, so that its sub-buffer is made only once.
         allocation = region.require_live()
-        address = allocation.segment.address + allocation.offset
+        address = allocation.address
         turn = self.turns.setdefault(address, len(self.turns))
         region.start, region.size = (turn - address // unit) % places * unit, size
         return region

@@ -112,17 +112,20 @@ class ImportRoutes:
         return MirroredStorage(memory, self._queues, reserved_buffer(self._queues, memory.size))
 
     def _read_only(self, memory: Memory, backing: Backing) -> Storage:
-        """Nothing stops a kernel from writing to a `READ_ONLY` buffer, so it needs other pages."""
-        is_memfd = memory.source != MemorySource.Malloc and backing is Backing.SHARED_MEMORY
-        # Another kind of device would pin the pages for writing, which makes stale copies of them.
-        kind = self._in_place(memory, backing) if is_memfd and self._probe.is_cpu else None
+        """Nothing stops a command from writing to a `READ_ONLY` buffer, and the pages may fault."""
+        # Another kind of device would pin the pages for writing, which fails or makes stale copies.
+        kind = self._in_place(memory, backing) if self._probe.is_cpu else None
         if kind is None:
             return self._staged(memory)
-        decoy = map_copy_on_write(memory.handle, memory.size)
-        memory.give_back = functools.partial(_both, decoy.close, memory.give_back)
+        pages = memory.host
+        if memory.source != MemorySource.Malloc and backing is Backing.SHARED_MEMORY:
+            pages = map_copy_on_write(memory.handle, memory.size)
+            memory.give_back = functools.partial(_both, pages.close, memory.give_back)
         flags = _READ_ONLY | cl.mem_flags.USE_HOST_PTR
-        root = cl.Buffer(self._queues.context, flags, hostbuf=decoy.array(0, memory.size))
-        return kind(memory, self._queues, root)
+        root = cl.Buffer(self._queues.context, flags, hostbuf=pages.array(0, memory.size))
+        storage = kind(memory, self._queues, root)
+        storage.faults_on_write = pages is memory.host
+        return storage
 
 
 def _both(first: Callable[[], object], second: Callable[[], object]) -> None:

@@ -2,8 +2,8 @@ cimport cython
 
 from allocator_core.backends.opencl.queues cimport Queues
 from allocator_core.backends.parameters cimport sort_arguments
-from allocator_core.backends.submission cimport submit
-from allocator_core.backends.work_size cimport work_sizes
+from allocator_core.regions.launch cimport submit
+from allocator_core.backends.parameters cimport work_sizes
 from allocator_core.regions.region cimport RegionSource
 
 @cython.final

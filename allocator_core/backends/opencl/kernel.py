@@ -17,9 +17,8 @@ from allocator_core.backends.parameters import LAUNCH_SIGNATURE
 from allocator_core.errors import KernelError
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.backends.parameters import sort_arguments
-    from allocator_core.backends.submission import submit
-    from allocator_core.backends.work_size import work_sizes
+    from allocator_core.backends.parameters import sort_arguments, work_sizes
+    from allocator_core.regions.launch import submit
 
 _enqueue_kernel = cl.enqueue_nd_range_kernel
 _WIDEST_TYPE = 128  # bytes in a double16

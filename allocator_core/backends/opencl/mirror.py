@@ -9,7 +9,7 @@ from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
 from allocator_core.system import machine
 from allocator_core.system.host import PAGE
-from allocator_core.system.ranges import RangeSet
+from allocator_core.system.intervals import RangeSet
 
 # Pinning is slow and commits every page, so memory that mostly stays on the device is left alone.
 _PIN_AFTER_ONE_BYTE_IN = 64

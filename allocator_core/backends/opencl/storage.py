@@ -119,8 +119,6 @@ class MappedStorage(BufferStorage):
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer) -> None:
         super().__init__(memory, queues, root)
         self._maps: dict[tuple[int, int], list[tuple[Any, cl.Event]]] = {}
-        # Elsewhere a map may invalidate the host's caches, and so undo a write.
-        self.can_remap = bool(queues.device.type & cl.device_type.CPU)
         self._last_unmap: list[cl.Event] = []
         self._not_yet_unmapped: list[tuple[Any, cl.Event]] = []
 
