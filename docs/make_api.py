@@ -37,9 +37,9 @@ RETURNED = [
     "system.host.HostMemory",
     "regions.pins.Mapping",
     "registry.PluginRecord",
-    "sharing.channel.Reader",
-    "sharing.channel.Writer",
-    "sharing.frames.Frame",
+    "sharing.channel.ends.Reader",
+    "sharing.channel.ends.Writer",
+    "sharing.channel.frames.Frame",
     "tensors.group.MemoryGroup",
 ]
 # The other classes come only from the package's own calls, so their constructors aren't shown.

@@ -1,15 +1,14 @@
 """What sharing does at a fork."""
 
 import weakref
-from typing import Any
 
 from allocator_core.system import lifecycle
 
-_watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_watched: "weakref.WeakSet[Inheritable]" = weakref.WeakSet()
 
 
 class Inheritable:
-    """What `watch` takes. A compiled class has these methods without deriving from this."""
+    """What `watch` takes."""
 
     def retire_held(self) -> None:
         """The child may go on reading the frames that are in hand, so none may be reused."""
@@ -18,7 +17,7 @@ class Inheritable:
         """The child mustn't speak for its parent, or hide the parent's death."""
 
 
-def watch(inheritable: Any) -> None:
+def watch(inheritable: Inheritable) -> None:
     _watched.add(inheritable)
 
 
@@ -32,7 +31,7 @@ def _disown() -> None:
         each.disown()
 
 
-def _snapshot() -> list[Any]:
+def _snapshot() -> list[Inheritable]:
     while True:
         try:
             return list(_watched)

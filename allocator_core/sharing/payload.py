@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import resource
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,16 +12,9 @@ from numpy.typing import NDArray
 from allocator_core.backends.base import Backend
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, MappingError
+from allocator_core.regions import lending
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
-from allocator_core.sharing.regions import (
-    count_copy,
-    finish_writes,
-    is_in_channel,
-    keep_alive,
-    keep_out_of_cache,
-    mark_as_arrival,
-)
 from allocator_core.tensors.geometry import NO_PADDING
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.tensor import Tensor
@@ -41,7 +35,7 @@ class Payload:
         if self.region.protected:
             raise MappingError("cannot send or pickle protected memory: only kernels may use it.")
         self.info = self._source_info = item.info if isinstance(item, Tensor) else None
-        if isinstance(item, Tensor) and item.parent is not None and _has_gaps(item.info):
+        if isinstance(item, Tensor) and item.parent is not None and has_gaps(item.info):
             packed: dict[str, Any] = item.info._arguments() | {"strides": None}
             self.info = TensorInfo(**packed)
         self.size = self.region.size if self.info is None else self.info.nbytes
@@ -51,12 +45,12 @@ class Payload:
     def descriptor(self) -> int | None:
         """The borrowed descriptor, with the device's work done, if it shows these bytes alone."""
         region = self.region
-        if not self.size or self.size != region.size or is_in_channel(region):
+        if not self.size or self.size != region.size or region.source != MemorySource.DmaBuf:
             return None
-        if region.source != MemorySource.DmaBuf:
+        if lending.is_recycled(region):
             return None
-        finish_writes(region)
-        self.holder = keep_alive(region)
+        lending.finish_writes(region)
+        self.holder = lending.keep_alive(region)
         try:
             descriptor = region.fileno()
         except AllocatorError as error:
@@ -80,8 +74,8 @@ class Payload:
         extent = self.size if source is None else source.nbytes
         with self.region.subregion(0, extent).map("r") as stored:
             if self.size:
-                count_copy(self.region, self.size, cause)
-            if source is None or self.info is None or not _has_gaps(source):
+                lending.count_copy(self.region, self.size, cause)
+            if source is None or self.info is None or not has_gaps(source):
                 yield stored
             else:
                 gathered = np.zeros(self.size, np.uint8)
@@ -89,7 +83,7 @@ class Payload:
                 yield gathered
 
 
-def _has_gaps(info: TensorInfo) -> bool:
+def has_gaps(info: TensorInfo) -> bool:
     """Padding is a tensor's own, where what its strides step over may be another's."""
     dense = math.prod(info.shape) * info.dtype.itemsize
     return info.padding == NO_PADDING and info.nbytes != dense
@@ -104,10 +98,14 @@ def import_arrival(
 ) -> MemoryRegion:
     """The import checks the descriptor's kind, seals and real size."""
     region = backend.import_memory(descriptor, MemorySource.DmaBuf, size=size)
-    if not will_recur:
-        keep_out_of_cache(region)
-    mark_as_arrival(region)
+    lending.mark_as_arrival(region, will_recur)
     return region
+
+
+def are_descriptors_scarce(arrival: MemoryRegion) -> bool:
+    """Judged by a new import's, as the kernel gives out the lowest number that is free."""
+    in_use = lending.descriptor_number(arrival)
+    return 2 * in_use >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 0
 
 
 def as_item(region: MemoryRegion, info: TensorInfo | None) -> Item:

@@ -6,11 +6,18 @@ from typing import Any
 
 from allocator_core.backends.base import Backend
 from allocator_core.errors import SharingError
+from allocator_core.regions.lending import close_descriptor
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import seals
+from allocator_core.sharing.backends import require_backend
 from allocator_core.sharing.description import describe, understand
-from allocator_core.sharing.payload import Item, Payload, as_item, import_arrival
-from allocator_core.sharing.regions import are_descriptors_scarce, close_descriptor, require_usable
+from allocator_core.sharing.payload import (
+    Item,
+    Payload,
+    are_descriptors_scarce,
+    as_item,
+    import_arrival,
+)
 from allocator_core.sharing.wire import Connection, Kind, Message, Wire
 from allocator_core.system.waiting import deadline_after
 
@@ -76,13 +83,6 @@ def receive(connection: Connection, backend: Backend, *, timeout: float | None =
     if are_descriptors_scarce(region):
         close_descriptor(region)
     return as_item(region, info)
-
-
-def require_backend(backend: Backend) -> None:
-    """Checked first, so that no message is lost to a slip."""
-    if not isinstance(backend, Backend):
-        raise TypeError(f"backend must come from open_backend, not be {backend!r}")
-    require_usable(backend)
 
 
 def _deadline(connection: Connection, timeout: float | None) -> float:

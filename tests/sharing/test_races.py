@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from allocator_core.sharing import deferred, task_descriptors
-from allocator_core.sharing.regions import keep_alive
+from allocator_core.regions.lending import keep_alive
+from allocator_core.sharing.channel import garbage
+from allocator_core.sharing.pickling import task_descriptors
 from sharing.streams import WORDS, put
-from support import IS_FREE_THREADED, eventually, open_descriptors
+from support import eventually, open_descriptors
 from together import THREADS, together
 
 PATIENCE = 30
@@ -75,12 +76,13 @@ def check(frame):
     assert frame.meta == [value_of(frame), *frame.shape] == [frame.timestamp, *frame.shape]
 
 
-@pytest.mark.parametrize("mode", ["block", "skip", "latest"])
+@pytest.mark.parametrize("mode", ["block", "skip", "latest", "group"])
 def test_each_frame_reaches_one_of_a_readers_threads_whole(name, backends, mode):
     when_full = "skip" if mode == "skip" else "block"
     writer = ac.Channel.create(name, backends[0], WORDS, "u4", slots=8, when_full=when_full)
-    reader = ac.Channel.open(name, backends[1], latest=mode == "latest")
-    done = threading.Barrier(4, writer.close)
+    options = {"latest": mode == "latest", "group": "workers" if mode == "group" else None}
+    readers = [ac.Channel.open(name, backends[1], **options) for _ in range(1 + (mode == "group"))]
+    done, turns = threading.Barrier(4, writer.close), iter(readers * 4)
 
     def write(chance):
         try:
@@ -92,7 +94,7 @@ def test_each_frame_reaches_one_of_a_readers_threads_whole(name, backends, mode)
             done.wait()
 
     def read(chance):
-        seen = []
+        seen, reader = [], next(turns)
         with contextlib.suppress(EOFError):
             while True:
                 frame = reader.receive(PATIENCE)
@@ -104,12 +106,12 @@ def test_each_frame_reaches_one_of_a_readers_threads_whole(name, backends, mode)
                 del frame
         return seen
 
-    with reader:
+    with readers[0], readers[-1]:
         seen = sorted(pair for each in side_by_side(*[read] * 4, *[write] * 4)[:4] for pair in each)
     numbers = [number for number, _ in seen]
     assert [number - missed - 1 for number, missed in seen] == [-1, *numbers[:-1]]
     assert numbers[-1] == 599
-    assert mode != "block" or len(numbers) == 600
+    assert mode in ("skip", "latest") or len(numbers) == 600
 
 
 def test_threads_need_no_more_memory_than_the_slots(name, backends):
@@ -368,30 +370,8 @@ def test_frames_come_back_while_the_thread_that_got_them_is_blocked_elsewhere(na
 
 @pytest.fixture
 def collections(monkeypatch):
-    """Counts the requests for garbage collection, and does none."""
-    requests = []
-    monkeypatch.setattr(deferred, "collect_until", lambda is_done: requests.append(None))
-    monkeypatch.setattr(deferred, "_LEAST_SECONDS", 0.02)
-    return requests
-
-
-def test_frames_that_are_in_use_cause_no_collection_until_the_writer_is_stalled(
-    name, backends, collections
-):
-    writer = ac.Channel.create(name, backends[0], WORDS, "u4", slots=3)
-    with writer, ac.Channel.open(name, backends[1]) as reader:
-        put(writer, 1, 2)
-        _held = reader.receive(0), writer.borrow(0)
-        time.sleep(0.2)
-        assert not collections
-        gc.disable()
-        try:
-            with pytest.raises(TimeoutError):
-                writer.borrow(0.2)
-            assert not collections
-        finally:
-            gc.enable()
-        eventually(lambda: bool(collections) == IS_FREE_THREADED)
+    """Does no garbage collection, so that the test shows that none is needed."""
+    monkeypatch.setattr(garbage, "collect_until", lambda is_done: False)
 
 
 @pytest.mark.parametrize("side", ["writer", "reader"])
@@ -468,34 +448,6 @@ def test_a_tasks_tensor_goes_once_it_is_collected_while_the_feeding_thread_is_bl
             finished.set()
 
     side_by_side(feed, collect)
-
-
-def test_a_map_ends_while_another_thread_adds_globals(name, backends):
-    """Its end looks for the variable that holds its array."""
-    names = {f"name{index}": index for index in range(20_000)}
-    exec("def fill(frame):\n    global words\n    with frame.map() as words:\n        pass", names)
-    running = [True]
-
-    def write(chance):
-        try:
-            for _ in range(300):
-                frame = writer.borrow(PATIENCE)
-                names["fill"](frame)
-                writer.publish(frame)
-            assert frame.number == 299
-        finally:
-            running.clear()
-
-    def change(chance):
-        while running:
-            for index in range(1000):
-                names[f"other{index}"] = index
-            for index in range(1000):
-                del names[f"other{index}"]
-
-    with ac.Channel.create(name, backends[0], WORDS, "u4") as writer:
-        side_by_side(write, change)
-    names.clear()
 
 
 def in_a_child(action):

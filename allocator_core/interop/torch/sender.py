@@ -15,8 +15,7 @@ from allocator_core.backends.opening import open_backend
 from allocator_core.interop.torch.batches import BatchPickler, Piece, is_plain
 from allocator_core.interop.torch.receiver import Delivery, Place
 from allocator_core.sharing import handover
-from allocator_core.sharing.channel import Writer
-from allocator_core.sharing.frames import Frame
+from allocator_core.sharing.channel import Frame, Writer
 
 try:
     from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map

@@ -1,0 +1,60 @@
+cimport cython
+
+from allocator_core.regions.lending cimport FrameLease, may_be_busy, poll_commands
+from allocator_core.sharing.channel.bells cimport Bell, Waiter
+from allocator_core.sharing.channel.layout cimport Page
+from allocator_core.system.atomics cimport Flag
+
+@cython.no_gc
+cdef class Mailbox:
+    cdef Page *page
+    cdef readonly bint redelivers
+
+    cdef long long state(self, int index) noexcept
+    cdef int used(self) noexcept
+    cdef int ending_of(self, int member) noexcept
+    @cython.locals(found=cython.longlong)
+    cdef bint change(self, int index, long long state, long long remove, long long put) noexcept
+    @cython.locals(state=cython.longlong, put=cython.longlong, deaths=cython.longlong)
+    cpdef bint reclaim(self, int index, int member) noexcept
+    @cython.locals(index=int, oldest=int, lowest=cython.longlong, state=cython.longlong)
+    cdef int oldest(self, int holder, int without=*) noexcept
+
+@cython.final
+cdef class Inbox(Mailbox):
+    cdef readonly int member
+    cdef object link
+    cdef public object life_sign
+    cdef long forks
+    cdef long long leases
+    cdef Bell borrower_bell, server_bell
+    cdef public Flag has_lost_writer
+
+    @cython.locals(index=int, state=cython.longlong, hold=Hold)
+    cpdef Hold take(self, dict buffers)
+    cpdef bint has_ended(self) noexcept
+    cpdef bint has_offer(self) noexcept
+    cpdef long long count_leases(self) noexcept
+    cpdef void release(self, int index, long long state, bint is_foreign) noexcept
+    cdef void tell_writer(self, bint needs_server) noexcept
+
+@cython.final
+cdef class Hold(FrameLease):
+    cdef Inbox inbox
+    cdef int index
+    cdef long long state, forwards
+    cdef readonly long long number, missed, timestamp
+    cdef readonly bytes meta, description
+    cdef readonly bint is_foreign
+    cdef readonly object buffer_id
+    cdef public object buffer, size
+
+    cpdef bint is_held(self) noexcept
+    cpdef void count_forwards(self, int more) noexcept
+
+@cython.final
+cdef class FrameWaiter(Waiter):
+    cdef Inbox inbox
+    cdef bint has_news
+
+cdef bytes _note(char *text, long long size)

@@ -1,0 +1,309 @@
+"""The writer's calls: `borrow`, `publish`, and its other waits."""
+
+import contextlib
+import os
+import queue
+import time
+from collections.abc import Callable
+
+from allocator_core.backends.base import Backend
+from allocator_core.errors import KernelError, OutOfMemoryError, RegionFreedError
+from allocator_core.regions import lending
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.sharing import backends, forks
+from allocator_core.sharing.channel import foreign
+from allocator_core.sharing.channel.buffers import Buffers, OwnBuffer
+from allocator_core.sharing.channel.dispatch import Borrowing, Dispatcher
+from allocator_core.sharing.channel.frames import Frame, checked_note, encode_meta, encoded_meta_of
+from allocator_core.sharing.channel.garbage import GarbageWatch
+from allocator_core.sharing.channel.letters import ReaderLinks
+from allocator_core.sharing.description import describe
+from allocator_core.sharing.errors import TimedOutError, as_sharing_error
+from allocator_core.sharing.payload import Payload
+from allocator_core.system.arguments import whole_number
+from allocator_core.system.waiting import deadline_after
+from allocator_core.tensors.info import TensorInfo
+from allocator_core.tensors.tensor import Tensor
+
+_LONGEST_WAIT_SECONDS = 86400.0
+
+
+class Publisher(forks.Inheritable):
+    """Any number of threads may call it. `Server` does the rest of a writer's work."""
+
+    def __init__(
+        self, backend: Backend, dispatcher: Dispatcher, info: TensorInfo | None, is_trusting: bool
+    ) -> None:
+        self.backend, self.dispatcher, self.info = backend, dispatcher, info
+        self._is_sealed = not is_trusting
+        self.links = ReaderLinks()
+        self.buffers = Buffers(backend, dispatcher, self.links, self._is_sealed)
+        self.foreign = foreign.ForeignBuffers(dispatcher, self.links)
+        self.watchers: list[queue.SimpleQueue[None]] = []
+        """Threads in `wait_until`, which the server wakes whenever something may have changed."""
+        self._garbage = GarbageWatch()
+        forks.watch(self)
+
+    def borrow(self, timeout: float | None, info: TensorInfo) -> Frame:
+        self.dispatcher.require_open()
+        if info is not self.info:
+            self._describe(info)
+        size = info.nbytes
+        lease, buffer = self._take_slot_and_buffer(size, deadline_after(timeout))
+        return Frame(info, lending.lend(buffer.region, lease, size, False), self.backend)
+
+    def _take_slot_and_buffer(self, size: int, deadline: float) -> tuple[Borrowing, OwnBuffer]:
+        while True:
+            lease = self.dispatcher.borrow() or self._wait_for_slot(deadline)
+            try:
+                if self.dispatcher.leases > self.dispatcher.slots + 1:
+                    self.collect_garbage()  # The arrays of published frames keep their buffers.
+                return lease, self.buffers.take(lease, size)
+            except BaseException as error:
+                lease.end()
+                if not isinstance(error, OutOfMemoryError):
+                    raise
+                if not self._wait_for_memory(size, deadline):
+                    raise
+
+    def _wait_for_slot(self, deadline: float) -> Borrowing:
+        dispatcher = self.dispatcher
+        if dispatcher.borrowed:
+            self.collect_garbage()
+        while (lease := dispatcher.borrow()) is None:
+            if not dispatcher.wait(deadline):
+                raise TimedOutError(self._why_no_slot())
+        return lease
+
+    def _wait_for_memory(self, size: int, deadline: float) -> bool:
+        """False if readers won't give any back. One that waits may keep its last frame."""
+        dispatcher = self.dispatcher
+        if not backends.could_allocate(self.backend, size):
+            return False
+        with dispatcher.lock:
+            dispatcher.settle()
+            occupied = dispatcher.occupied
+            fits = any(each.is_reserved and each.size >= size for each in self.buffers.all)
+            if not occupied or not (fits or self.has_unread()):
+                return False
+        if not self.wait_until(lambda: dispatcher.occupied < occupied, deadline):
+            raise TimedOutError(f"no memory came free in the time allowed: {self.occupants()}.")
+        return True
+
+    def publish(
+        self, tensor: Tensor, meta: object, timestamp: int | None, timeout: float | None
+    ) -> None:
+        self.dispatcher.require_open()
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"publish takes a Tensor, not {type(tensor).__name__}. "
+                "Borrow a frame, and put an array in it with copy_from."
+            )
+        deadline = deadline_after(timeout)
+        region = tensor.region
+        lease = lending.lease_of(region)
+        encoded = encoded_meta_of(tensor) if meta is None else encode_meta(meta)
+        if isinstance(tensor, Frame):
+            timestamp = _checked_timestamp(tensor.timestamp if timestamp is None else timestamp)
+            if type(lease) is Borrowing and lease.dispatcher is self.dispatcher:
+                return self._publish_borrowed(tensor, region, lease, encoded, timestamp)
+        with as_sharing_error("publish this tensor"):
+            return self._publish_other(tensor, encoded, _checked_timestamp(timestamp), deadline)
+
+    def _publish_borrowed(
+        self,
+        frame: Frame,
+        region: MemoryRegion,
+        lease: Borrowing,
+        meta: bytes,
+        timestamp: int | None,
+    ) -> None:
+        buffer, shown = lease.posting.buffer, lease
+        description = b"" if frame.info is self.info else self._describe(frame.info)
+        if not lease.begin_publishing():
+            raise RegionFreedError("this frame has been published, and is no longer the writer's.")
+        try:
+            region.unmap()
+            buffer.frozen = lending.freeze(buffer.region)
+            has_arrays = buffer.has_arrays()
+            if buffer.is_inherited:
+                shown = self._copy(frame, "to publish a frame that a forked child has")
+            elif has_arrays and not self._divert(buffer):
+                shown = self._copy(frame, "to publish a frame whose arrays are still alive")
+            if timestamp is None:
+                timestamp = time.monotonic_ns()
+            number = self._post(lease, shown, shown, (description, meta, timestamp))
+        except BaseException as error:
+            if isinstance(error, KernelError):
+                buffer.is_retired = True  # or the next frame in it would be blamed
+            if lease.posting.has_slot:
+                buffer.thaw()
+                lease.is_publishing = False
+            raise
+        frame.number, frame.timestamp, frame._meta = number - 1, timestamp, meta
+        region.free()
+        if not has_arrays and lending.has_parts(buffer.region):
+            self._divert(buffer)  # A sub-tensor can still give a read-only array.
+
+    def _divert(self, buffer: OwnBuffer) -> bool:
+        # A trusted reader in this process may be using the writer's own mapping.
+        if not self._is_sealed and any(link.process == os.getpid() for link in self.links[:]):
+            return False
+        return buffer.divert()
+
+    def _copy(self, tensor: Tensor, cause: str) -> Borrowing:
+        """A lease, with no slot, of a buffer that has all of the tensor's bytes."""
+        size = tensor.info.nbytes
+        with self.dispatcher.lock:
+            lease = self.dispatcher.new_lease(False)
+        self._fill(self.buffers.take(lease, size), Payload(tensor.region.subregion(0, size)), cause)
+        return lease
+
+    def _fill(self, buffer: OwnBuffer, payload: Payload, cause: str) -> None:
+        with (
+            payload.contents(cause) as contents,
+            buffer.region.subregion(0, payload.size).map("discard") as target,
+        ):
+            target[:] = contents
+        lending.finish_writes(buffer.region)
+
+    def _publish_other(
+        self, tensor: Tensor, meta: bytes, timestamp: int | None, deadline: float
+    ) -> None:
+        payload = Payload(tensor)
+        description = self._describe(payload.info or tensor.info)
+        with contextlib.ExitStack() as at_the_end:
+            at_the_end.callback(self.count_readers)  # It finds a frame that no reader got.
+            source = foreign.source_of(tensor, self._is_sealed)
+            if source is None:
+                lease, buffer = self._take_slot_and_buffer(payload.size, deadline)
+                at_the_end.callback(lease.end)
+                self._fill(buffer, payload, "to publish it, as readers can't have its descriptor")
+                for_latest = lease
+            else:
+                lease = self._take_slot_for(source, deadline)
+                at_the_end.callback(lease.end)
+                for_latest = lease
+                if self._would_starve_owner(source):
+                    for_latest = self._copy(tensor, "for `latest` readers that hold many frames")
+            stamp = time.monotonic_ns() if timestamp is None else timestamp
+            self._post(lease, lease, for_latest, (description, meta, stamp))
+
+    def _take_slot_for(self, source: foreign.Source, deadline: float) -> Borrowing:
+        lease = None
+        try:
+            lease = self.dispatcher.borrow() or self._wait_for_slot(deadline)
+            with self.dispatcher.lock:
+                self.dispatcher.require_open()
+                self.foreign.put_on(lease, source)
+            return lease
+        except BaseException:
+            if lease is None or lease.posting.source is None:
+                source.end()
+            if lease is not None:
+                lease.end()
+            raise
+
+    def _would_starve_owner(self, source: foreign.Source) -> bool:
+        """`latest` readers may keep frames for good, so they get at most half the slots' worth."""
+        slots = self.dispatcher.slots
+        if source.hold is not None:
+            slots = min(slots, source.hold.buffer.slots)
+        with self.dispatcher.lock:
+            return self.dispatcher.withdraw_from_latest() >= (slots + 1) // 2
+
+    def _post(
+        self,
+        slot: Borrowing,
+        frame: Borrowing,
+        for_latest: Borrowing,
+        notes: tuple[bytes, bytes, int],
+    ) -> int:
+        with self.dispatcher.lock:
+            for buffer in (frame.posting.buffer, for_latest.posting.buffer):
+                if not (buffer.is_announced or self.links.announce(buffer)):
+                    self.dispatcher.server_bell.ring()
+            return self.dispatcher.post(slot, frame, for_latest, notes)
+
+    def _describe(self, info: TensorInfo) -> bytes:
+        return checked_note(describe(info), "a TensorInfo")
+
+    def wait_until(self, condition: Callable[[], object], deadline: float) -> bool:
+        """Tell whether `condition`, which is called under the lock, came true in time."""
+        dispatcher = self.dispatcher
+        news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        dispatcher.require_open()
+        try:
+            with dispatcher.lock:
+                self.watchers.append(news)
+                dispatcher.set_watchers(len(self.watchers))
+            while True:
+                dispatcher.require_open()
+                with dispatcher.lock:
+                    dispatcher.settle()
+                    if condition():
+                        return True
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                with contextlib.suppress(queue.Empty):
+                    news.get(timeout=min(left, _LONGEST_WAIT_SECONDS))
+        finally:
+            with dispatcher.lock:
+                self.watchers = [other for other in self.watchers if other is not news]
+                dispatcher.set_watchers(len(self.watchers))
+
+    def count_readers(self) -> int:
+        with self.dispatcher.lock:
+            self.dispatcher.settle()
+            return self.dispatcher.present
+
+    def has_unread(self) -> bool:
+        """Whether any frame that takes a slot is yet to be read. Hold the lock."""
+        return any(group.unread() for group in self.dispatcher.groups if not group.is_latest)
+
+    def collect_garbage(self, is_stalled: bool = False) -> None:
+        def count_frames() -> int:
+            with self.dispatcher.lock:
+                self.dispatcher.settle()
+                return self.dispatcher.leases
+
+        self._garbage.collect(count_frames, is_stalled)
+
+    def _why_no_slot(self) -> str:
+        dispatcher = self.dispatcher
+        if (present := self.count_readers()) < dispatcher.min_readers:
+            return (
+                f"{present} of the {dispatcher.min_readers} readers that min_readers asks for came "
+                "in the time allowed."
+            )
+        return f"no slot of {dispatcher.slots} came free in the time allowed: {self.occupants()}."
+
+    def occupants(self) -> str:
+        found = []
+        with self.dispatcher.lock:
+            for link in self.links:
+                if link.group is not None and not link.group.is_latest:
+                    held, unread = link.group.count_held(link.member), len(link.group.unread())
+                    who = f"process {link.process}" if link.process else "another container"
+                    if held or unread:
+                        found.append(f"a reader in {who} holds {held} and has {unread} unread")
+            if borrowed := self.dispatcher.borrowed:
+                found.append(f"the writer, process {os.getpid()}, has borrowed {borrowed}")
+        return "; ".join(found) or "they have come free since"
+
+    def retire_held(self) -> None:
+        self.buffers.retire_lent()
+
+    def disown(self) -> None:
+        self.foreign.disown()
+        self.buffers.all = []
+        self.dispatcher.groups.clear()
+
+
+def _checked_timestamp(timestamp: int | None) -> int | None:
+    if timestamp is None:
+        return None
+    value = timestamp if type(timestamp) is int else whole_number(timestamp, "timestamp")
+    if not -(1 << 63) <= value < 1 << 63:
+        raise ValueError(f"timestamp must fit 64 bits with a sign, and is {value}")
+    return value

@@ -1,0 +1,184 @@
+"""A reader's connection to one writer: joining it, and the buffers that it has sent."""
+
+import fcntl
+import os
+import select
+import struct
+from typing import Literal, NamedTuple
+
+from allocator_core.backends.base import Backend
+from allocator_core.errors import SharingError
+from allocator_core.regions import lending
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.sharing.channel import letters, names
+from allocator_core.sharing.channel.bells import HAS_NO_GIL, Bell
+from allocator_core.sharing.channel.dispatch import MOST_SLOTS
+from allocator_core.sharing.channel.letters import Letter, Subject
+from allocator_core.sharing.channel.mailbox import MAILBOX_BYTES, MOST_MEMBERS, Inbox
+from allocator_core.sharing.description import understand
+from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, as_sharing_error
+from allocator_core.sharing.payload import import_arrival
+from allocator_core.sharing.sockets import Descriptor, Socket, poll
+from allocator_core.sharing.wire import Kind, Message, Wire
+from allocator_core.system.waiting import deadline_after
+
+# Python lacks these two if it was built against an old C library, as conda's is.
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Terms(NamedTuple):
+    """How a reader joins a channel."""
+
+    name: str
+    group: str | None = None
+    latest: bool = False
+    reconnect: bool | Literal["always"] = False
+
+
+class SharedBuffer:
+    """One of the writer's buffers. It is imported for the first frame in it."""
+
+    def __init__(self, letter: Letter, slots: int) -> None:
+        self.size, self.slots = letter.size, slots
+        self._descriptor: Descriptor | None = letter.descriptors[0]
+        self.keeper = letter.descriptors[1] if len(letter.descriptors) > 1 else None
+        """For a foreign buffer. See `foreign`."""
+        self.region: MemoryRegion | None = None
+
+    def import_into(self, backend: Backend) -> MemoryRegion:
+        if self.region is None:
+            assert self._descriptor is not None
+            self.region = import_arrival(backend, self._descriptor.fileno(), self.size)
+            self._descriptor.close()
+        return self.region
+
+    def let_go(self) -> None:
+        """With no GIL, a finaliser would wait for the thread that imported the buffer to run."""
+        if self.region is not None:
+            lending.try_to_free(self.region)
+
+
+class Subscription:
+    """The reader's lock guards it, but a single call on `buffers` or `inbox` needs none."""
+
+    inbox: Inbox
+
+    def __init__(self, link: Socket, terms: Terms, bell: Bell, flags: int, deadline: float) -> None:
+        self.link, self._terms = link, terms
+        self.buffers: dict[int, SharedBuffer] = {}
+        self.has_hung_up = self._is_welcome = False
+        self._life_sign: Descriptor | None = None
+        with Wire(link, letters.VERSION) as wire:
+            greeting = wire.read(deadline)
+            self.slots = greeting.size
+            if greeting.kind != Kind.GREETING or not 2 <= self.slots <= MOST_SLOTS:
+                raise SharingError(f"what answers to the name {terms.name!r} is no channel.")
+            self.info = understand(greeting.description) if greeting.description else None
+            group = (terms.group or "").encode("utf-8", "surrogatepass")
+            wire.write(Message(Kind.JOIN, flags, group, [bell.number]), deadline)
+        while not self._is_welcome:
+            if self.has_hung_up:
+                raise EndOfStreamError
+            if not poll({link.fileno(): select.POLLIN}, deadline):
+                raise TimedOutError(f"the writer of {terms.name!r} didn't answer in time.")
+            self.read_letters()
+
+    def read_letters(self) -> set[int]:
+        """Act on all that has come, and return the subjects."""
+        subjects = set()
+        try:
+            while not self.has_hung_up and (letter := letters.read_letter(self.link)) is not None:
+                self._act_on(letter)
+                letters.discard_letter(self.link)
+                subjects.add(letter.subject)
+        except EOFError:
+            self.has_hung_up = True
+            if self._is_welcome:
+                self.inbox.has_lost_writer = True
+                self.forget_unneeded()
+        return subjects
+
+    def _act_on(self, letter: Letter) -> None:
+        """Ctrl-C may make this come twice for one letter."""
+        name, group = self._terms.name, self._terms.group
+        if letter.subject == Subject.BUFFER and letter.descriptors:
+            self.buffers.setdefault(letter.number, SharedBuffer(letter, self.slots))
+        elif letter.subject == Subject.FORGET:
+            buffer = self.buffers.pop(letter.number, None)
+            if HAS_NO_GIL and buffer is not None:
+                buffer.let_go()
+        elif letter.subject == Subject.WELCOME and not self._is_welcome:
+            self._open_mailbox(letter)
+        elif letter.subject == Subject.GROUP_IS_FULL:
+            raise SharingError(
+                f"group {group!r} of channel {name!r} is full, with {MOST_MEMBERS} members."
+            )
+        elif letter.subject == Subject.GROUP_DIFFERS:
+            raise SharingError(
+                f"group {group!r} of channel {name!r} reads with latest={not self._terms.latest}. "
+                "Pass the same for every member, or name another group."
+            )
+
+    def _open_mailbox(self, letter: Letter) -> None:
+        is_whole = len(letter.descriptors) == 3 and 0 < letter.number <= MOST_MEMBERS
+        if not is_whole or os.fstat(letter.descriptors[0].fileno()).st_size != MAILBOX_BYTES:
+            raise SharingError(f"what answers to the name {self._terms.name!r} is no channel.")
+        mailbox, *bells = letter.descriptors
+        redelivers = self._terms.group is not None and not self._terms.latest
+        self.inbox = Inbox(
+            mailbox.fileno(), redelivers, letter.number, self.link, list(map(Bell, bells))
+        )
+        if redelivers:
+            # A lock belongs to one opening of a file, and goes when its process dies.
+            self._life_sign = self.inbox.life_sign = Descriptor(f"/proc/self/fd/{mailbox.fileno()}")
+            self._lock_byte(_F_OFD_SETLK, fcntl.F_RDLCK, letter.number)
+        self._is_welcome = True
+
+    def _lock_byte(self, command: int, kind: int, member: int) -> int:
+        assert self._life_sign is not None
+        request = _FLOCK.pack(kind, os.SEEK_SET, member, 1, 0)
+        return int(_FLOCK.unpack(fcntl.fcntl(self._life_sign, command, request))[0])
+
+    def reclaim_from_dead(self) -> None:
+        """Once the writer is gone, the members themselves offer a dead one's frames again."""
+        for index, member, _ in self.inbox.frames_of_others() if self.inbox.redelivers else ():
+            if member and self._lock_byte(_F_OFD_GETLK, fcntl.F_WRLCK, member) == fcntl.F_UNLCK:
+                self.inbox.reclaim(index, member)
+
+    def forget_unneeded(self) -> None:
+        """Once the writer is gone, keep only the buffers whose frames this reader may yet get."""
+        needed = {buffer_id for *_, buffer_id in self.inbox.frames_of_others()}
+        for buffer_id in self.buffers.copy().keys() - needed:
+            self.buffers.pop(buffer_id, None)
+
+    def close(self, finished: bool) -> None:
+        """A finaliser may call this."""
+        self.inbox.close(finished)
+        self.buffers.clear()
+
+    def disown(self) -> None:
+        self.link.close()
+        if self._life_sign is not None:
+            self._life_sign.close()
+        self.buffers.clear()
+
+
+def subscribe(terms: Terms, bell: Bell, is_returning: bool, deadline: float) -> Subscription | None:
+    """None if no writer is there. One that is has until `deadline` to answer, or a second.
+
+    The first frame of a reader that `is_returning` counts the earlier ones as missed.
+    """
+    deadline = max(deadline, deadline_after(letters.GREETING_SECONDS))
+    flags = letters.LATEST * terms.latest | letters.RETURNING * is_returning
+    with as_sharing_error("open a channel"):
+        if (link := names.connect(terms.name)) is None:
+            return None
+        try:
+            return Subscription(link, terms, bell, flags, deadline)
+        except BaseException as error:
+            link.close()
+            # A writer that goes away in the middle of the greeting doesn't count.
+            if isinstance(error, EOFError) or isinstance(error.__cause__, ConnectionError):
+                return None
+            raise

@@ -1,0 +1,244 @@
+"""Readers that share the work."""
+
+import contextlib
+import os
+import random
+import select
+import signal
+import threading
+
+import pytest
+
+import allocator_core as ac
+from sharing.peers import peer
+from sharing.streams import is_full, is_readable, put
+from support import eventually, read
+
+
+@pytest.fixture
+def join(name, host):
+    with contextlib.ExitStack() as members:
+        yield lambda group="workers", **options: members.enter_context(
+            ac.Channel.open(name, host, group=group, **options)
+        )
+
+
+def holder(name, count=1):
+    return peer(f"""
+        reader = ac.Channel.open({name!r}, backend, 30, group="workers")
+        print("joined")
+        frames = [reader.receive() for _ in range({count})]
+        print(*[frame.number for frame in frames])
+        sys.stdin.read()
+    """)
+
+
+def numbers(reader, count):
+    return [reader.receive(10).number for _ in range(count)]
+
+
+def test_each_frame_goes_to_one_member_of_each_group(ends, join):
+    writer, recorder = ends()
+    first, second, other = join(), join(), join("others")
+    assert writer.readers == 3
+    put(writer, 10, 11, 12)
+    frames = [second.receive(0), first.receive(0), second.receive(0)]
+    assert [(read(each)[0], each.missed) for each in frames] == [(10, 0), (11, 0), (12, 0)]
+    assert numbers(recorder, 3) == numbers(other, 3) == [0, 1, 2]
+    writer.close()
+    assert list(first) == list(second) == []
+
+
+def test_a_stuck_member_holds_up_only_its_own_slot(ends, join):
+    (writer,) = ends(0, slots=2)
+    stuck, busy = join(), join()
+    put(writer, 0)
+    kept = stuck.receive(0)
+    for value in range(1, 200):
+        put(writer, value, timeout=0)
+        assert is_full(writer)
+        assert read(busy.receive(0))[0] == value
+    writer.close()
+    assert (list(busy), read(kept)[0]) == ([], 0)
+
+
+def test_a_stopped_member_that_was_waiting_delays_nobody(ends, name, join):
+    (writer,) = ends(0)
+    with holder(name) as stopped:
+        stopped.stdout.readline()
+        stopped.send_signal(signal.SIGSTOP)
+        os.waitpid(stopped.pid, os.WUNTRACED)
+        member = join()
+        for value in range(20):
+            put(writer, value, timeout=0)
+            assert member.receive(0).number == value
+
+
+def test_the_loops_of_more_members_than_slots_do_not_stop_the_stream(ends, join):
+    (writer,) = ends(0, slots=2)
+    seen = []
+
+    def work(reader):
+        seen.extend(frame.number for frame in reader)
+
+    threads = [threading.Thread(target=work, args=(join(),)) for _ in range(6)]
+    for thread in threads:
+        thread.start()
+    with writer:
+        put(writer, *range(200), timeout=20)
+    for thread in threads:
+        thread.join()
+    assert sorted(seen) == list(range(200))
+
+
+@pytest.mark.parametrize("writer_is", ["idle", "closed"])
+def test_a_killed_members_frames_go_to_another(ends, name, join, writer_is):
+    (writer,) = ends(0)
+    with holder(name, 2) as doomed:
+        doomed.stdout.readline()
+        survivor = join()
+        for value in range(3):
+            frame = writer.borrow()
+            frame.copy_from([value] * 1024)
+            writer.publish(frame, meta=value, timestamp=value)
+        assert doomed.stdout.readline() == "0 1\n"
+        assert numbers(survivor, 1) == [2]
+        if writer_is == "closed":
+            writer.close()
+            assert list(survivor) == []
+    assert is_readable(survivor, 10)
+    frames = [survivor.receive(10), survivor.receive(10)]
+    assert [(read(each)[0], each.meta, each.timestamp) for each in frames] == [(0,) * 3, (1,) * 3]
+
+
+def test_a_member_that_fails_gives_its_frame_to_another_and_one_that_closes_does_not(ends, join):
+    (writer,) = ends(0)
+    failing, closing, survivor = join(), join(), join()
+    put(writer, 0, 1)
+    with pytest.raises(ZeroDivisionError), failing:
+        (failing.receive(0), frame := failing.receive(0), 1 / 0)
+    del frame
+    assert numbers(survivor, 1) == [1]
+    put(writer, 2)
+    with closing:
+        frame = closing.receive(0)
+    del frame
+    writer.drain(0)
+
+
+def test_a_frame_that_kills_three_members_is_dropped_and_reported(ends, name, join):
+    (writer,) = ends(0)
+    survivor = join()
+    put(writer, 0)
+    for _ in range(3):
+        with holder(name) as doomed:
+            assert [doomed.stdout.readline() for _ in range(2)] == ["joined\n", "0\n"]
+    writer.drain(10)
+    put(writer, 1)
+    frame = survivor.receive(0)
+    assert (frame.number, frame.missed) == (1, 1)
+
+
+def test_min_readers_keeps_the_frames_of_a_group_that_has_lost_every_member(ends, name, join):
+    (writer,) = ends(0, min_readers=1)
+    with holder(name) as doomed:
+        put(writer, 0, 1, 2, timeout=30)
+        assert [doomed.stdout.readline() for _ in range(2)] == ["joined\n", "0\n"]
+    eventually(lambda: writer.readers == 0)
+    with join() as leaving:
+        assert numbers(leaving, 1) == [0]
+    assert numbers(join(), 2) == [1, 2]
+
+
+def test_a_group_with_no_member_holds_nobody_up(ends, join):
+    (writer,) = ends(0, slots=2)
+    with join():
+        put(writer, 0, 1)
+    put(writer, 2, 3, 4, timeout=0)
+    member = join()
+    put(writer, 5)
+    assert numbers(member, 1) == [5]
+
+
+def test_a_latest_member_gets_the_newest_frame_that_no_other_has_had(ends, join):
+    (writer,) = ends(0, slots=2)
+    first, second = join(latest=True), join(latest=True)
+    put(writer, *range(5), timeout=0)
+    kept = first.receive(0)
+    with pytest.raises(TimeoutError):
+        second.receive(0)
+    put(writer, 5, 6, 7, timeout=0)
+    frame = second.receive(0)
+    assert [(each.number, each.missed, read(each)[0]) for each in (kept, frame)] == [
+        (4, 4, 4),
+        (7, 2, 7),
+    ]
+
+
+def test_members_stay_one_group_when_the_writer_restarts(name, host, join):
+    members = [join(reconnect="always"), join(reconnect="always")]
+    for _ in range(2):
+        with ac.Channel.create(name, host, 4, "u4") as writer:
+            for number in range(1 << 20):
+                writer.wait_for_readers(1, 10)
+                put(writer, number)
+                taker = members[number % 2]
+                if is_readable(taker, 0.05) and number > 1:
+                    break
+                for member in members:
+                    with contextlib.suppress(TimeoutError):
+                        member.receive(0)
+            assert (taker.receive(0).number, writer.readers) == (number, 1)
+        for member in members:
+            with pytest.raises(TimeoutError):
+                member.receive(0)
+
+
+def test_wrong_groups_are_named(ends, join):
+    ends(0)
+    with pytest.raises(TypeError, match="a group's name is a str"):
+        join(3)
+    with pytest.raises(ValueError, match="1 to 80 characters"):
+        join("")
+    for _ in range(64):
+        last = join()
+    with pytest.raises(ac.SharingError, match="is full, with 64 members"):
+        join()
+    with pytest.raises(ac.SharingError, match="reads with latest=False"):
+        join(latest=True)
+    last.close()
+
+
+def test_no_frame_is_lost_while_members_are_killed_and_replaced(ends, name):
+    (writer,) = ends(0, min_readers=1)
+    results, report = os.pipe()
+    source = f"""
+        import signal
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        while sys.stdin.readline():
+            if not os.fork():
+                reader = ac.Channel.open({name!r}, ac.open_backend("host"), group="workers")
+                print(os.getpid())
+                for frame in reader:
+                    assert (frame.numpy() == frame.number).all()
+                    os.write({report}, b"%8d" % frame.number)
+                    del frame
+                os._exit(0)
+    """
+    chance, seen, members = random.Random(0), [], []
+    with peer(source, pass_fds=[report]) as parent, open(results, "rb", 0) as answers:
+        os.close(report)
+        for number in range(3000):
+            if len(members) == 3 and chance.random() < 0.01:
+                os.kill(members.pop(chance.randrange(3)), signal.SIGKILL)
+            while len(members) < 3:
+                parent.stdin.write("\n")
+                parent.stdin.flush()
+                members.append(int(parent.stdout.readline()))
+            put(writer, number, timeout=30)
+        writer.drain(30)
+        writer.close()
+        while select.select([answers], [], [], 0)[0]:
+            seen.append(int(answers.read(8)))
+    assert set(seen) == set(range(3000))
+    assert len(seen) < 3100

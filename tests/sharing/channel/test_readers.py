@@ -1,0 +1,325 @@
+"""Each reader's policy, and stages that restart."""
+
+import asyncio
+import os
+import resource
+import signal
+import socket
+import struct
+import threading
+import time
+
+import pytest
+
+import allocator_core as ac
+from allocator_core.sharing.channel.names import address_of
+from sharing.peers import peer
+from sharing.streams import is_full, is_readable, put
+from support import eventually, open_descriptors, read, soon
+
+
+def test_latest_readers_never_stall_the_writer_or_the_recorder(ends, name, host):
+    writer, recorder = ends(slots=2)
+    viewers = [ac.Channel.open(name, host, latest=True) for _ in range(10)]
+    kept = []
+    for value in range(40):
+        put(writer, value, timeout=0)
+        assert read(recorder.receive(0))[0] == value
+        kept.append(viewers[value % 10].receive(0))
+    writer.drain(0)
+    assert [read(frame)[0] for frame in kept] == list(range(40))
+    assert [frame.missed for frame in kept] == [*range(10), *[9] * 30]
+    writer.close()
+    assert [[frame.number for frame in viewer] for viewer in viewers] == [[39]] * 9 + [[]]
+
+
+def test_a_latest_reader_may_keep_every_frame(ends, name, host):
+    (writer,) = ends(0, slots=2)
+    with ac.Channel.open(name, host, latest=True) as viewer:
+        kept = []
+        for value in range(150):
+            put(writer, value, timeout=0)
+            kept.append(viewer.receive(0))
+        assert [read(frame)[0] for frame in kept] == list(range(150))
+
+
+def test_a_latest_reader_keeps_more_frames_than_it_may_open_files(ends, name, host):
+    (writer,) = ends(0)
+    limits, kept = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    most = 2 * open_descriptors() + 200
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
+    try:
+        with ac.Channel.open(name, host, latest=True) as reader:
+            for value in range(most):
+                put(writer, value)
+                kept.append(reader.receive(5))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [read(frame)[0] for frame in kept] == list(range(most))
+
+
+def test_the_newest_frame_stays_while_every_slot_is_borrowed(ends, name, host):
+    (writer,) = ends(0, slots=2)
+    with ac.Channel.open(name, host, latest=True) as viewer:
+        put(writer, 1, 2, 3)
+        for frame in [writer.borrow(0), writer.borrow(0)]:
+            frame.copy_from([9] * 1024)
+        assert read(viewer.receive(0))[0] == 3
+
+
+@pytest.mark.parametrize("writer_closes", [False, True])
+def test_a_stopped_latest_reader_catches_up_on_memory_that_it_never_saw(name, host, writer_closes):
+    source = f"""
+        reader = ac.Channel.open({name!r}, backend, latest=True)
+        sys.stdin.readline()
+        frame = reader.receive(30)
+        print(frame.number, frame.missed, frame.numpy()[0])
+    """
+    with ac.Channel.create(name, host, dtype="u4") as writer, peer(source) as viewer:
+        writer.wait_for_readers(1, 30)
+        viewer.send_signal(signal.SIGSTOP)
+        for value in range(400):
+            frame = writer.borrow(0, shape=1)
+            frame.copy_from([value])
+            frame.region.fileno()  # so that each frame needs new memory
+            writer.publish(frame)
+        if writer_closes:
+            writer.close()
+        viewer.send_signal(signal.SIGCONT)
+        assert viewer.communicate("\n")[0] == "399 399 399\n"
+
+
+def test_a_timeout_names_who_has_the_slots(ends, name):
+    (writer,) = ends(0)
+    source = f"""
+        reader = ac.Channel.open({name!r}, backend)
+        frame = reader.receive()
+        print("holding")
+        sys.stdin.read()
+    """
+    with peer(source) as reader:
+        writer.wait_for_readers(1, 30)
+        put(writer, 1, 2, 3)
+        reader.stdout.readline()
+        _borrowed = writer.borrow()
+        with pytest.raises(TimeoutError) as caught:
+            writer.borrow(0)
+        assert f"reader in process {reader.pid} holds 1 and has 2 unread" in str(caught.value)
+        assert f"writer, process {os.getpid()}, has borrowed 1" in str(caught.value)
+
+
+def test_min_readers_keeps_a_dead_stages_frames_for_its_successor(ends, name, host):
+    (writer,) = ends(0, min_readers=1)
+    with pytest.raises(TimeoutError, match="0 of the 1 readers that min_readers"):
+        writer.borrow(0.01)
+    source = f"""
+        reader = ac.Channel.open({name!r}, backend)
+        frame = reader.receive()
+        print("holding")
+        sys.stdin.read()
+    """
+    with peer(source) as stage:
+        put(writer, 0, 1, 2, timeout=30)
+        stage.stdout.readline()
+        late = writer.borrow()
+    eventually(lambda: writer.readers == 0)
+    writer.publish(late)
+    assert is_full(writer)
+    with ac.Channel.open(name, host) as successor:
+        put(writer, 4, timeout=0)
+        frames = [successor.receive(0) for _ in range(4)]
+    assert [(frame.number, frame.missed) for frame in frames] == [(1, 0), (2, 0), (3, 0), (4, 0)]
+    assert read(frames[0])[0] == 1
+
+
+def test_stages_that_failed_together_miss_nothing_in_any_order_of_return(ends, name, host):
+    (writer,) = ends(0, min_readers=2)
+    recorder, model = ac.Channel.open(name, host), ac.Channel.open(name, host)
+    put(writer, 0, 1, 2)
+    recorder.receive(0)
+    model.receive(0), model.receive(0), model.receive(0)
+    del recorder, model
+    with ac.Channel.open(name, host) as first, ac.Channel.open(name, host) as second:
+        writer.close()
+        assert [frame.number for frame in first] == [frame.number for frame in second] == [1, 2]
+
+
+def test_frames_are_kept_for_nobody_once_enough_readers_are_back(ends, name, host):
+    writer, reader = ends(slots=2, min_readers=1)
+    put(writer, 0, 1)
+    with pytest.raises(KeyError), reader:
+        raise KeyError
+    with ac.Channel.open(name, host, latest=True):
+        put(writer, 2, 3, 4, timeout=0)
+
+
+def test_a_reader_that_closes_leaves_nothing_to_the_next(ends, name, host):
+    writer, reader = ends(min_readers=1)
+    put(writer, 0)
+    reader.close()
+    assert is_full(writer)
+    with ac.Channel.open(name, host) as successor:
+        put(writer, 1)
+        assert successor.receive(0).number == 1
+
+
+def writer_of(name, shape, count):
+    return peer(f"""
+        writer = ac.Channel.create({name!r}, backend, {shape}, "u1", min_readers=1)
+        for _ in range({count}):
+            writer.publish(writer.borrow())
+        print("published")
+        sys.stdin.read()
+        writer.close()
+    """)
+
+
+def test_reconnect_follows_killed_writers_at_any_shape_to_a_clean_end(name, host):
+    with writer_of(name, 3, 2) as first:
+        reader = ac.Channel.open(name, host, 30, reconnect=True)
+        first.stdout.readline()
+    kept = reader.receive(0)
+    with writer_of(name, (4, 5), 1) as second:
+        second.stdout.readline()  # The reader has made no call meanwhile.
+    with writer_of(name, 6, 1) as third, reader:
+        third.communicate()
+        frames = [kept, *reader]
+        assert reader.info.shape == (6,)
+    assert [(frame.shape, frame.number) for frame in frames] == [
+        ((3,), 0),
+        ((3,), 1),
+        ((4, 5), 0),
+        ((6,), 0),
+    ]
+
+
+def test_a_writer_that_dies_as_soon_as_it_has_a_reader_leaves_it_the_frames(name, host):
+    source = f"""
+        writer = ac.Channel.create({name!r}, backend, 3, "u1", min_readers=1)
+        writer.publish(writer.borrow())
+        os._exit(0)
+    """
+    with peer(source), ac.Channel.open(name, host, 30) as reader:
+        assert reader.receive(10).number == 0
+
+
+def test_always_outlasts_writers_that_close_or_have_yet_to_start(name, host):
+    with ac.Channel.open(name, host, 0, reconnect="always") as reader:
+        assert reader.info is None
+        assert not is_readable(reader)
+        for shape in (3, 5):
+            with ac.Channel.create(name, host, shape, "u4", min_readers=1) as writer:
+                put(writer, 1, 2)
+            assert is_readable(reader)
+            frames = [reader.receive(5), reader.receive(5)]
+            assert [(each.number, each.missed) for each in frames] == [(0, 0), (1, 0)]
+            assert frames[1].shape == reader.info.shape == (shape,)
+            with pytest.raises(TimeoutError, match="no other came"):
+                reader.receive(0.01)
+            assert not is_readable(reader)
+    with pytest.raises(ValueError, match="True, False or 'always'"):
+        ac.Channel.open(name, host, reconnect="ever")
+
+
+def test_missed_counts_what_a_new_writer_published_first(name, host):
+    source = f"""
+        reader = ac.Channel.open({name!r}, backend, reconnect=True)
+        frame = reader.receive()
+        print(frame.number, frame.missed)
+    """
+    writer = ac.Channel.create(name, host, 4, "u4")
+    with peer(source) as reader:
+        writer.wait_for_readers(1, 30)
+        reader.send_signal(signal.SIGSTOP)
+        os.waitpid(reader.pid, os.WUNTRACED)
+        del writer
+        with ac.Channel.create(name, host, 4, "u4") as writer:
+            put(writer, 0, 1, 2)
+            reader.send_signal(signal.SIGCONT)
+            writer.wait_for_readers(1, 30)
+            put(writer, 3)
+            assert reader.stdout.readline() == "3 3\n"
+
+
+def test_a_reader_between_writers_times_out_selects_and_closes(name, host):
+    threads = set(threading.enumerate())
+    writer = ac.Channel.create(name, host, 4, "u4")
+    with ac.Channel.open(name, host, reconnect=True) as reader:
+        assert not is_readable(reader)
+        del writer
+        with pytest.raises(TimeoutError, match="no other came"):
+            reader.receive(0.05)
+        assert not is_readable(reader)
+
+        def restart():
+            with ac.Channel.create(name, host, 4, "u4", min_readers=1) as writer:
+                put(writer, 8)
+
+        async def consume():
+            soon(restart)
+            return [read(frame)[0] async for frame in reader]
+
+        assert asyncio.run(asyncio.wait_for(consume(), 10)) == [8]
+    writer = ac.Channel.create(name, host, 4, "u4")
+    reader = ac.Channel.open(name, host, reconnect=True)
+    del writer
+    soon(reader.close)
+    with pytest.raises(ac.SharingError, match="closed"):
+        reader.receive(10)
+    eventually(lambda: not set(threading.enumerate()) - threads)
+
+
+def test_async_for_lets_other_tasks_run_while_frames_are_ready(ends):
+    writer, reader = ends()
+    put(writer, 0, 1, 2, 3)
+    seen = []
+
+    async def consume():
+        async with asyncio.timeout(0.01):
+            async for frame in reader:
+                seen.append(frame.number)
+                time.sleep(0.02)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(consume())
+    assert len(seen) < 4
+    assert reader.receive(0).number == len(seen)
+
+
+@pytest.fixture
+def stand_in_writer(name):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address_of(name))
+        listener.listen()
+        yield listener
+
+
+def test_open_waits_past_a_writer_that_dies_during_the_greeting(stand_in_writer, name, host):
+    writers = []
+
+    def restart():
+        stand_in_writer.close()
+        time.sleep(0.05)
+        writers.append(ac.Channel.create(name, host, 4, "u4"))
+
+    soon(restart)
+    with ac.Channel.open(name, host, timeout=10) as reader:
+        assert reader.info.shape == (4,)
+
+
+def test_a_writer_of_another_version_is_named_as_such(stand_in_writer, name, host):
+    def greet():
+        with stand_in_writer.accept()[0] as link:
+            link.send(struct.pack("!I4sBBBBQ", 16, b"ACOR", 1, 3, 0, 0, 4))
+
+    soon(greet)
+    with pytest.raises(ac.SharingError, match="version 1, and this side reads 3"):
+        ac.Channel.open(name, host)
+
+
+def test_a_reader_of_another_version_hears_ours_before_it_says_anything(ends, name):
+    (writer,) = ends(0)
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(address_of(name))
+        assert link.recv(9)[4:] == b"ACOR\3"
+        assert writer.readers == 0
