@@ -44,7 +44,8 @@ class OwnBuffer(Buffer):
         self._diversion: Diversion | None = None
 
     def has_arrays(self) -> bool:
-        return lending.count_pins(self.region) > 1
+        """For a frozen buffer, which has two pins of its own."""
+        return lending.count_pins(self.region) > 2
 
     def divert(self) -> bool:
         """Keep writes to the writer's arrays from reaching the frame, if the kernel can."""

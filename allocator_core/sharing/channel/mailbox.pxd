@@ -30,7 +30,7 @@ cdef class Inbox(Mailbox):
     cdef Bell borrower_bell, server_bell
     cdef public Flag has_lost_writer
 
-    @cython.locals(index=int, state=cython.longlong, hold=Hold)
+    @cython.locals(index=int, state=cython.longlong, hold=Hold, may_come=bint)
     cpdef Hold take(self, dict buffers)
     cpdef bint has_ended(self) noexcept
     cpdef bint has_offer(self) noexcept
@@ -46,10 +46,9 @@ cdef class Hold(FrameLease):
     cdef readonly long long number, missed, timestamp
     cdef readonly bytes meta, description
     cdef readonly bint is_foreign
-    cdef readonly object buffer_id
-    cdef public object buffer, size
+    cdef readonly object buffer_id, buffer
+    cdef public object size
 
-    cpdef bint is_held(self) noexcept
     cpdef void count_forwards(self, int more) noexcept
 
 @cython.final

@@ -147,7 +147,8 @@ class Inbox(Mailbox):
         self.leases = 0  # the `Hold`s that exist, other than those of forwarded frames
 
     def take(self, buffers: dict[int, Any]) -> Hold | None:
-        """Hold the oldest frame on offer. Its `buffer` is None if `buffers` lacks that."""
+        """Hold the oldest frame on offer. None if there is none, or its buffer is yet to come."""
+        may_come = not self.has_lost_writer
         while self.oldest(OFFERED) >= 0:
             # The first search may have passed an entry just before an older frame was put there.
             index = self.oldest(OFFERED)
@@ -158,6 +159,12 @@ class Inbox(Mailbox):
             hold = Hold.__new__(Hold)
             hold.buffer_id = entry.buffer
             hold.buffer = buffers.get(hold.buffer_id)
+            if hold.buffer is None:
+                if may_come:
+                    break
+                # It was left out while this reader was far behind, and the writer has died since.
+                self.change(index, state, HOLDER, NOBODY)
+                continue
             if not self.change(index, state, HOLDER, self.member):
                 continue
             hold.inbox, hold.index, hold.state = self, index, state & ~HOLDER | self.member
@@ -167,8 +174,8 @@ class Inbox(Mailbox):
             text = cython.cast(cython.p_char, self.page.notes[index].text)
             hold.meta = _note(text, entry.meta_size)
             hold.description = _note(text + len(hold.meta), entry.description_size)
-            fence(ACQUIRE)
-            if hold.is_held():  # The writer may have taken the entry for another frame meanwhile.
+            # The writer may have taken the entry for another frame meanwhile.
+            if self.change(index, hold.state, 0, 0):
                 return hold
         return None
 
@@ -267,10 +274,6 @@ class Hold(FrameLease):
         buffer_id: int
         buffer: Any
         forwards: int  # how many channels' readers may have the frame
-
-    def is_held(self) -> bool:
-        found = self.inbox.state(self.index)
-        return bool(found >> NUMBER_SHIFT == self.number and found & HOLDER == self.inbox.member)
 
     def retire(self) -> None:
         """Keep the writer from ever reusing the frame's buffer."""

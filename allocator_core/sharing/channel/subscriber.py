@@ -16,7 +16,7 @@ from allocator_core.sharing.channel.bells import Bell
 from allocator_core.sharing.channel.frames import Frame
 from allocator_core.sharing.channel.garbage import GarbageWatch
 from allocator_core.sharing.channel.letters import Subject
-from allocator_core.sharing.channel.mailbox import FrameWaiter, Hold
+from allocator_core.sharing.channel.mailbox import FrameWaiter
 from allocator_core.sharing.channel.subscription import SharedBuffer, Subscription, Terms, subscribe
 from allocator_core.sharing.description import understand
 from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, WriterLostError
@@ -74,22 +74,23 @@ class Subscriber(forks.Inheritable):
             subscriptions = self._subscriptions
             if not subscriptions:
                 self._raise_failure()
-            elif (frame := self._take(subscriptions[0], deadline)) is not None:
+            elif (frame := self._take(subscriptions[0])) is not None:
                 waiter.refresh()
                 return frame
+            elif subscriptions[0].inbox.has_offer():
+                self._wait_for_buffers(subscriptions[0], deadline)
+                continue
             elif self._look_again(subscriptions[0], has_time):
                 continue
             if not has_time:
                 raise TimedOutError(self._why_no_frame())
             has_time = waiter.wait(deadline)
 
-    def _take(self, subscription: Subscription, deadline: float) -> Frame | None:
+    def _take(self, subscription: Subscription) -> Frame | None:
         hold = subscription.inbox.take(subscription.buffers)
         if hold is None:
             return None
         try:
-            if hold.buffer is None and not self._fetch_buffer(subscription, hold, deadline):
-                return None
             whole = hold.buffer.region or self._import(subscription, hold.buffer)
             info = understand(hold.description) if hold.description else subscription.info
             if info is None or info.nbytes > whole.size:
@@ -101,21 +102,19 @@ class Subscriber(forks.Inheritable):
             self._reads_foreign = hold.is_foreign
             return frame
         except BaseException:
-            if hold.buffer is not None and not self.waiter.is_closed:
+            if not self.waiter.is_closed:
                 subscription.buffers[hold.buffer_id] = hold.buffer
             hold.put_back()  # The next call meets the frame again.
             raise
 
-    def _fetch_buffer(self, subscription: Subscription, hold: Hold, deadline: float) -> bool:
-        """False if the buffer was left out while this reader was far behind, and won't come."""
+    def _wait_for_buffers(self, subscription: Subscription, deadline: float) -> None:
         deadline = max(deadline, deadline_after(_ANSWER_SECONDS))
         while True:
             self.waiter.require_open()
             with self.waiter.lock:
                 subscription.read_letters()
-                hold.buffer = subscription.buffers.get(hold.buffer_id)
-            if hold.buffer is not None or subscription.has_hung_up or not hold.is_held():
-                return hold.buffer is not None
+                if not subscription.awaits_buffers():
+                    return
             if time.monotonic() > deadline:
                 raise TimedOutError("the writer sent no memory for a frame in the time allowed.")
             # In steps, as the reader's thread may get the letter first.

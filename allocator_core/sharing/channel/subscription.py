@@ -140,6 +140,13 @@ class Subscription:
         request = _FLOCK.pack(kind, os.SEEK_SET, member, 1, 0)
         return int(_FLOCK.unpack(fcntl.fcntl(self._life_sign, command, request))[0])
 
+    def awaits_buffers(self) -> bool:
+        """Whether a frame is on offer whose buffer the writer has yet to send."""
+        offered = {
+            buffer_id for _, member, buffer_id in self.inbox.frames_of_others() if not member
+        }
+        return not self.has_hung_up and not offered <= self.buffers.keys()
+
     def reclaim_from_dead(self) -> None:
         """Once the writer is gone, the members themselves offer a dead one's frames again."""
         for index, member, _ in self.inbox.frames_of_others() if self.inbox.redelivers else ():

@@ -66,7 +66,7 @@ def test_a_reader_that_waits_elsewhere_collects_in_time(ends, collections, way):
     writer, reader = ends(slots=2)
 
     async def consume():
-        put(writer, 0)
+        asyncio.get_running_loop().call_later(0.01, put, writer, 0)
         async for frame in reader:
             cycle_around(frame)
             number = frame.number
@@ -140,7 +140,7 @@ def test_frames_that_are_in_use_cause_few_collections(ends, collections):
         put(writer, value)
         _last = reader.receive(0)
     assert not collections
-    window = []
+    window, _last = [], None
     for value in range(FRAMES):
         put(writer, value)
         window = [*window, reader.receive(0)][-3:]
