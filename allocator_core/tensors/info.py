@@ -1,4 +1,3 @@
-# cython: language_level=3, annotation_typing=False
 """What a tensor's bytes mean: shape, element type, strides and quantisation."""
 
 import functools
