@@ -55,7 +55,6 @@ unwinder.keep_to_one()
 
 # Python looks for pickling's hooks on the class, and `debug=True` is an option of every backend.
 providers.provide(
-    dlpack=f"{__name__}.regions.dlpack",
     pickling=f"{__name__}.sharing.pickling",
     guards=f"{__name__}.diagnostics.guards",
 )

@@ -12,7 +12,7 @@ cpdef submit(RegionSource backend, object command, list regions, list writes)
 
 @cython.locals(region=MemoryRegion, allocation=Allocation, index=Py_ssize_t, is_protected=bint)
 cdef int _check(MemoryManager manager, list regions, list writes) except -1
-cdef bint _is_misaligned(MemoryRegion region) except -1
+cdef bint _needs_scratch(MemoryRegion region, object command) except -1
 cpdef bint _is_kept(MemoryRegion region, bint writes) except -1
 @cython.locals(other=MemoryRegion, alias=Allocation, shift=Py_ssize_t)
 cdef int _refuse_second_writer(MemoryRegion region, list regions, list writes) except -1

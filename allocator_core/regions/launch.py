@@ -29,10 +29,10 @@ def submit(backend: Any, command: Command, regions: list[MemoryRegion], writes: 
     try:
         _check(manager, regions, writes)
         for region in regions:
-            if _is_misaligned(region):
+            if _needs_scratch(region, command):
                 run = functools.partial(_run, manager)
-                parts = [each for each in regions if _is_misaligned(each)]
-                scratch.Realigned(backend, run, _may_overlap).run(command, regions, writes, parts)
+                parts = [each for each in regions if _needs_scratch(each, command)]
+                scratch.OnDevice(backend, run, _may_overlap).run(command, regions, writes, parts)
                 return
         _run(manager, command, regions, writes)
     finally:
@@ -73,10 +73,15 @@ def _check(manager: MemoryManager, regions: list[MemoryRegion], writes: list[boo
     return _refuse_leak(regions, writes) if is_protected else 0
 
 
-def _is_misaligned(region: MemoryRegion) -> bool:
-    """Whether the region has a lead, or ends inside a word that it shares with a sibling."""
-    is_inner = region.start + region.size < region.require_live().size
-    return (is_inner and region.size % region.manager.word_size != 0) or region._lead() != 0
+def _needs_scratch(region: MemoryRegion, command: Any) -> bool:
+    """It has a lead, ends inside a word that a sibling shares, or may get a write that faults."""
+    allocation = region.require_live()
+    is_inner = region.start + region.size < allocation.size
+    if (is_inner and region.size % region.manager.word_size != 0) or region._lead() != 0:
+        return True
+    if region.size and region.read_only and access_of(allocation).storage.faults_on_write:
+        return hasattr(command, "heeds_const") and not command.heeds_const()
+    return False
 
 
 def _is_kept(region: MemoryRegion, writes: bool) -> bool:

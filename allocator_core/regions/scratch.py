@@ -61,8 +61,8 @@ class _OnCopies(abc.ABC):
         """With a `baseline`, copy only the bytes that differ from it."""
 
 
-class Realigned(_OnCopies):
-    """For subregions on which the device can't make a view. The device makes the copies."""
+class OnDevice(_OnCopies):
+    """For subregions that the device can't view, and read-only pages that a kernel might write."""
 
     def _scratch_for(self, region: MemoryRegion) -> MemoryRegion:
         scratch: MemoryRegion = self._backend.allocate(region.size)
@@ -80,6 +80,8 @@ class Realigned(_OnCopies):
         cause = f"of a kernel argument that doesn't start on a multiple of {backend.view_alignment}"
         if backend.word_size > 1:
             cause += f" or end on a multiple of {backend.word_size}"
+        if source.read_only:
+            cause += ", or is read-only while the kernel's source casts `const` away"
         backend._manager.copies.count(source.size, cause)
         regions = [target, source, baseline] if baseline else [target, source]
         self._run(command, regions, [True, False, False][: len(regions)])

@@ -154,7 +154,7 @@ def test_read_only_memory_cannot_be_written(backend, read_only):
 
 
 @pytest.mark.unified_memory
-def test_casting_const_away_harms_no_memfd():
+def test_casting_const_away_harms_nothing():
     run_python("""
         import fcntl, pyopencl as cl
         backend = ac.open_backend("opencl")
@@ -164,8 +164,10 @@ def test_casting_const_away_harms_no_memfd():
         )
         with sealed_memfd([7] * 1024, memfd.SEAL_WRITE) as descriptor:
             by_descriptor = backend.import_memory(descriptor, ac.MemorySource.DmaBuf)
-            cheat((1024,), by_descriptor)
-            assert (read(by_descriptor) == 7).all()
+            pages = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)).toreadonly()
+            for region in by_descriptor, backend.import_memory(pages):
+                cheat((1024,), region)
+                assert (read(region) == 7).all()
             buffer = by_descriptor.cl_buffer(backend.queue)
             cl.enqueue_fill_buffer(backend.queue, buffer, np.uint32(1), 0, 4096)
             assert (read(by_descriptor) == 7).all() and (words_of(descriptor) == 7).all()

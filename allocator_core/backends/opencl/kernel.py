@@ -2,6 +2,7 @@
 # cython: freethreading_compatible=False
 """Launches an OpenCL kernel."""
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import cython
 import pyopencl as cl
 
 from allocator_core.backends.base import Backend
+from allocator_core.backends.opencl.const_casts import heeds_const
 from allocator_core.backends.opencl.context import Runtime
 from allocator_core.backends.opencl.parameters import describe
 from allocator_core.backends.opencl.pyopencl_internals import kernel_of, set_argument
@@ -41,6 +43,8 @@ class Kernel:
             raise KernelError(f"the source has no kernel {name!r}. It has: {', '.join(known)}.")
         self.name = name
         self._backend = backend
+        log = program.get_build_info(runtime.queues.device, cl.program_build_info.LOG)  # type: ignore[no-untyped-call]
+        self._heeds_const = functools.cache(functools.partial(heeds_const, source, log))
         self._queues = runtime.queues
         self._kernel = kernel_of(program, name)
         aliases = typedefs(source)
@@ -86,6 +90,10 @@ class _Launch:
 
     def __call__(self, views: list[Any]) -> cl.Event:
         return self.enqueue(views)
+
+    def heeds_const(self) -> bool:
+        """`submit` asks before it passes memory that a write would harm."""
+        return self.kernel._heeds_const()
 
     def enqueue(self, views: list[Any]) -> cl.Event:
         kernel, items, group, arguments = self.kernel, self.items, self.group, self.values
