@@ -109,6 +109,22 @@ def test_memory_is_recycled_and_none_is_in_dev_shm():
     assert len(files) <= 10
 
 
+def test_batches_of_varying_size_keep_little_more_than_is_in_flight():
+    sizes = np.random.default_rng(1).lognormal(14, 1, 400).astype(int)
+
+    def collate(indices):
+        return torch.ones(sizes[indices[0]], dtype=torch.uint8)
+
+    held, files = [], set()
+    for index, batch in enumerate(loader_of(range(400), 1, collate_fn=collate, num_workers=1)):
+        if is_recycled(batch):
+            files.add(file_under(batch))
+        if index % 40 == 39:
+            held.append(sum(len(span) for span, file in mappings().items() if tuple(file) in files))
+    # Two batches are prefetched, one is held, and one is being replaced.
+    assert np.median(held) < 1.5 * np.convolve(sizes, np.ones(4)).max()
+
+
 def test_a_worker_makes_nothing_in_dev_shm(monkeypatch):
     for name in ("_new_shared", "_share_fd_cpu_", "_share_filename_cpu_"):
         monkeypatch.setattr(torch.UntypedStorage, name, None)
