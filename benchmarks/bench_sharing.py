@@ -16,7 +16,7 @@ import numpy as np
 import allocator_core as ac
 from harness import Row, compare, compare_measured
 from send_trips import bare_trip, queue_trip, send_trip
-from stream_trips import channel_trip, iceoryx_trip, wake_up_trip
+from stream_trips import channel_trip, iceoryx_trip, relay_step, wake_up_trip
 from trips import SPAWN, Trip
 
 SHAPES = {"1080p": (1080, 1920, 3), "64x64": (64, 64, 3)}
@@ -116,11 +116,25 @@ def channel_rows() -> Iterator[Row | str]:
                 yield compare_measured(work, mine, asleep, theirs, tuned={asleep: theirs})
     with (
         on_first_core(),
+        channel_trip([shape], last, leaves_array=True) as ours,
+        iceoryx_trip(shape, last, False) as theirs,
+    ):
+        work = "`Channel`: borrow, map, publish and hear back, with the array still alive"
+        yield compare(work, ours, asleep, theirs)
+    with (
+        on_first_core(),
         channel_trip([shape], first, shares_core=True) as ours,
         iceoryx_trip(shape, first, False, shares_core=True) as theirs,
     ):
         work = "`Channel`: borrow, map, publish and hear back, both on one core"
         yield compare(work, ours, asleep, theirs)
+
+
+def relay_rows() -> Iterator[Row]:
+    for label, shape in ("1080p", SHAPES["1080p"]), ("4K", (2160, 3840, 3)):
+        with relay_step(shape, False) as ours, relay_step(shape, True) as theirs:
+            work = f"`Channel`: a relay's CPU time for a {label} frame"
+            yield compare_measured(work, ours, "a copy into a borrowed frame", theirs)
 
 
 def resizing_rows() -> Iterator[Row]:
@@ -153,10 +167,10 @@ def send_rows() -> Iterator[Row]:
     yield pool_row(shape)
 
 
-PARTS = {"channel": channel_rows, "resizing": resizing_rows, "send": send_rows}
+PARTS = {"channel": channel_rows, "relay": relay_rows, "resizing": resizing_rows, "send": send_rows}
 
 
 def run() -> Iterator[Row | str]:
     # The last needs iceoryx2.
-    for part in (send_rows, resizing_rows, channel_rows):
+    for part in (send_rows, resizing_rows, relay_rows, channel_rows):
         yield from part()

@@ -14,7 +14,7 @@ import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from time import monotonic_ns
+from time import monotonic_ns, process_time, sleep
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def channel_reader(name, answer):
 
 
 @contextlib.contextmanager
-def channel_trip(shapes, core, shares_core=False) -> Iterator[Trip]:
+def channel_trip(shapes, core, shares_core=False, leaves_array=False) -> Iterator[Trip]:
     """With several shapes, the channel has none, and each frame brings the next."""
     name, stamp, answer = f"bench-{os.getpid()}", stamps(), SPAWN.RawValue("q")
     usual, coming = (shapes[0], None) if len(shapes) == 1 else (None, itertools.cycle(shapes))
@@ -65,6 +65,8 @@ def channel_trip(shapes, core, shares_core=False) -> Iterator[Trip]:
         frame = writer.borrow(shape=next(coming)) if coming else writer.borrow()
         with frame.map("discard") as pixels:
             pixels[0, 0, 0] = next(stamp)
+        if not leaves_array:
+            del pixels
         writer.publish(frame, timestamp=monotonic_ns())
         return take_answer()
 
@@ -75,6 +77,48 @@ def channel_trip(shapes, core, shares_core=False) -> Iterator[Trip]:
     ):
         writer.wait_for_readers(timeout=30)
         yield trip
+
+
+@contextlib.contextmanager
+def relay_step(shape, copies) -> Iterator[Trip]:
+    """The CPU time of a relay's whole process for one frame, with its neighbours in another."""
+    name, (link, far_link) = f"bench-{os.getpid()}-{copies}", SPAWN.Pipe()
+
+    def step(count=50):
+        start = process_time()
+        link.send(count)
+        for _ in range(count):
+            frame = reader.receive()
+            if copies:
+                copy = writer.borrow(shape=frame.info)
+                copy.copy_from(frame)
+                frame = copy
+            writer.publish(frame)
+            del frame
+        writer.drain()
+        return (process_time() - start) / count
+
+    with (
+        ac.open_backend("host", "memfd") as backend,
+        running(relay_neighbours, name, shape, far_link),
+        ac.Channel.create(f"{name}-out", backend, min_readers=1) as writer,
+        ac.Channel.open(f"{name}-in", backend, 30) as reader,
+    ):
+        yield step
+        link.send(0)
+
+
+def relay_neighbours(name, shape, link):
+    with (
+        ac.open_backend("host", "memfd") as backend,
+        ac.Channel.create(f"{name}-in", backend, shape, np.uint8, min_readers=1) as writer,
+        ac.Channel.open(f"{name}-out", backend, 30) as reader,
+    ):
+        while count := link.recv():
+            for _ in range(count):
+                sleep(0.001)  # Everything is slower after a sleep, as between a camera's frames.
+                writer.publish(writer.borrow())
+                reader.receive()
 
 
 def iceoryx_services(folder):

@@ -4,7 +4,7 @@ from allocator_core.regions.lending cimport FrameLease
 from allocator_core.sharing.channel.bells cimport Bell, Waiter
 from allocator_core.sharing.channel.mailbox cimport Mailbox
 from allocator_core.system.atomics cimport Count, Flag
-from allocator_core.system.waiting cimport now, pause
+from allocator_core.system.waiting cimport nanoseconds, now, pause
 
 cdef class Buffer:
     cdef readonly long long id, size, uses
@@ -18,7 +18,8 @@ cdef class Posting:
     cdef readonly Buffer buffer
     cdef readonly long long holders
     cdef readonly bint has_slot
-    cdef long long number, timestamp, counted_in, held_in
+    cdef readonly long long number, timestamp
+    cdef long long counted_in, held_in
     cdef bytes meta, description
     cdef public object source
 
@@ -63,6 +64,7 @@ cdef class Dispatcher(Waiter):
     cdef readonly Bell server_bell
     cdef readonly int slots, min_readers, borrowed, present, occupied
     cdef public int most_held
+    cdef public object announce_buffer
     cdef bint skips
     cdef readonly list groups, finished
     cdef list dropped
@@ -84,8 +86,9 @@ cdef class Dispatcher(Waiter):
     cpdef Borrowing borrow(self)
     @cython.locals(lease=Borrowing, posting=Posting)
     cpdef Borrowing new_lease(self, bint has_slot)
-    @cython.locals(group=Group, posting=Posting)
-    cpdef Py_ssize_t post(self, Borrowing slot, Borrowing frame, Borrowing for_latest, tuple notes) except -1
+    @cython.locals(group=Group)
+    cpdef post(self, Borrowing slot, Borrowing frame, Borrowing for_latest, tuple notes)
+    cdef int _fill_in(self, Posting posting, tuple notes) except -1
     @cython.locals(group=Group)
     cpdef withdraw_from_latest(self)
     @cython.locals(group=Group, heir=Group)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cython
 from cython.cimports.allocator_core.sharing.channel.layout import (
@@ -52,10 +52,13 @@ from allocator_core.sharing.channel.mailbox import MAILBOX_BYTES, Mailbox
 from allocator_core.sharing.sockets import Descriptor
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.system.waiting import now, pause
+    from allocator_core.system.waiting import nanoseconds, now, pause
 
 MOST_SLOTS = 64
 _LOCK_PATIENCE_SECONDS = 0.1
+_Result = TypeVar("_Result")
+# A frame's description, which is empty for the channel's own, its meta and its timestamp.
+_Notes = tuple[bytes, bytes, int | None]
 _buffer_ids = itertools.count(1)
 
 
@@ -274,7 +277,8 @@ class Group(Mailbox):
             posting.buffer.is_retired = True
         if state & DEATHS == MOST_DEATHS:
             self.missed += self.page.entries[index].missed + 1
-        return posting.let_go(self.finished)
+        posting.let_go(self.finished)
+        return 0
 
     def clear_released(self, most_held: int) -> int:
         """Also take away the oldest held frames beyond `most_held`, and retire their buffers."""
@@ -313,6 +317,7 @@ class Dispatcher(Waiter):
     def __init__(self, slots: int, skips: bool, min_readers: int) -> None:
         Waiter.__init__(self)
         self.server_bell = Bell()
+        self.announce_buffer: Any = None  # sends it to the readers, and tells whether all have it
         self.slots, self.skips, self.min_readers = slots, skips, min_readers
         self.most_held = MOST_SLOTS  # by one group. Older frames leave the channel for good.
         self.groups: list[Group] = []
@@ -414,31 +419,29 @@ class Dispatcher(Waiter):
         self.refresh()
         return lease
 
-    def post(
-        self,
-        slot: Borrowing,
-        frame: Borrowing,
-        for_latest: Borrowing,
-        notes: tuple[bytes, bytes, int],
-    ) -> int:
-        """Publish `frame` in `slot`'s slot, and return its number. All three are usually one lease.
+    def post(self, slot: Borrowing, frame: Borrowing, for_latest: Borrowing, notes: _Notes) -> None:
+        """Publish `frame` in `slot`'s slot. All three are usually one lease. It takes the lock."""
+        with self.lock:
+            self._fill_in(frame.posting, notes)
+            self._fill_in(for_latest.posting, notes)
+            self.require_open()
+            self.published += 1
+            self.borrowed -= 1
+            slot.posting.has_slot = False
+            for group in self.groups:
+                if not group.is_written_off:
+                    group.post(for_latest.posting if group.is_latest else frame.posting)
+            if self.finished:
+                self.server_bell.ring()
+            self.refresh()
 
-        `notes` are the description, which is empty for the channel's own, meta and the timestamp.
-        """
-        self.require_open()
-        self.published += 1
-        self.borrowed -= 1
-        slot.posting.has_slot = False
-        for posting in (frame.posting, for_latest.posting):
-            posting.number = self.published
-            posting.description, posting.meta, posting.timestamp = notes
-        for group in self.groups:
-            if not group.is_written_off:
-                group.post(for_latest.posting if group.is_latest else frame.posting)
-        if self.finished:
-            self.server_bell.ring()
-        self.refresh()
-        return self.published
+    def _fill_in(self, posting: Posting, notes: _Notes) -> int:
+        if not (posting.buffer.is_announced or self.announce_buffer(posting.buffer)):
+            self.server_bell.ring()  # The server sends it when there is room.
+        posting.description, posting.meta, timestamp = notes
+        posting.number = self.published + 1
+        posting.timestamp = nanoseconds() if timestamp is None else timestamp
+        return 0
 
     def withdraw_from_latest(self) -> int:
         """Return how many foreign frames `latest` readers still hold, or -1 if there is none."""
@@ -505,7 +508,7 @@ class Dispatcher(Waiter):
             store(cython.address(group.page.ending), FINISHED if finished else FAILED, RELEASE)
             group.wake()
 
-    def try_with_lock(self, step: Callable[[], object]) -> object:
+    def try_with_lock(self, step: Callable[[], _Result]) -> _Result | None:
         """Call `step` under the lock, or return None if that stays taken.
 
         This is for a caller with the backend's lock, which a user's finaliser may be waiting for

@@ -7,6 +7,7 @@ relays too. Once the buffer is retired, the pipe hangs up when the last process 
 
 import functools
 import os
+from typing import NamedTuple
 
 from allocator_core.errors import SharingError
 from allocator_core.regions import lending
@@ -23,21 +24,12 @@ from allocator_core.tensors.tensor import Tensor
 _MOST_IDLE = 64
 
 
-class Source:
+class Source(NamedTuple):
     """Keeps a foreign tensor's memory alive and unchanged while readers may have it."""
 
-    def __init__(self, tensor: Tensor, descriptor: int, hold: Hold | None) -> None:
-        self.descriptor, self.hold = descriptor, hold
-        self.frozen = lending.freeze(tensor.region)
-        if hold is not None:
-            hold.count_forwards(1)
-
-    def end(self) -> None:
-        """The owner's `on_release` may run, so hold no lock."""
-        hold, self.hold = self.hold, None
-        if hold is not None:
-            hold.count_forwards(-1)
-        self.frozen.end()
+    descriptor: int
+    frozen: lending.Frozen
+    hold: Hold | None  # if it is another channel's frame
 
 
 def source_of(tensor: Tensor, is_sealed: bool) -> Source | None:
@@ -53,20 +45,20 @@ def source_of(tensor: Tensor, is_sealed: bool) -> Source | None:
         return None
     descriptor, shown = found
     hold = lease if isinstance(lease, Hold) else None
-    source, is_fit = Source(tensor, descriptor, hold), False
-    try:
-        # Only zeros follow a channel's frame.
-        tail = (shown if hold is None else hold.size) - size
-        is_fit = (
-            not source.frozen.has_writable_view
-            and (not tail or (not is_part and _is_padding(descriptor, size, tail)))
-            and seals.forbid_shrinking(descriptor)
-            and (not is_sealed or _forbid_writing(descriptor))
+    tail = (shown if hold is None else hold.size) - size  # Only zeros follow a channel's frame.
+    if tail and (is_part or not _is_padding(descriptor, size, tail)):
+        return None
+    frozen = lending.freeze(region)
+    if frozen.has_writable_view or not seals.forbid_shrinking(descriptor):
+        return None
+    if not is_sealed or seals.forbid_writing(descriptor):
+        return Source(descriptor, frozen, hold)
+    if host.is_dma_buf(descriptor):
+        raise SharingError(
+            "the kernel can't keep readers from writing to this dma-buf. Create the channel with "
+            "trust_readers=True, or publish the import of a read-only descriptor."
         )
-    finally:
-        if not is_fit:
-            source.end()
-    return source if is_fit else None
+    return None
 
 
 def _is_padding(descriptor: int, start: int, size: int) -> bool:
@@ -76,24 +68,13 @@ def _is_padding(descriptor: int, start: int, size: int) -> bool:
     return host.is_dma_buf(descriptor) or not os.pread(descriptor, size, start).strip(b"\0")
 
 
-def _forbid_writing(descriptor: int) -> bool:
-    if seals.forbid_writing(descriptor):
-        return True
-    if host.is_dma_buf(descriptor):
-        raise SharingError(
-            "the kernel can't keep readers from writing to this dma-buf. Create the channel with "
-            "trust_readers=True, or publish a read-only descriptor's import."
-        )
-    return False
-
-
 class ForeignBuffer(Buffer):
     def __init__(self, file: os.stat_result, keeper: Descriptor | None, is_relayed: bool) -> None:
         super().__init__(file.st_size, [], True)
         self.file, self.keeper = file, keeper
         self.hang_up: Descriptor | None = None
         """The pipe's reading end. A relay has none, and leaves the waiting to the first writer."""
-        self.sources: list[Source] = []  # of its frames since it was retired
+        self.frozen: list[lending.Frozen] = []  # its tensors, once it is retired
         if not is_relayed:
             self.hang_up, self.keeper = map(Descriptor, os.pipe())
 
@@ -112,10 +93,11 @@ class ForeignBuffers:
         self._dispatcher, self._links = dispatcher, links
         self._by_file: dict[tuple[int, int, Descriptor | None], ForeignBuffer] = {}
         self.all: dict[ForeignBuffer, None] = {}  # the longest unused first
-        self.retired: list[ForeignBuffer] = []  # forgotten, and waiting for their keepers to close
+        self.retired: dict[int, ForeignBuffer] = {}
+        """Those that wait for their keepers to close, by the descriptor that then hangs up."""
 
     def put_on(self, lease: Borrowing, source: Source) -> None:
-        """The server ends `source` from now on. Hold the lock."""
+        """The server lets go of `source` when the readers are done. Hold the lock."""
         file, hold = os.fstat(source.descriptor), source.hold
         keeper = None if hold is None else hold.buffer.keeper
         key = file.st_dev, file.st_ino, keeper
@@ -128,6 +110,8 @@ class ForeignBuffers:
             buffer.descriptors.append(buffer.keeper.fileno())
         self.all.pop(buffer, None)
         self.all[buffer] = None
+        if hold is not None:
+            hold.count_forwards(1)
         lease.put_on(buffer, source)
         # The owner may write as soon as the readers are done, which is before the server knows.
         is_over = functools.partial(_is_over, lease.posting)
@@ -137,15 +121,8 @@ class ForeignBuffers:
         """For the server: give back the tensors that every reader is done with."""
         finished = self._dispatcher.finished
         while finished:
-            posting = finished[0]
-            buffer, source, posting.source = posting.buffer, posting.source, None
-            if buffer.is_retired and source.hold is not None:
-                source.hold.retire()
-            if buffer.is_retired and buffer.hang_up is not None:
-                buffer.sources.append(source)
-            else:
-                source.end()
-            del source
+            buffer = finished[0].buffer
+            _give_back(finished[0], buffer)
             with self._dispatcher.lock:
                 del finished[0]  # only now, as `drain` waits for that
                 if buffer.is_retired:
@@ -153,12 +130,10 @@ class ForeignBuffers:
 
     def end_retired(self, hung_up: list[int]) -> None:
         """For the server, after `end_finished`."""
-        for buffer in self.retired[:]:
-            if buffer.hang_up is not None and buffer.hang_up.fileno() in hung_up:
-                with self._dispatcher.lock:
-                    self.retired.remove(buffer)
-                while buffer.sources:
-                    buffer.sources.pop().end()
+        for descriptor in hung_up:
+            buffer = self.retired.pop(descriptor, None)
+            for frozen in () if buffer is None else buffer.frozen:
+                frozen.end()
 
     def forget_unused(self) -> None:
         """Have readers unmap the buffers that can't be published again. Hold the lock."""
@@ -169,7 +144,7 @@ class ForeignBuffers:
                 self._links.forget(buffer)
                 buffer.keeper = None
                 if buffer.is_retired and buffer.hang_up is not None:
-                    self.retired.append(buffer)
+                    self.retired[buffer.hang_up.fileno()] = buffer
         self._by_file = {key: each for key, each in self._by_file.items() if each in self.all}
 
     def is_with_readers(self) -> bool:
@@ -180,6 +155,19 @@ class ForeignBuffers:
         for buffer in list(self.all):
             if buffer.keeper is not None and buffer.hang_up is not None:
                 buffer.keeper.close()
+
+
+def _give_back(posting: Posting, buffer: ForeignBuffer) -> None:
+    """The owner's code may run, so hold no lock."""
+    (_, frozen, hold), posting.source = posting.source, None
+    if hold is not None:
+        if buffer.is_retired:
+            hold.retire()
+        hold.count_forwards(-1)
+    if buffer.is_retired and hold is None:
+        buffer.frozen.append(frozen)
+    else:
+        frozen.end()
 
 
 def _is_over(posting: Posting) -> bool:

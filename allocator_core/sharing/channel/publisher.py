@@ -37,6 +37,7 @@ class Publisher(forks.Inheritable):
         self.backend, self.dispatcher, self.info = backend, dispatcher, info
         self._is_sealed = not is_trusting
         self.links = ReaderLinks()
+        dispatcher.announce_buffer = self.links.announce
         self.buffers = Buffers(backend, dispatcher, self.links, self._is_sealed)
         self.foreign = foreign.ForeignBuffers(dispatcher, self.links)
         self.watchers: list[queue.SimpleQueue[None]] = []
@@ -130,9 +131,7 @@ class Publisher(forks.Inheritable):
                 shown = self._copy(frame, "to publish a frame that a forked child has")
             elif has_arrays and not self._divert(buffer):
                 shown = self._copy(frame, "to publish a frame whose arrays are still alive")
-            if timestamp is None:
-                timestamp = time.monotonic_ns()
-            number = self._post(lease, shown, shown, (description, meta, timestamp))
+            self.dispatcher.post(lease, shown, shown, (description, meta, timestamp))
         except BaseException as error:
             if isinstance(error, KernelError):
                 buffer.is_retired = True  # or the next frame in it would be blamed
@@ -140,7 +139,8 @@ class Publisher(forks.Inheritable):
                 buffer.thaw()
                 lease.is_publishing = False
             raise
-        frame.number, frame.timestamp, frame._meta = number - 1, timestamp, meta
+        frame.number, frame.timestamp = shown.posting.number - 1, shown.posting.timestamp
+        frame._meta = meta
         region.free()
         if not has_arrays and lending.has_parts(buffer.region):
             self._divert(buffer)  # A sub-tensor can still give a read-only array.
@@ -172,58 +172,34 @@ class Publisher(forks.Inheritable):
     ) -> None:
         payload = Payload(tensor)
         description = self._describe(payload.info or tensor.info)
-        with contextlib.ExitStack() as at_the_end:
-            at_the_end.callback(self.count_readers)  # It finds a frame that no reader got.
+        lease = self.dispatcher.borrow() or self._wait_for_slot(deadline)
+        try:
             source = foreign.source_of(tensor, self._is_sealed)
             if source is None:
-                lease, buffer = self._take_slot_and_buffer(payload.size, deadline)
-                at_the_end.callback(lease.end)
-                self._fill(buffer, payload, "to publish it, as readers can't have its descriptor")
-                for_latest = lease
-            else:
-                lease = self._take_slot_for(source, deadline)
-                at_the_end.callback(lease.end)
-                for_latest = lease
-                if self._would_starve_owner(source):
-                    for_latest = self._copy(tensor, "for `latest` readers that hold many frames")
-            stamp = time.monotonic_ns() if timestamp is None else timestamp
-            self._post(lease, lease, for_latest, (description, meta, stamp))
-
-    def _take_slot_for(self, source: foreign.Source, deadline: float) -> Borrowing:
-        lease = None
-        try:
-            lease = self.dispatcher.borrow() or self._wait_for_slot(deadline)
-            with self.dispatcher.lock:
-                self.dispatcher.require_open()
-                self.foreign.put_on(lease, source)
-            return lease
-        except BaseException:
-            if lease is None or lease.posting.source is None:
-                source.end()
-            if lease is not None:
                 lease.end()
-            raise
+                lease, buffer = self._take_slot_and_buffer(payload.size, deadline)
+                self._fill(buffer, payload, "to publish it, as readers can't have its descriptor")
+            else:
+                with self.dispatcher.lock:
+                    self.dispatcher.require_open()
+                    self.foreign.put_on(lease, source)
+            for_latest = lease
+            if source is not None and self._would_starve_owner(source):
+                for_latest = self._copy(tensor, "for `latest` readers that hold many frames")
+            self.dispatcher.post(lease, lease, for_latest, (description, meta, timestamp))
+        finally:
+            lease.end()
+            self.count_readers()  # It notices a frame that no reader got.
 
     def _would_starve_owner(self, source: foreign.Source) -> bool:
         """`latest` readers may keep frames for good, so they get at most half the slots' worth."""
-        slots = self.dispatcher.slots
+        most = (self.dispatcher.slots + 1) // 2
         if source.hold is not None:
-            slots = min(slots, source.hold.buffer.slots)
+            # The first writer needs one slot for the relay's loop variable, and one to go on.
+            first_slots = source.hold.buffer.slots
+            most = min(most, (first_slots + 1) // 2, first_slots - 2)
         with self.dispatcher.lock:
-            return self.dispatcher.withdraw_from_latest() >= (slots + 1) // 2
-
-    def _post(
-        self,
-        slot: Borrowing,
-        frame: Borrowing,
-        for_latest: Borrowing,
-        notes: tuple[bytes, bytes, int],
-    ) -> int:
-        with self.dispatcher.lock:
-            for buffer in (frame.posting.buffer, for_latest.posting.buffer):
-                if not (buffer.is_announced or self.links.announce(buffer)):
-                    self.dispatcher.server_bell.ring()
-            return self.dispatcher.post(slot, frame, for_latest, notes)
+            return self.dispatcher.withdraw_from_latest() >= most
 
     def _describe(self, info: TensorInfo) -> bytes:
         return checked_note(describe(info), "a TensorInfo")

@@ -110,9 +110,7 @@ class Server(forks.Inheritable):
             events[self._listener.socket.fileno()] = select.POLLIN
         for descriptor, link in self._links.items():
             events[descriptor] = select.POLLIN | (select.POLLOUT if link.is_full else 0)
-        for buffer in self.publisher.foreign.retired[:]:
-            events[buffer.hang_up.fileno()] = select.POLLIN
-        return events
+        return events | dict.fromkeys(self.publisher.foreign.retired.copy(), select.POLLIN)
 
     def _respond(self, ready: list[int]) -> bool:
         """Tell whether to go on."""

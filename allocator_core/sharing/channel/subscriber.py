@@ -159,7 +159,7 @@ class Subscriber(forks.Inheritable):
     def _turn_to_first(self) -> None:
         first = self._subscriptions[0] if self._subscriptions else None
         self.info = self.info if first is None else first.info
-        self.waiter.turn_to(first and first.inbox, self._failure is not None)
+        self.waiter.turn_to(None if first is None else first.inbox, self._failure is not None)
 
     def _raise_failure(self) -> None:
         with self.waiter.lock:

@@ -321,6 +321,18 @@ def test_a_relay_passes_on_the_memory_and_the_notes_and_holds_the_first_slot(end
     assert relay._backend.stats().copied_bytes == 0
 
 
+@pytest.mark.parametrize("slots", [2, 3, 4])
+def test_a_latest_reader_behind_a_relay_never_stalls_the_first_writer(ends, channel, slots):
+    (first, relay), (second, viewer) = ends(slots=slots), channel("-second", latest=True)
+    kept = []
+    for value in range(10):
+        put(first, value)
+        frame = relay.receive(0)
+        second.publish(frame)
+        kept.append(viewer.receive(0))
+    assert [read(frame)[0] for frame in kept] == list(range(10))
+
+
 def test_a_relays_readers_see_nothing_of_a_larger_frame_that_it_kept_back(ends, channel):
     (first, relay), (second, last) = ends(), channel("-second")
     put(first, 7)
