@@ -1,4 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
+# cython: auto_pickle=False
 """How a channel's ends wait for each other: a short spin, then sleep on an eventfd.
 
 A waiter says in the mailbox that it is listening, and then checks its goal. The other side reaches

@@ -110,7 +110,7 @@ class Buffers(Attachment):
                 with buffer.region.subregion(size, buffer.filled - size).map("discard") as tail:
                     tail.fill(0)
         except BaseException:
-            buffer.is_retired = True
+            buffer.retire()
             raise
         buffer.filled = size
         return buffer
@@ -237,7 +237,8 @@ class Buffers(Attachment):
         """At a fork. The child may go on using the frames that are in hand."""
         for buffer in self.all:
             if buffer.is_lent:
-                buffer.is_retired = buffer.is_inherited = True
+                buffer.is_inherited = True
+                buffer.retire()
 
     def close(self) -> None:
         self.all = []

@@ -10,7 +10,7 @@ cdef class Buffer:
     cdef readonly long long id, size, uses
     cdef readonly bint is_foreign
     cdef public object descriptors
-    cdef public Flag is_lent, is_retired
+    cdef readonly Flag is_lent, is_retired
     cdef public bint is_announced, is_stale
 
 @cython.final
@@ -29,8 +29,9 @@ cdef class Posting:
 cdef class Borrowing(FrameLease):
     cdef readonly Dispatcher dispatcher
     cdef readonly Posting posting
-    cdef public bint is_publishing
+    cdef bint is_publishing
 
+    cpdef bint set_publishing(self, bint is_publishing) except -1
     cpdef put_on(self, Buffer buffer, object source=*)
 
 @cython.final
@@ -68,7 +69,8 @@ cdef class Dispatcher(Waiter):
     cdef bint skips
     cdef readonly list groups, finished
     cdef list dropped
-    cdef readonly long long published, leases
+    cdef readonly long long published
+    cdef long long leases
     cdef long long surveys
     cdef Count watchers
 
@@ -95,6 +97,7 @@ cdef class Dispatcher(Waiter):
     cpdef Group group_for(self, object name, bint is_latest, bint counts_missed)
     @cython.locals(group=Group)
     cpdef wake_readers(self)
+    cpdef Py_ssize_t count_leases(self) except -1
     cpdef set_watchers(self, int count)
     @cython.locals(group=Group)
     cpdef end_stream(self, bint finished)

@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False
 """The writer's record of who has which frame, and so of which slots and buffers are free.
 
 A slot is the right to have a frame borrowed, unread or held. `latest` readers use none: a frame
@@ -76,6 +76,10 @@ class Buffer:
         self.is_announced = False  # Every reader has been sent it.
         self.is_stale = False  # It has been idle since the pool's last sweep.
 
+    def retire(self) -> None:
+        """It needs no lock."""
+        self.is_retired = True
+
 
 @cython.no_gc
 @cython.cclass
@@ -118,11 +122,11 @@ class Borrowing(FrameLease):
         buffer.uses += 1
         buffer.is_lent, buffer.is_stale = True, False
 
-    def begin_publishing(self) -> bool:
-        """Of several threads that try, only one may. It takes the lock."""
+    def set_publishing(self, is_publishing: bool) -> bool:
+        """Tell whether that was a change, so that only one thread publishes. It takes the lock."""
         with self.dispatcher.lock:
-            is_first, self.is_publishing = not self.is_publishing, True
-        return is_first
+            was_publishing, self.is_publishing = self.is_publishing, is_publishing
+        return was_publishing != is_publishing
 
     def before_export(self) -> None:
         self.posting.buffer.is_retired = True
@@ -145,7 +149,7 @@ def _end_borrowing(dispatcher: Dispatcher | None, posting: Posting) -> int:
     if posting.source is not None or not dispatcher.is_closed:
         dispatcher.dropped.append(posting)
     fence(SEQUENTIAL)
-    if has_slot and dispatcher.listeners:
+    if has_slot and dispatcher.listeners > 0:
         dispatcher.bell.ring()
     if dispatcher.watchers:
         dispatcher.server_bell.ring()
@@ -370,6 +374,13 @@ class Dispatcher(Waiter):
                 if state & HOLDER != OFFERED:
                     posting.held_in = self.surveys
         return 0
+
+    def count_leases(self) -> int:
+        """How many frames, published or not, the writer has any part of. It takes the lock."""
+        with self.lock:
+            if self.dropped:
+                self.settle()
+            return self.leases
 
     def is_full(self) -> bool:
         return self.borrowed + self.occupied >= self.slots

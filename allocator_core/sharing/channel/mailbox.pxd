@@ -28,7 +28,7 @@ cdef class Inbox(Mailbox):
     cdef long forks
     cdef long long leases
     cdef Bell borrower_bell, server_bell
-    cdef public Flag has_lost_writer
+    cdef readonly Flag has_lost_writer
 
     @cython.locals(index=int, state=cython.longlong, hold=Hold, may_come=bint)
     cpdef Hold take(self, dict buffers)

@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-# cython: boundscheck=False, wraparound=False
+# cython: auto_pickle=False, boundscheck=False, wraparound=False
 """The hand-off of a frame, in memory that the writer shares with one group of readers.
 
 A reader that names no group is a group of one. Each frame that the group may take, or holds, has an
@@ -182,6 +182,9 @@ class Inbox(Mailbox):
     def is_finished(self) -> bool:
         """Whether the writer has closed cleanly."""
         return bool(load(cython.address(self.page.ending), ACQUIRE) == FINISHED)
+
+    def note_hang_up(self) -> None:
+        self.has_lost_writer = True
 
     def has_ended(self) -> bool:
         """Whether the writer will post no more."""

@@ -57,7 +57,7 @@ class Publisher(forks.Inheritable):
         while True:
             lease = self.dispatcher.borrow() or self._wait_for_slot(deadline)
             try:
-                if self.dispatcher.leases > self.dispatcher.slots + 1:
+                if self.dispatcher.count_leases() > self.dispatcher.slots + 1:
                     self.collect_garbage()  # The arrays of published frames keep their buffers.
                 return lease, self.buffers.take(lease, size)
             except BaseException as error:
@@ -69,7 +69,9 @@ class Publisher(forks.Inheritable):
 
     def _wait_for_slot(self, deadline: float) -> Borrowing:
         dispatcher = self.dispatcher
-        if dispatcher.borrowed:
+        with dispatcher.lock:
+            has_borrowed = dispatcher.borrowed > 0
+        if has_borrowed:
             self.collect_garbage()
         while (lease := dispatcher.borrow()) is None:
             if not dispatcher.wait(deadline):
@@ -121,7 +123,7 @@ class Publisher(forks.Inheritable):
     ) -> None:
         buffer, shown = lease.posting.buffer, lease
         description = b"" if frame.info is self.info else self._describe(frame.info)
-        if not lease.begin_publishing():
+        if not lease.set_publishing(True):
             raise RegionFreedError("this frame has been published, and is no longer the writer's.")
         try:
             region.unmap()
@@ -134,10 +136,10 @@ class Publisher(forks.Inheritable):
             self.dispatcher.post(lease, shown, shown, (description, meta, timestamp))
         except BaseException as error:
             if isinstance(error, KernelError):
-                buffer.is_retired = True  # or the next frame in it would be blamed
+                buffer.retire()  # or the next frame in it would be blamed
             if lease.posting.has_slot:
                 buffer.thaw()
-                lease.is_publishing = False
+                lease.set_publishing(False)
             raise
         frame.number, frame.timestamp = shown.posting.number - 1, shown.posting.timestamp
         frame._meta = meta
@@ -238,12 +240,7 @@ class Publisher(forks.Inheritable):
         return any(group.unread() for group in self.dispatcher.groups if not group.is_latest)
 
     def collect_garbage(self, is_stalled: bool = False) -> None:
-        def count_frames() -> int:
-            with self.dispatcher.lock:
-                self.dispatcher.settle()
-                return self.dispatcher.leases
-
-        self._garbage.collect(count_frames, is_stalled)
+        self._garbage.collect(self.dispatcher.count_leases, is_stalled)
 
     def _why_no_slot(self) -> str:
         dispatcher = self.dispatcher

@@ -230,6 +230,7 @@ class Server(forks.Inheritable):
             for link in publisher.links:
                 if link.group is not None and link.group.count_held(link.member):
                     link.send(Subject.STALLED)
+            holds_slots = dispatcher.borrowed and dispatcher.is_full()
         # A program that turns the collector off has said where its finalisers may run.
-        if dispatcher.borrowed and dispatcher.is_full() and gc.isenabled():
+        if holds_slots and gc.isenabled():
             publisher.collect_garbage(is_stalled=True)

@@ -95,7 +95,7 @@ class Subscription:
         except EOFError:
             self.has_hung_up = True
             if self._is_welcome:
-                self.inbox.has_lost_writer = True
+                self.inbox.note_hang_up()
                 self.forget_unneeded()
         return subjects
 

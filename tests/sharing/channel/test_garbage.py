@@ -57,7 +57,9 @@ def test_a_readers_garbage_is_collected_while_it_is_young(
                 reader.receive(0)
             put(writer, value, timeout=0)
             cycle_around(np.asarray(reader.receive(0)))
-    assert writer._backend.stats().upstream_allocations <= reserved + 2
+    # Where every collection is a full one, a reader may keep 12 frames more.
+    spares = 2 + 12 * IS_FREE_THREADED
+    assert writer._backend.stats().upstream_allocations <= reserved + spares
     assert_all_young(collections)
 
 
