@@ -242,7 +242,7 @@ def try_to_free(whole: MemoryRegion) -> bool:
     try:
         if may_be_busy(whole) and not poll_commands(whole):
             return False
-        if whole.allocation is not None and not (has_parts(whole) or whole.allocation.pins):
+        if whole.allocation is not None and not has_parts(whole) and not whole.allocation.pins:
             whole.free()
         return True
     finally:
