@@ -24,12 +24,14 @@ class Notices(Attachment):
     def lease(self, allocation: Allocation, on_release: Callable[[], object]) -> Lease:
         notice = Notice(self._manager, allocation, on_release, self._waiting)
         lease = _NoticeLease()
-        lease.notice, lease.at_end, lease.is_recycled = notice, notice.begin, True
+        lease.notice, lease.holders, lease.is_recycled = notice, notice.holders, True
+        lease.at_end = notice.begin
         return lease
 
     def release_unpinned(self) -> bool:
         for notice in list(self._waiting):
             if not notice.allocation.is_pinned:
+                notice.holders.clear()
                 notice.begin()
         return not self._waiting
 
@@ -59,16 +61,19 @@ class Notice:
     ) -> None:
         self._manager, self.allocation, self._waiting = manager, allocation, waiting
         self._calls = [on_release]  # Whoever pops it makes the one call.
+        self.holders: set[object] = {None}  # as `Lease.holders`
         self._forks = lifecycle.fork_count()
         self._began_at: float | None = None
         self._ticket: int | None = None
         waiting[self] = None
 
     def begin(self) -> None:
-        """Nothing refers to the import any more. Safe in a finaliser."""
-        if self._waiting.pop(self, True) is None and self._forks == lifecycle.fork_count():
-            self._began_at = time.monotonic()
-            background.add(self.poll, 0)
+        """Start waiting for the commands, if no holder is left. Safe in a finaliser, and twice."""
+        if not self.holders and self in self._waiting:
+            if self._forks == lifecycle.fork_count():
+                self._began_at = time.monotonic()
+                background.add(self.poll, 0)
+            self._waiting.pop(self, None)
 
     def poll(self) -> float | None:
         if self._began_at is None or not self._calls:

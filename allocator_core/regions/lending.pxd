@@ -3,7 +3,7 @@ cimport cython
 from allocator_core.access.allocation cimport Allocation, Claims
 from allocator_core.access.interface cimport access_of, end_owners_turn, is_up_to_date
 from allocator_core.regions.manager cimport LOAN, MAP, MemoryManager, Readers
-from allocator_core.regions.pins cimport Lease, Pin
+from allocator_core.regions.pins cimport Lease, Pin, call_at_end
 from allocator_core.regions.region cimport MemoryRegion, RegionSource, make_region
 from allocator_core.system.waiting cimport Lock
 
@@ -15,8 +15,11 @@ cdef class FrameLease(Lease):
 cdef class Frozen:
     cdef Pin pin
     cdef Readers readers
+    cdef list notices
     cdef readonly bint has_writable_view
 
+    @cython.locals(lease=Lease)
+    cdef int _stand_in(self) except -1
     @cython.locals(pin=Pin)
     cpdef end(self)
 

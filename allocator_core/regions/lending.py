@@ -22,7 +22,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.access.allocation import Allocation
     from allocator_core.access.interface import access_of, end_owners_turn, is_up_to_date
     from allocator_core.regions.manager import LOAN, MAP, Readers
-    from allocator_core.regions.pins import Pin
+    from allocator_core.regions.pins import Pin, call_at_end
     from allocator_core.regions.region import MemoryRegion, make_region
 
 
@@ -67,6 +67,7 @@ class Frozen:
     if TYPE_CHECKING:
         pin: Pin | None
         readers: Readers
+        notices: list[tuple[set[object], Any]] | None  # each one's holders, and its `at_end`
         has_writable_view: bool  # one was alive at the start, and can't be stopped
 
     @property
@@ -79,6 +80,20 @@ class Frozen:
         with cython.critical_section(self.readers):
             self.readers.is_over = ask
 
+    def _stand_in(self) -> int:
+        """Be counted by each `on_release`, in place of holding its lease.
+
+        With no GIL, that lease's finaliser would be left to the very thread that awaits the call.
+        """
+        lease = self.pin.lease  # type: ignore[union-attr]
+        while lease is not None:
+            if lease.holders is not None:
+                self.notices = [*(self.notices or ()), (lease.holders, lease.at_end)]
+                lease.holders.add(self.readers)
+                self.pin.lease = lease.inner  # type: ignore[union-attr]
+            lease = lease.inner
+        return 0
+
     def end(self) -> None:
         """It takes no lock. It may drop the region's lease, and so run its owner's finalisers."""
         with cython.critical_section(self):
@@ -87,6 +102,9 @@ class Frozen:
             self.readers.has_ended = True
             pin.allocation.claims.frozen.remove(self.readers)
             pin.let_go()
+            for holders, at_end in self.notices or ():
+                holders.discard(self.readers)
+                call_at_end(at_end)
 
     def __dealloc__(self) -> None:
         Frozen.end(self)
@@ -108,6 +126,7 @@ def freeze(region: MemoryRegion) -> Frozen:
         except BaseException:
             allocation.claims.frozen.remove(readers)
             raise
+        frozen._stand_in()
         for alias, shift in allocation.with_aliases():
             claims = alias.claims
             if claims is not None and claims.write_views.first_overlapping(
@@ -242,7 +261,7 @@ def try_to_free(whole: MemoryRegion) -> bool:
     try:
         if may_be_busy(whole) and not poll_commands(whole):
             return False
-        if whole.allocation is not None and not has_parts(whole) and not whole.allocation.pins:
+        if whole.allocation is not None and not (has_parts(whole) or whole.allocation.pins > 0):
             whole.free()
         return True
     finally:

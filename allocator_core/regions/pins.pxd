@@ -31,11 +31,14 @@ cdef class Lease:
     cdef public object advice, at_end
     cdef public bint is_recycled
     cdef public Lease inner
+    cdef public set holders
     cdef PrivatePages pages
 
     cpdef check(self)
     cpdef wait(self)
     cpdef after_free(self)
+
+cdef void call_at_end(object step) noexcept
 
 @cython.final
 cdef class Pin:

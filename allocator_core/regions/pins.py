@@ -54,6 +54,7 @@ class Lease:
         is_recycled: bool  # its owner writes the memory again once the lease has ended
         at_end: Callable[[], object] | None  # called from its finaliser, with Ctrl-C put off
         inner: Lease | None  # the lease that this one adds to. Each hook goes on to that.
+        holders: set[object] | None  # None for itself, and those that stand in for it: see `freeze`
         pages: PrivatePages | None  # while any of its arrays lies on them
 
     def check(self) -> None:
@@ -82,14 +83,26 @@ class Lease:
         """Have a new import go on with its mappings alone."""
 
     def __dealloc__(self) -> None:
-        if self.at_end is not None and not _is_finalizing():
+        if self.at_end is not None:
             self.inner = None
-            call_from_finaliser(functools.partial(_call_uninterrupted, self.at_end))
+            if self.holders is not None:
+                self.holders.discard(None)
+            call_at_end(self.at_end)
+
+
+def call_at_end(step: Callable[[], object]) -> None:
+    if not _is_finalizing():
+        call_from_finaliser(functools.partial(_call_uninterrupted, step))
 
 
 def _call_uninterrupted(step: Callable[[], object]) -> None:
     with uninterrupted:
-        step()
+        try:
+            step()
+        except (KeyboardInterrupt, SystemExit):
+            # An earlier finaliser put this off, and it came before the step's first line.
+            step()
+            raise
 
 
 @cython.no_gc

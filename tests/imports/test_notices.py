@@ -10,6 +10,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.regions import lending
+from allocator_core.regions.pins import Lease
 from support import held, kernel, placed, sealed_memfd
 
 DmaBuf = ac.MemorySource.DmaBuf
@@ -119,3 +120,31 @@ def test_a_failed_import_and_a_forked_child_never_call_it(open_backend):
         os._exit(not calls.seen.empty())
     assert os.waitpid(child, 0)[1] == 0
     calls.expect_none()
+
+
+def test_a_reader_on_another_thread_lets_go_while_the_owner_waits(open_backend, do_import):
+    calls = Calls()
+    frozen = lending.freeze(do_import(open_backend("host"), on_release=calls))
+    calls.expect_none()
+    timer = threading.Timer(0.02, frozen.end)
+    timer.start()
+    calls.expect_one()
+    timer.join()
+
+
+def test_an_interrupt_that_a_finaliser_put_off_loses_no_call(open_backend):
+    backend, calls = open_backend("host"), Calls()
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def drop_both():
+        held = [backend.import_memory(placed(16), on_release=calls), Lease()]
+        held[1].at_end = interrupt  # A list drops its last item first.
+        del held
+        for _ in range(100):
+            os.getpid()
+
+    with pytest.raises(KeyboardInterrupt):
+        drop_both()
+    calls.expect_one()
