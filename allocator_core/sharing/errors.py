@@ -1,8 +1,7 @@
 """The ways in which sharing ends with nothing. To users, each is a `SharingError`."""
 
-import contextlib
 import traceback
-from collections.abc import Iterator
+from typing import Any
 
 from allocator_core.errors import AllocatorError, SharingError
 
@@ -19,13 +18,18 @@ class WriterLostError(SharingError):
     """A channel's writer failed or died, and all that it published has been read."""
 
 
-@contextlib.contextmanager
-def as_sharing_error(action: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, AllocatorError) as error:
-        # The stack frames hold descriptors, and an error may be kept, or sit in a cycle.
-        traceback.clear_frames(error.__traceback__)
-        if isinstance(error, AllocatorError):
-            raise
-        raise SharingError(f"cannot {action}: {error}.") from error
+class as_sharing_error:
+    """Turns an `OSError` in a `with` block into an error that names the action."""
+
+    def __init__(self, action: str) -> None:
+        self._action = action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: Any) -> None:
+        if isinstance(error, (OSError, AllocatorError)):
+            # The stack frames hold descriptors, and an error may be kept, or sit in a cycle.
+            traceback.clear_frames(frames)
+            if not isinstance(error, AllocatorError):
+                raise SharingError(f"cannot {self._action}: {error}.") from error

@@ -16,7 +16,7 @@ cdef class Buffer:
 @cython.final
 cdef class Posting:
     cdef readonly Buffer buffer
-    cdef readonly long long holders
+    cdef long long holders
     cdef readonly bint has_slot
     cdef readonly long long number, timestamp
     cdef long long counted_in, held_in

@@ -94,9 +94,12 @@ class Posting:
         timestamp: int
         meta: bytes
         description: bytes
-        source: Any  # what keeps a foreign buffer's frame unchanged
+        source: Any  # of a foreign frame: its `Frozen`, and its `Hold` if it is relayed
         counted_in: int  # the last survey that found it occupying a slot
         held_in: int  # the last survey that found it held by a reader that uses slots
+
+    def is_over(self) -> bool:
+        return not (self.holders or self.buffer.is_retired > 0)
 
     def let_go(self, finished: list[Posting]) -> int:
         self.holders -= 1
@@ -382,6 +385,12 @@ class Dispatcher(Waiter):
                 self.settle()
             return self.leases
 
+    def count_readers(self) -> int:
+        """It takes the lock."""
+        with self.lock:
+            self.settle()
+            return self.present
+
     def is_full(self) -> bool:
         return self.borrowed + self.occupied >= self.slots
 
@@ -455,14 +464,17 @@ class Dispatcher(Waiter):
         return 0
 
     def withdraw_from_latest(self) -> int:
-        """Return how many foreign frames `latest` readers still hold, or -1 if there is none."""
-        self.settle()
+        """Return how many foreign frames `latest` readers still hold, or -1 if there is no such
+        reader. It takes the lock.
+        """
         held, has_reader = set(), False
-        for group in self.groups:
-            if group.is_latest:
-                has_reader = has_reader or group.is_present
-                group.withdraw()
-                held.update([buffer for buffer in group.buffers() if buffer.is_foreign])
+        with self.lock:
+            for group in self.groups:
+                if group.is_latest:
+                    has_reader = has_reader or group.is_present
+                    group.withdraw()
+                    group.clear_released(self.most_held)
+                    held.update([buffer for buffer in group.buffers() if buffer.is_foreign])
         return len(held) if has_reader else -1
 
     def group_for(self, name: str | None, is_latest: bool, counts_missed: bool) -> Group:

@@ -233,7 +233,7 @@ class Writer(Channel):
     @property
     def readers(self) -> int:
         """How many have the channel open. A group counts as one."""
-        return self._publisher.count_readers()
+        return self._publisher.dispatcher.count_readers()
 
     def wait_for_readers(self, count: int = 1, timeout: float | None = None) -> None:
         """Frames that are published before a reader joins never reach it."""

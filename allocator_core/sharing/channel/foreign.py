@@ -7,7 +7,6 @@ relays too. Once the buffer is retired, the pipe hangs up when the last process 
 
 import functools
 import os
-from typing import NamedTuple
 
 from allocator_core.errors import SharingError
 from allocator_core.regions import lending
@@ -24,54 +23,10 @@ from allocator_core.tensors.tensor import Tensor
 _MOST_IDLE = 64
 
 
-class Source(NamedTuple):
-    """Keeps a foreign tensor's memory alive and unchanged while readers may have it."""
-
-    descriptor: int
-    frozen: lending.Frozen
-    hold: Hold | None  # if it is another channel's frame
-
-
-def source_of(tensor: Tensor, is_sealed: bool) -> Source | None:
-    """None if the tensor must be copied, as readers can't be given its descriptor."""
-    region = tensor.region
-    # A frame's region is all its own, where its rows are padded too.
-    size = region.size if isinstance(tensor, Frame) else tensor.info.nbytes
-    lease, is_part = lending.lease_of(region), tensor.parent is not None
-    if not size or isinstance(lease, Borrowing) or (is_part and has_gaps(tensor.info)):
-        return None
-    found = lending.own_descriptor(region)
-    if found is None:
-        return None
-    descriptor, shown = found
-    hold = lease if isinstance(lease, Hold) else None
-    tail = (shown if hold is None else hold.size) - size  # Only zeros follow a channel's frame.
-    if tail and (is_part or not _is_padding(descriptor, size, tail)):
-        return None
-    frozen = lending.freeze(region)
-    if frozen.has_writable_view or not seals.forbid_shrinking(descriptor):
-        return None
-    if not is_sealed or seals.forbid_writing(descriptor):
-        return Source(descriptor, frozen, hold)
-    if host.is_dma_buf(descriptor):
-        raise SharingError(
-            "the kernel can't keep readers from writing to this dma-buf. Create the channel with "
-            "trust_readers=True, or publish the import of a read-only descriptor."
-        )
-    return None
-
-
-def _is_padding(descriptor: int, start: int, size: int) -> bool:
-    """Whether the bytes after a tensor in its file show nothing. A dma-buf has whole pages."""
-    if size >= host.PAGE:
-        return False
-    return host.is_dma_buf(descriptor) or not os.pread(descriptor, size, start).strip(b"\0")
-
-
 class ForeignBuffer(Buffer):
     def __init__(self, file: os.stat_result, keeper: Descriptor | None, is_relayed: bool) -> None:
         super().__init__(file.st_size, [], True)
-        self.file, self.keeper = file, keeper
+        self.file, self.keeper, self.used_at = file, keeper, 0
         self.hang_up: Descriptor | None = None
         """The pipe's reading end. A relay has none, and leaves the waiting to the first writer."""
         self.frozen: list[lending.Frozen] = []  # its tensors, once it is retired
@@ -89,33 +44,53 @@ class ForeignBuffer(Buffer):
 class ForeignBuffers:
     """Remembers each file that a writer has published, so that its readers map it only once."""
 
-    def __init__(self, dispatcher: Dispatcher, links: ReaderLinks) -> None:
-        self._dispatcher, self._links = dispatcher, links
-        self._by_file: dict[tuple[int, int, Descriptor | None], ForeignBuffer] = {}
-        self.all: dict[ForeignBuffer, None] = {}  # the longest unused first
+    def __init__(self, dispatcher: Dispatcher, links: ReaderLinks, is_sealed: bool) -> None:
+        self._dispatcher, self._links, self._is_sealed = dispatcher, links, is_sealed
+        self._by_file: dict[tuple[int, int, int, Descriptor | None], ForeignBuffer] = {}
+        self.all: list[ForeignBuffer] = []
         self.retired: dict[int, ForeignBuffer] = {}
         """Those that wait for their keepers to close, by the descriptor that then hangs up."""
 
-    def put_on(self, lease: Borrowing, source: Source) -> None:
-        """The server lets go of `source` when the readers are done. Hold the lock."""
-        file, hold = os.fstat(source.descriptor), source.hold
+    def take(self, lease: Borrowing, tensor: Tensor, hold: Hold | None) -> bool:
+        """Put `lease` on the tensor's memory, or return False if that must be copied.
+
+        `hold` is its lease if it is another channel's frame. The server gives it back.
+        """
+        descriptor, dispatcher = _descriptor_of(tensor, hold), self._dispatcher
+        if descriptor is None:
+            return False
+        frozen, file = lending.freeze(tensor.region), os.fstat(descriptor)
         keeper = None if hold is None else hold.buffer.keeper
-        key = file.st_dev, file.st_ino, keeper
-        buffer = self._by_file.get(key)
-        if buffer is None or buffer.is_retired or buffer.size != file.st_size:
-            self.forget_unused()
-            buffer = self._by_file[key] = ForeignBuffer(file, keeper, hold is not None)
-        buffer.descriptors = [source.descriptor]
-        if buffer.keeper is not None:
-            buffer.descriptors.append(buffer.keeper.fileno())
-        self.all.pop(buffer, None)
-        self.all[buffer] = None
-        if hold is not None:
-            hold.count_forwards(1)
-        lease.put_on(buffer, source)
+        key = file.st_dev, file.st_ino, file.st_size, keeper
+        if frozen.has_writable_view or not (key in self._by_file or self._seal(descriptor)):
+            return False
         # The owner may write as soon as the readers are done, which is before the server knows.
-        is_over = functools.partial(_is_over, lease.posting)
-        source.frozen.is_over = functools.partial(self._dispatcher.try_with_lock, is_over)
+        frozen.is_over = functools.partial(dispatcher.try_with_lock, lease.posting.is_over)
+        with dispatcher.lock:
+            dispatcher.require_open()
+            buffer = self._by_file.get(key)
+            if buffer is None or buffer.is_retired:
+                self.forget_unused()
+                buffer = self._by_file[key] = ForeignBuffer(file, keeper, hold is not None)
+                self.all.append(buffer)
+            buffer.used_at, keeper = dispatcher.published, buffer.keeper
+            buffer.descriptors = [descriptor] if keeper is None else [descriptor, keeper.fileno()]
+            if hold is not None:
+                hold.count_forwards(1)
+            lease.put_on(buffer, (frozen, hold))
+        return True
+
+    def _seal(self, descriptor: int) -> bool:
+        if not seals.forbid_shrinking(descriptor):
+            return False
+        if not self._is_sealed or seals.forbid_writing(descriptor):
+            return True
+        if host.is_dma_buf(descriptor):
+            raise SharingError(
+                "the kernel can't keep readers from writing to this dma-buf. Create the channel "
+                "with trust_readers=True, or publish the import of a read-only descriptor."
+            )
+        return False
 
     def end_finished(self) -> None:
         """For the server: give back the tensors that every reader is done with."""
@@ -137,10 +112,10 @@ class ForeignBuffers:
 
     def forget_unused(self) -> None:
         """Have readers unmap the buffers that can't be published again. Hold the lock."""
-        idle = [buffer for buffer in self.all if not buffer.uses]
+        idle = sorted((each for each in self.all if not each.uses), key=lambda each: each.used_at)
         for index, buffer in enumerate(idle):
             if buffer.is_retired or index < len(idle) - _MOST_IDLE or not buffer.may_recur():
-                del self.all[buffer]
+                self.all.remove(buffer)
                 self._links.forget(buffer)
                 buffer.keeper = None
                 if buffer.is_retired and buffer.hang_up is not None:
@@ -152,14 +127,34 @@ class ForeignBuffers:
         return bool(self.retired) or any(each.uses or each.is_retired for each in self.all)
 
     def disown(self) -> None:
-        for buffer in list(self.all):
+        for buffer in self.all:
             if buffer.keeper is not None and buffer.hang_up is not None:
                 buffer.keeper.close()
 
 
+def _descriptor_of(tensor: Tensor, hold: Hold | None) -> int | None:
+    """None unless it shows the tensor and nothing else."""
+    region, is_part = tensor.region, tensor.parent is not None
+    # A frame's region is all its own, where its rows are padded too.
+    size = region.size if isinstance(tensor, Frame) else tensor.info.nbytes
+    if not size or (is_part and has_gaps(tensor.info)):
+        return None
+    found = lending.own_descriptor(region)
+    if found is None:
+        return None
+    descriptor, shown = found
+    tail = (shown if hold is None else hold.size) - size  # Only zeros follow a channel's frame.
+    if tail and (is_part or tail >= host.PAGE):
+        return None
+    # A dma-buf has whole pages, so it is padded.
+    if tail and not host.is_dma_buf(descriptor) and os.pread(descriptor, tail, size).strip(b"\0"):
+        return None
+    return descriptor
+
+
 def _give_back(posting: Posting, buffer: ForeignBuffer) -> None:
     """The owner's code may run, so hold no lock."""
-    (_, frozen, hold), posting.source = posting.source, None
+    (frozen, hold), posting.source = posting.source, None
     if hold is not None:
         if buffer.is_retired:
             hold.retire()
@@ -168,7 +163,3 @@ def _give_back(posting: Posting, buffer: ForeignBuffer) -> None:
         buffer.frozen.append(frozen)
     else:
         frozen.end()
-
-
-def _is_over(posting: Posting) -> bool:
-    return not posting.holders and not posting.buffer.is_retired

@@ -11,12 +11,13 @@ from allocator_core.errors import KernelError, OutOfMemoryError, RegionFreedErro
 from allocator_core.regions import lending
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import backends, forks
-from allocator_core.sharing.channel import foreign
 from allocator_core.sharing.channel.buffers import Buffers, OwnBuffer
 from allocator_core.sharing.channel.dispatch import Borrowing, Dispatcher
+from allocator_core.sharing.channel.foreign import ForeignBuffers
 from allocator_core.sharing.channel.frames import Frame, checked_note, encode_meta, encoded_meta_of
 from allocator_core.sharing.channel.garbage import GarbageWatch
 from allocator_core.sharing.channel.letters import ReaderLinks
+from allocator_core.sharing.channel.mailbox import Hold
 from allocator_core.sharing.description import describe
 from allocator_core.sharing.errors import TimedOutError, as_sharing_error
 from allocator_core.sharing.payload import Payload
@@ -39,10 +40,11 @@ class Publisher(forks.Inheritable):
         self.links = ReaderLinks()
         dispatcher.announce_buffer = self.links.announce
         self.buffers = Buffers(backend, dispatcher, self.links, self._is_sealed)
-        self.foreign = foreign.ForeignBuffers(dispatcher, self.links)
+        self.foreign = ForeignBuffers(dispatcher, self.links, self._is_sealed)
         self.watchers: list[queue.SimpleQueue[None]] = []
         """Threads in `wait_until`, which the server wakes whenever something may have changed."""
         self._garbage = GarbageWatch()
+        self._last_described: tuple[TensorInfo | None, bytes] = None, b""
         forks.watch(self)
 
     def borrow(self, timeout: float | None, info: TensorInfo) -> Frame:
@@ -106,12 +108,15 @@ class Publisher(forks.Inheritable):
         region = tensor.region
         lease = lending.lease_of(region)
         encoded = encoded_meta_of(tensor) if meta is None else encode_meta(meta)
-        if isinstance(tensor, Frame):
-            timestamp = _checked_timestamp(tensor.timestamp if timestamp is None else timestamp)
-            if type(lease) is Borrowing and lease.dispatcher is self.dispatcher:
-                return self._publish_borrowed(tensor, region, lease, encoded, timestamp)
+        if timestamp is None and isinstance(tensor, Frame):
+            timestamp = tensor.timestamp
+        if timestamp is not None:
+            timestamp = _checked_timestamp(timestamp)
+        is_own = type(lease) is Borrowing and lease.dispatcher is self.dispatcher
+        if is_own and isinstance(tensor, Frame):
+            return self._publish_borrowed(tensor, region, lease, encoded, timestamp)
         with as_sharing_error("publish this tensor"):
-            return self._publish_other(tensor, encoded, _checked_timestamp(timestamp), deadline)
+            return self._publish_other(tensor, lease, encoded, timestamp, deadline)
 
     def _publish_borrowed(
         self,
@@ -170,41 +175,44 @@ class Publisher(forks.Inheritable):
         lending.finish_writes(buffer.region)
 
     def _publish_other(
-        self, tensor: Tensor, meta: bytes, timestamp: int | None, deadline: float
+        self, tensor: Tensor, owner: object, meta: bytes, timestamp: int | None, deadline: float
     ) -> None:
-        payload = Payload(tensor)
-        description = self._describe(payload.info or tensor.info)
         lease = self.dispatcher.borrow() or self._wait_for_slot(deadline)
         try:
-            source = foreign.source_of(tensor, self._is_sealed)
-            if source is None:
+            hold = owner if isinstance(owner, Hold) else None
+            # Another writer's unpublished frame may yet change.
+            if not isinstance(owner, Borrowing) and self.foreign.take(lease, tensor, hold):
+                description, for_latest = self._describe(tensor.info), lease
+                if self._would_starve_owner(hold):
+                    for_latest = self._copy(tensor, "for `latest` readers that hold many frames")
+            else:
                 lease.end()
+                payload = Payload(tensor)
+                description = self._describe(payload.info or tensor.info)
                 lease, buffer = self._take_slot_and_buffer(payload.size, deadline)
                 self._fill(buffer, payload, "to publish it, as readers can't have its descriptor")
-            else:
-                with self.dispatcher.lock:
-                    self.dispatcher.require_open()
-                    self.foreign.put_on(lease, source)
-            for_latest = lease
-            if source is not None and self._would_starve_owner(source):
-                for_latest = self._copy(tensor, "for `latest` readers that hold many frames")
+                for_latest = lease
             self.dispatcher.post(lease, lease, for_latest, (description, meta, timestamp))
         finally:
             lease.end()
-            self.count_readers()  # It notices a frame that no reader got.
+            self.dispatcher.count_readers()  # It notices a frame that no reader got.
 
-    def _would_starve_owner(self, source: foreign.Source) -> bool:
+    def _would_starve_owner(self, hold: Hold | None) -> bool:
         """`latest` readers may keep frames for good, so they get at most half the slots' worth."""
+        held = self.dispatcher.withdraw_from_latest()
+        if held < 0:
+            return False
         most = (self.dispatcher.slots + 1) // 2
-        if source.hold is not None:
+        if hold is not None:
             # The first writer needs one slot for the relay's loop variable, and one to go on.
-            first_slots = source.hold.buffer.slots
-            most = min(most, (first_slots + 1) // 2, first_slots - 2)
-        with self.dispatcher.lock:
-            return self.dispatcher.withdraw_from_latest() >= most
+            most = min(most, (hold.buffer.slots + 1) // 2, hold.buffer.slots - 2)
+        return held >= most
 
     def _describe(self, info: TensorInfo) -> bytes:
-        return checked_note(describe(info), "a TensorInfo")
+        last = self._last_described
+        if info is not last[0]:
+            last = self._last_described = info, checked_note(describe(info), "a TensorInfo")
+        return last[1]
 
     def wait_until(self, condition: Callable[[], object], deadline: float) -> bool:
         """Tell whether `condition`, which is called under the lock, came true in time."""
@@ -230,11 +238,6 @@ class Publisher(forks.Inheritable):
                 self.watchers = [other for other in self.watchers if other is not news]
                 dispatcher.set_watchers(len(self.watchers))
 
-    def count_readers(self) -> int:
-        with self.dispatcher.lock:
-            self.dispatcher.settle()
-            return self.dispatcher.present
-
     def has_unread(self) -> bool:
         """Whether any frame that takes a slot is yet to be read. Hold the lock."""
         return any(group.unread() for group in self.dispatcher.groups if not group.is_latest)
@@ -244,7 +247,7 @@ class Publisher(forks.Inheritable):
 
     def _why_no_slot(self) -> str:
         dispatcher = self.dispatcher
-        if (present := self.count_readers()) < dispatcher.min_readers:
+        if (present := dispatcher.count_readers()) < dispatcher.min_readers:
             return (
                 f"{present} of the {dispatcher.min_readers} readers that min_readers asks for came "
                 "in the time allowed."
@@ -273,9 +276,7 @@ class Publisher(forks.Inheritable):
         self.dispatcher.groups.clear()
 
 
-def _checked_timestamp(timestamp: int | None) -> int | None:
-    if timestamp is None:
-        return None
+def _checked_timestamp(timestamp: int) -> int:
     value = timestamp if type(timestamp) is int else whole_number(timestamp, "timestamp")
     if not -(1 << 63) <= value < 1 << 63:
         raise ValueError(f"timestamp must fit 64 bits with a sign, and is {value}")

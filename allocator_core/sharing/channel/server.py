@@ -128,15 +128,16 @@ class Server(forks.Inheritable):
                 if link.is_behind:
                     link.catch_up()
             dispatcher.wake_readers()
-        if is_closed:
-            self._stop_listening()
         publisher.foreign.end_finished()
         publisher.foreign.end_retired(ready)
         self._wake_watchers()
+        if is_closed:
+            self._stop_listening()
+            with dispatcher.lock:
+                return publisher.foreign.is_with_readers() or bool(dispatcher.finished)
         if self._listener is not None and self._listener.socket.fileno() in ready:
             self._accept(self._listener)
-        with dispatcher.lock:
-            return not is_closed or publisher.foreign.is_with_readers() or bool(dispatcher.finished)
+        return True
 
     def _wake_watchers(self) -> None:
         for watcher in self.publisher.watchers[:]:
