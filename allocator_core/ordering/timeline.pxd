@@ -1,8 +1,8 @@
 cimport cython
 
-from allocator_core.pool.attachment cimport Progress
+from allocator_core.pool.attachment cimport Attachment, HeldBlock, Progress
 
-cdef Py_ssize_t _POLL_EVERY
+cdef Py_ssize_t _POLL_EVERY, _MOST_WAITING_BYTES
 
 cdef class Timeline(Progress):
     cdef long long issued, published
@@ -36,3 +36,12 @@ cdef class Timeline(Progress):
     cdef int report(self, long long ticket) except -1
     cdef int _note_failure(self, object error) except -1
     cpdef publish(self, long long ticket)
+
+cdef class ReuseOrder(Attachment):
+    cdef Timeline timeline
+    cdef list unmarked, marked
+    cdef Py_ssize_t waiting_bytes
+
+    cpdef bint collect(self, bint wait) except -1
+    @cython.locals(held=HeldBlock)
+    cdef int _let_go(self, list blocks, long long ticket) except -1

@@ -1,6 +1,9 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 # cython: embedsignature=True, embedsignature.format=clinic, auto_pickle=False
-"""Numbers a backend's commands, so that a block remembers its last use as one integer."""
+"""The order of a backend's commands and of its callers', and when a block may be used again.
+
+Commands are numbered, so that a block remembers its last use as one integer.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,20 @@ import heapq
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import cython
+
 from allocator_core.errors import KernelError
-from allocator_core.pool.attachment import Progress
+from allocator_core.pool.attachment import Attachment, Progress
 from allocator_core.system.unraisable import call_unraisably
+
+if not cython.compiled:  # the .pxd imports it
+    from allocator_core.pool.attachment import HeldBlock
 
 Event: TypeAlias = Any
 """Whatever a backend's driver uses to tell that a command has finished."""
 
 _POLL_EVERY = 64
+_MOST_WAITING_BYTES = 32 << 20
 
 
 class Timeline(Progress):
@@ -308,3 +317,63 @@ class Timeline(Progress):
     def published_event(self) -> Event | None:
         """What a queue that joins now must wait for."""
         return None if self.reached(self.published) else self.event_for(self.published)
+
+
+class ReuseOrder(Attachment):
+    """Holds back a freed block whose owner could enqueue commands of its own on other queues.
+
+    Each such queue gets a marker, and the block waits for those. A program that runs far ahead of
+    its device would pile up such blocks, so past a bound the queues wait for each other instead.
+    They also do where that loses nothing, as the others are only waiting for the backend's.
+    """
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self.unmarked: list[HeldBlock] = []
+        self.marked: list[tuple[list[Event], list[HeldBlock]]] = []
+        self.waiting_bytes = 0
+
+    def keep(self, held: HeldBlock) -> bool:
+        if not held.was_exposed:
+            return False
+        has_other_queues = self.timeline.has_other_queues()
+        held.ticket = self.timeline.issued + 1
+        if has_other_queues:
+            self.unmarked.append(held)
+            self.waiting_bytes += held.capacity
+        return has_other_queues
+
+    def collect(self, wait: bool) -> bool:
+        timeline = self.timeline
+        if self.unmarked:
+            count = len(self.unmarked)
+            self.marked.append((timeline.mark_foreign_queues(), self.unmarked[:count]))
+            del self.unmarked[:count]
+        while self.marked:
+            markers, blocks = oldest = self.marked[0]
+            ticket = 0
+            if wait:
+                for marker in markers:
+                    timeline.wait_quietly(marker)
+            elif not all(map(timeline.has_ended, markers)):
+                if (
+                    self.waiting_bytes <= _MOST_WAITING_BYTES
+                    and not timeline.holds_up_other_queues()
+                ):
+                    break
+                timeline.prerequisites += markers
+                ticket = timeline.mark()
+            if self.marked and self.marked[0] is oldest:
+                del self.marked[0]
+                self._let_go(blocks, ticket)
+        return len(self.marked) > 0
+
+    def _let_go(self, blocks: list[HeldBlock], ticket: int) -> int:
+        for held in blocks:
+            self.waiting_bytes -= held.capacity
+            held.ticket = max(held.ticket, ticket)
+            held.let_go()
+        return 0
+
+    def closing(self) -> None:
+        del self.unmarked[:], self.marked[:]

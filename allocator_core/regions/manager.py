@@ -12,7 +12,7 @@ import cython
 from allocator_core.access.allocation import Claim
 from allocator_core.access.kinds import access_for
 from allocator_core.errors import MappingError
-from allocator_core.ordering.reuse import ReuseOrder
+from allocator_core.ordering.timeline import ReuseOrder
 from allocator_core.pool.attachment import Attachment
 from allocator_core.system import garbage
 from allocator_core.system.interrupts import uninterrupted

@@ -162,8 +162,7 @@ class OpenCLBackend(Backend):
         if not self.protected_mode and native_import.imports_lack_transfers(self.device):
             self._routes.stages_plugin_memory = True
             allocate = self._allocate_unimported
-        is_cpu = bool(self.device.type & cl.device_type.CPU)
-        return ArrayAllocator(self._exporter, allocate, is_cpu).buffer
+        return ArrayAllocator(self, allocate).buffer
 
     def _allocate_unimported(self, size: int) -> MemoryRegion:
         """Arrays need the driver's transfer commands. The cache may hold imports from before."""

@@ -2,10 +2,11 @@ cimport cython
 
 from allocator_core.backends.opencl.pyopencl_internals cimport address_in_loader
 from allocator_core.pool.attachment cimport Attachment
-from allocator_core.access.allocation cimport Allocation
-from allocator_core.regions.manager cimport MemoryManager
-from allocator_core.regions.pins cimport Pin
-from allocator_core.regions.region cimport MemoryRegion
+from allocator_core.access.allocation cimport Allocation, allocation_of
+from allocator_core.access.interface cimport hand_to_owner
+from allocator_core.regions.manager cimport MemoryManager, show_in_tracemalloc
+from allocator_core.regions.pins cimport Pin, make_pin
+from allocator_core.regions.region cimport MemoryRegion, small_count
 
 ctypedef int (*GetBufferInfo)(size_t buffer, unsigned query, size_t size, void *answer, size_t *answered) noexcept nogil
 
@@ -47,15 +48,18 @@ cdef class Exporter(Attachment):
     cpdef bint collect(self, bint wait) except -1
     cpdef export(self, MemoryRegion region)
     @cython.locals(sub_buffer=SubBuffer, export=Export)
-    cpdef wrap(self, object view, Pin pin, Py_ssize_t origin)
+    cdef wrap(self, object view, Pin pin, Py_ssize_t origin)
 
 @cython.final
 cdef class ArrayAllocator:
     cdef Exporter exporter
     cdef object allocate
-    cdef Py_ssize_t unit, largest
-    cdef bint staggers
-    cdef dict turns
+    cdef Py_ssize_t unit, largest, turn
+    cdef bint staggers, is_direct
+    cdef Py_ssize_t[_REMEMBERED] addresses, starts
 
-    @cython.locals(region=MemoryRegion, allocation=Allocation, capacity=Py_ssize_t, unit=Py_ssize_t, places=Py_ssize_t, turn=Py_ssize_t)
-    cdef MemoryRegion _staggered(self, Py_ssize_t size)
+    @cython.locals(manager=MemoryManager, region=MemoryRegion, allocation=Allocation, pin=Pin, start=Py_ssize_t)
+    cpdef buffer(self, object size)
+    cdef Py_ssize_t _slack(self, Py_ssize_t size) noexcept
+    @cython.locals(index=Py_ssize_t)
+    cdef Py_ssize_t _start(self, Allocation allocation, Py_ssize_t slack) noexcept

@@ -26,10 +26,12 @@ from allocator_core.pool.attachment import Attachment
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd has these
+    from allocator_core.access.allocation import Allocation, allocation_of
+    from allocator_core.access.interface import hand_to_owner
     from allocator_core.backends.opencl.pyopencl_internals import address_in_loader
-    from allocator_core.regions.manager import MemoryManager
-    from allocator_core.regions.pins import Pin
-    from allocator_core.regions.region import MemoryRegion
+    from allocator_core.regions.manager import MemoryManager, show_in_tracemalloc
+    from allocator_core.regions.pins import Pin, make_pin
+    from allocator_core.regions.region import MemoryRegion, small_count
 
     GetBufferInfo = Any
     _CACHE_WAY = _LEAST_STAGGERED = _REMEMBERED = 0
@@ -209,34 +211,61 @@ def _try_subclass(context: cl.Context, subclass: type) -> None:
 class ArrayAllocator:
     """`buffer` is the callable for pyopencl's `allocator=`."""
 
-    def __init__(
-        self, exporter: Exporter, allocate: Callable[[int], MemoryRegion], is_cpu: bool
-    ) -> None:
-        self.exporter, self.allocate = exporter, allocate
+    if TYPE_CHECKING:
+        turn: int
+        addresses: Any  # of recent blocks, by a hash
+        starts: Any  # where the array starts in each of those
+
+    def __init__(self, backend: Any, allocate: Callable[[int], MemoryRegion]) -> None:
+        self.exporter: Exporter = backend._exporter
+        self.allocate = allocate
         settings = self.exporter.manager.pool.settings
         self.unit, self.largest = settings.unit, settings.largest
-        self.staggers = is_cpu and settings.pooled
-        self.turns: dict[int, int] = {}
+        self.staggers = settings.pooled and bool(backend.device.type & cl.device_type.CPU)
+        self.is_direct = allocate == backend.allocate and not backend.protected_mode
 
     def buffer(self, size: int) -> cl.Buffer:
-        fits = type(size) is int and _LEAST_STAGGERED <= size <= self.largest - _CACHE_WAY
-        region = self._staggered(size) if self.staggers and fits else self.allocate(size)
-        return self.exporter.export(region)
+        manager, wanted = self.exporter.manager, small_count(size)
+        slack = self._slack(wanted)
+        block = manager.pool.take(wanted + slack) if self.is_direct and wanted > 0 else cython.NULL
+        if not block:
+            region = self.allocate(wanted + slack if slack else size)
+            if slack:
+                region.start, region.size = self._start(region.require_live(), slack), wanted
+            return self.exporter.export(region)
+        # A hit. It is `allocate` and `_expose` without the region, and the checks that one needs.
+        allocation = allocation_of(block)
+        try:
+            start = self._start(allocation, slack) if slack else 0
+            pin = make_pin(manager, allocation, start, wanted, None)
+        finally:
+            allocation.drop()
+        show_in_tracemalloc(manager, block, wanted + slack)
+        manager.lock.enter()
+        try:
+            hand_to_owner(allocation, start, start + wanted)
+            allocation.note_device_export()
+            pin.is_device_export = True
+            view = allocation.view(start, wanted)
+        finally:
+            manager.lock.leave()
+        return self.exporter.wrap(view, pin, 0)
 
-    def _staggered(self, size: int) -> MemoryRegion:
-        """Start each block's array at another place in a page, within the slack of its size class.
+    def _slack(self, size: int) -> int:
+        """How far an array may be moved within its size class, to start elsewhere in a page.
 
         pyopencl's kernels stride by a power of two, so on a CPU operands that start alike fight
         for one cache set, and take several times as long.
         """
-        unit, capacity = self.unit, round_to_class(size + 1, self.unit)
-        places = 1 + min(capacity - size, _CACHE_WAY - unit) // unit
-        region = self.allocate(size + (places - 1) * unit)
-        if len(self.turns) >= _REMEMBERED:
-            self.turns.clear()
-        # A block keeps its place, so that its sub-buffer is made only once.
-        allocation = region.require_live()
-        address = allocation.address
-        turn = self.turns.setdefault(address, len(self.turns))
-        region.start, region.size = (turn - address // unit) % places * unit, size
-        return region
+        if not (self.staggers and _LEAST_STAGGERED <= size <= self.largest - _CACHE_WAY):
+            return 0
+        return min(round_to_class(size + 1, self.unit) - size, _CACHE_WAY - self.unit) & -self.unit
+
+    def _start(self, allocation: Allocation, slack: int) -> int:
+        """Each new block takes the next place, and keeps it so that its view is made only once."""
+        index = allocation.address // _CACHE_WAY % _REMEMBERED
+        if self.addresses[index] != allocation.address or self.starts[index] > slack:
+            self.turn += self.unit
+            self.addresses[index] = allocation.address
+            self.starts[index] = (self.turn - allocation.address) % (slack + self.unit)
+        return self.starts[index]  # type: ignore[no-any-return]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from allocator_core.access.driver_mapped import MappedAhead
 from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.opencl import release_order
 from allocator_core.backends.opencl.callbacks import DestructorWatch
@@ -119,15 +120,26 @@ class MappedStorage(BufferStorage):
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer) -> None:
         super().__init__(memory, queues, root)
         self._maps: dict[tuple[int, int], list[tuple[Any, cl.Event]]] = {}
+        # Elsewhere a map may clean the host's caches, and rusticl can't undo a pending one.
+        if queues.device.type & cl.device_type.CPU and not queues.is_rusticl:
+            self.access = MappedAhead
         self._last_unmap: list[cl.Event] = []
         self._not_yet_unmapped: list[tuple[Any, cl.Event]] = []
 
     def map(self, offset: int, size: int, mode: str, after: cl.Event | None) -> cl.Event:
         if self._not_yet_unmapped:
             self._unmap_late()
-        view, lead = self._view_around(offset, size)
         queue, wait_for = self._queues.side_queue(after)
         earlier = wait_for + self._last_unmap if wait_for else None
+        return self._map(queue, offset, size, mode, earlier)
+
+    def map_in_order(self, offset: int, size: int, mode: str) -> cl.Event:
+        return self._map(self._queues.main, offset, size, mode, None)
+
+    def _map(
+        self, queue: cl.CommandQueue, offset: int, size: int, mode: str, earlier: Any
+    ) -> cl.Event:
+        view, lead = self._view_around(offset, size)
         # The specification has the returned pointer lie in the host memory that we already know.
         # A shape that is no integer would make pyopencl throw: see `pyopencl_internals`.
         try:
@@ -140,11 +152,18 @@ class MappedStorage(BufferStorage):
         queue.flush()
         return event
 
-    def unmap(self, offset: int, size: int, mode: str) -> cl.Event | None:
+    def _take_map(self, offset: int, size: int) -> tuple[Any, cl.Event]:
         maps = self._maps[offset, size]
-        driver_map, mapped = maps.pop()
-        if not maps:
+        if len(maps) == 1:
             del self._maps[offset, size]
+        return maps.pop()
+
+    def unmap_in_order(self, offset: int, size: int) -> cl.Event | None:
+        driver_map, mapped = self._take_map(offset, size)
+        return _enqueue_unmap(self._queues.main, driver_map, mapped, None)
+
+    def unmap(self, offset: int, size: int, mode: str) -> cl.Event | None:
+        driver_map, mapped = self._take_map(offset, size)
         unfinished = mapped if mapped.get_info(_STATUS) > 0 else None  # type: ignore[operator]
         if unfinished is not None and self._queues.is_rusticl:
             # It knows a mapped pointer only once the map has run, and refuses an unmap till then.
@@ -154,15 +173,8 @@ class MappedStorage(BufferStorage):
 
     def _unmap(self, driver_map: Any, mapped: cl.Event, after: cl.Event | None) -> cl.Event | None:
         queue, wait_for = self._queues.side_queue(after)
-        try:
-            event: cl.Event = driver_map.release(queue, wait_for)
-        except cl.Error as error:
-            never_drop(driver_map)  # Its destructor would try again, and abort the process.
-            if mapped.command_execution_status < 0:  # Then nothing was mapped.
-                return None
-            raise refusal("unmap", error) from None
-        queue.flush()
-        if after is None:
+        event = _enqueue_unmap(queue, driver_map, mapped, wait_for)
+        if after is None and event is not None:
             self._last_unmap = [event]
         return event
 
@@ -172,9 +184,25 @@ class MappedStorage(BufferStorage):
             self._unmap(*self._not_yet_unmapped.pop(0), None)
 
     def release(self) -> None:
+        while self._maps:  # spare ones
+            self.unmap(*next(iter(self._maps)), "r")
         for _, mapped in self._not_yet_unmapped:
             self._queues.wait_quietly(mapped)
         self._unmap_late()
         for event in self._last_unmap:
             self._queues.wait_quietly(event)
         BufferStorage.release(self)
+
+
+def _enqueue_unmap(
+    queue: cl.CommandQueue, driver_map: Any, mapped: cl.Event, wait_for: list[cl.Event] | None
+) -> cl.Event | None:
+    try:
+        event: cl.Event = driver_map.release(queue, wait_for)
+    except cl.Error as error:
+        never_drop(driver_map)  # Its destructor would try again, and abort the process.
+        if mapped.command_execution_status < 0:  # Then nothing was mapped.
+            return None
+        raise refusal("unmap", error) from None
+    queue.flush()
+    return event

@@ -83,5 +83,9 @@ def test_random_interrupts_leave_no_map_of_the_drivers_open():
                 region.unmap()
         backend.finish()
         frame()
-        assert not any(isinstance(each, cl.MemoryMap) for each in gc.get_objects())
+        def maps():
+            return sum(isinstance(each, cl.MemoryMap) for each in gc.get_objects())
+        assert maps() <= 1  # the region's spare one
+        backend.close()
+        assert maps() == 0
     """)
