@@ -178,7 +178,7 @@ class Allocation(Interval):
         if not block:
             return
         timeline = self.segment.timeline
-        if self.exposed and not timeline.has_foreign_queues:
+        if self.exposed and not timeline.may_have_other_queues:
             # The owner's commands are on the one queue, ahead of any that the next owner gives.
             self.segment.pool.release(block, False, timeline.issued + 1, False)
         else:

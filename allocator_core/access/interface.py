@@ -159,7 +159,7 @@ def hand_to_owner(allocation: Allocation, start: int, stop: int) -> int:
     access.before_command(allocation, start, stop, False)
     if is_bracketed or timeline.prerequisites:
         allocation.set_ticket(timeline.mark())
-    timeline.publish(allocation.ticket)
+    timeline.keep_others_behind(allocation.ticket)
     return 0
 
 

@@ -5,12 +5,12 @@ from allocator_core.pool.attachment cimport Attachment, HeldBlock, Progress
 cdef Py_ssize_t _POLL_EVERY, _MOST_WAITING_BYTES
 
 cdef class Timeline(Progress):
-    cdef long long issued, published
+    cdef long long issued, others_are_behind
     cdef dict events
     cdef list prerequisites, failures, followers
     cdef long long followers_added
     cdef object unreported
-    cdef public bint has_foreign_queues
+    cdef public bint may_have_other_queues
 
     cpdef bint has_other_queues(self) except -1
     cpdef bint is_done(self, object event) except -1
@@ -35,7 +35,7 @@ cdef class Timeline(Progress):
     cdef int settle_followers(self) except -1
     cdef int report(self, long long ticket) except -1
     cdef int _note_failure(self, object error) except -1
-    cpdef publish(self, long long ticket)
+    cpdef keep_others_behind(self, long long ticket)
 
 cdef class ReuseOrder(Attachment):
     cdef Timeline timeline

@@ -42,14 +42,14 @@ class Timeline(Progress):
     """If false, the backend raises in a forked child."""
 
     def __init__(self) -> None:
-        self.issued = self.published = 0
+        self.issued = self.others_are_behind = 0
         self.events: dict[int, Event] = {}
         self.prerequisites: list[Event] = []
         self.failures: list[tuple[int, int, str]] = []
         self.followers: list[tuple[int, int, Callable[[], object]]] = []  # a heap, see `after`
         self.followers_added = 0
         self.unreported: str | None = None
-        self.has_foreign_queues = False
+        self.may_have_other_queues = False
 
     def enqueue_marker(self, wait_for: list[Event]) -> Event | None:
         """Enqueue a command that follows `wait_for` and holds back all later ones."""
@@ -72,9 +72,9 @@ class Timeline(Progress):
 
         An override may look for new queues first, so ask before each reuse of an exported block.
         """
-        return self.has_foreign_queues
+        return self.may_have_other_queues
 
-    def mark_foreign_queues(self) -> list[Event]:
+    def mark_other_queues(self) -> list[Event]:
         """An event for the work so far on each other queue that may use the backend's memory."""
         return []
 
@@ -82,7 +82,7 @@ class Timeline(Progress):
         """Whether the other queues' markers seem to wait for nothing but this queue's commands."""
         return False
 
-    def hold_foreign_queues(self, event: Event) -> None:
+    def hold_other_queues(self, event: Event) -> None:
         """Make later commands on each other queue wait for `event`."""
 
     def end(self) -> None:
@@ -169,7 +169,7 @@ class Timeline(Progress):
     def join(self) -> int:
         """A ticket for everything so far on every known queue."""
         with self.lock:
-            self.prerequisites += self.mark_foreign_queues()
+            self.prerequisites += self.mark_other_queues()
             return self.mark()
 
     def event_for(self, ticket: int) -> Event | None:
@@ -308,15 +308,17 @@ class Timeline(Progress):
         with self.lock:
             self.report(0)
 
-    def publish(self, ticket: int) -> None:
+    def keep_others_behind(self, ticket: int) -> None:
         """Keep other queues, present and future, from overtaking `ticket`."""
-        self.published = max(self.published, ticket)
+        self.others_are_behind = max(self.others_are_behind, ticket)
         if self.has_other_queues() and not self.reached(ticket):
-            self.hold_foreign_queues(self.event_for(ticket))
+            self.hold_other_queues(self.event_for(ticket))
 
-    def published_event(self) -> Event | None:
+    def event_for_new_queue(self) -> Event | None:
         """What a queue that joins now must wait for."""
-        return None if self.reached(self.published) else self.event_for(self.published)
+        return (
+            None if self.reached(self.others_are_behind) else self.event_for(self.others_are_behind)
+        )
 
 
 class ReuseOrder(Attachment):
@@ -347,7 +349,7 @@ class ReuseOrder(Attachment):
         timeline = self.timeline
         if self.unmarked:
             count = len(self.unmarked)
-            self.marked.append((timeline.mark_foreign_queues(), self.unmarked[:count]))
+            self.marked.append((timeline.mark_other_queues(), self.unmarked[:count]))
             del self.unmarked[:count]
         while self.marked:
             markers, blocks = oldest = self.marked[0]

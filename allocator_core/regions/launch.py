@@ -182,7 +182,7 @@ def _enqueue(
             allocation.view(region.start - lead, region.size + lead) if region.size else None
         )
     if is_exposed and timeline.has_other_queues():
-        timeline.prerequisites += timeline.mark_foreign_queues()
+        timeline.prerequisites += timeline.mark_other_queues()
     for index in range(len(allocations)):
         region, allocation = regions[index], allocations[index]
         access = access_of(allocation)
@@ -210,7 +210,7 @@ def _enqueue(
             )
     _end_together(timeline, allocations, ticket)
     if is_exposed:
-        timeline.publish(timeline.issued)
+        timeline.keep_others_behind(timeline.issued)
     return 0
 
 

@@ -21,7 +21,7 @@ class GLTimeline(Timeline):
     def __init__(self, shared: bool) -> None:
         super().__init__()
         self.context = Context(shared, self.lock)
-        self.has_foreign_queues = shared
+        self.may_have_other_queues = shared
         self._numbers = itertools.count(1)
         self._newest = self._checkpoint = Command()
         self._confirmed = 0  # Commands up to this number ended with no reset of the device.
@@ -81,7 +81,7 @@ class GLTimeline(Timeline):
 
     def share(self, name: int) -> None:
         """From now on, put off none of this buffer's downloads."""
-        if self.has_foreign_queues and name not in self._shared_buffers:
+        if self.may_have_other_queues and name not in self._shared_buffers:
             with self.lock:
                 self.finish_downloads()
                 self._shared_buffers.add(name)
@@ -140,11 +140,11 @@ class GLTimeline(Timeline):
                 self.context.execute(download)
                 self._downloads.pop(download, None)
 
-    def mark_foreign_queues(self) -> list[Command]:
+    def mark_other_queues(self) -> list[Command]:
         self.context.finish_partner()
         return []
 
-    def hold_foreign_queues(self, event: Command) -> None:
+    def hold_other_queues(self, event: Command) -> None:
         self.wait_quietly(event)
 
     def end(self) -> None:

@@ -165,10 +165,10 @@ class Queues(Timeline):
             is_new = other is None or other.is_dropped
             other = other or OtherQueue(queue)
             other.add_holder(queue, self._dropped.append)
-            if is_new and (earlier := self.published_event()) is not None:
+            if is_new and (earlier := self.event_for_new_queue()) is not None:
                 other.hold(earlier)
             self.others[queue.int_ptr] = other
-            self.has_foreign_queues = self.shares_buffers
+            self.may_have_other_queues = self.shares_buffers
             if self._dropped:
                 self._review()
 
@@ -193,12 +193,12 @@ class Queues(Timeline):
                 "Use backend.kernel and map, or another version of pyopencl."
             )
         self.shares_buffers = True
-        self.has_foreign_queues = bool(self.others)
+        self.may_have_other_queues = bool(self.others)
 
     def has_other_queues(self) -> bool:
         if self._dropped:
             self._review()
-        return self.has_foreign_queues
+        return self.may_have_other_queues
 
     def _review(self) -> None:
         """Forget each queue that its callers have dropped, once its work is over."""
@@ -211,7 +211,7 @@ class Queues(Timeline):
             elif other.is_dropped:
                 is_settled = False
         del self._dropped[: seen if is_settled else seen - 1]
-        self.has_foreign_queues = self.shares_buffers and bool(self.others)
+        self.may_have_other_queues = self.shares_buffers and bool(self.others)
 
     def enqueue_marker(self, wait_for: list[cl.Event]) -> cl.Event:
         # On an in-order queue, even a marker with a wait list follows all earlier commands.
@@ -247,7 +247,7 @@ class Queues(Timeline):
         self.wait_quietly(event)
         return 0
 
-    def mark_foreign_queues(self) -> list[cl.Event]:
+    def mark_other_queues(self) -> list[cl.Event]:
         others = list(self.others.values()) if self.shares_buffers else []
         markers = [other.marker() for other in others]
         if any(other.is_dropped for other in others):
@@ -258,7 +258,7 @@ class Queues(Timeline):
         busy = [other for other in list(self.others.values()) if other.is_busy()]
         return bool(busy) and all(other.only_waits_for_backend() for other in busy)
 
-    def hold_foreign_queues(self, event: cl.Event) -> None:
+    def hold_other_queues(self, event: cl.Event) -> None:
         for other in list(self.others.values()):
             other.hold(event)
 
