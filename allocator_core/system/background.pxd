@@ -19,8 +19,10 @@ cdef list _chores, _inherited
 cdef void wake_within(double seconds) noexcept nogil
 @cython.locals(is_news=bint, starts=bint)
 cdef void _change(double due, int holds) noexcept nogil
+cdef bint _is_tracing_unsafe() noexcept nogil
+cdef bint _start_python_thread() noexcept
 @cython.locals(changes=cython.uint, ends=bint)
-cdef void *_serve(void *unused) noexcept nogil
+cdef void *_serve(void *has_thread_state) noexcept nogil
 @cython.locals(delay=double, soonest=double)
 cdef void _run_chores() noexcept
 cdef int _resume_after_fork(void *caller) except -1

@@ -5,6 +5,8 @@ It is a plain C thread, so that code without the GIL can start it. It sleeps wit
 gone while the process forks, and ends before the interpreter does.
 """
 
+import _thread
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -12,9 +14,13 @@ from typing import Any, TypeAlias
 
 import cython
 from cython.cimports.allocator_core.system import threads
+from cython.cimports.allocator_core.system.interrupts import call_from_finaliser
 from cython.cimports.allocator_core.system.mutex import hold, let_go
 from cython.cimports.allocator_core.system.python_api import (
     Py_AddPendingCall,
+    PyGC_Disable,
+    PyGC_Enable,
+    PyGILState_Check,
     PyTraceMalloc_Untrack,
 )
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
@@ -100,7 +106,12 @@ def _change(due: float, holds: int) -> None:
     if not starts:
         if is_news:
             wake_on(cython.address(_schedule.changes), 1)
-    elif threads.pthread_create(cython.address(thread), cython.NULL, _serve, cython.NULL) == 0:
+        return
+    if _is_tracing_unsafe() and PyGILState_Check():
+        with cython.gil:
+            if _start_python_thread():
+                return
+    if threads.pthread_create(cython.address(thread), cython.NULL, _serve, cython.NULL) == 0:
         threads.pthread_detach(thread)
     else:  # The next change tries again.
         hold(cython.address(_schedule.mutex))
@@ -108,7 +119,26 @@ def _change(due: float, holds: int) -> None:
         let_go(cython.address(_schedule.mutex))
 
 
-def _serve(unused: Any) -> Any:
+def _is_tracing_unsafe() -> bool:
+    return bool(_avoids_tracemalloc and PyTraceMalloc_Untrack(0, 0) != -2)  # -2 while it is off
+
+
+def _start_python_thread() -> bool:
+    """The waker may be in a step that no finaliser may interrupt, so the collector is held off."""
+    was_collecting = PyGC_Disable()
+    start = functools.partial(_thread.start_new_thread, _serve_from_python, ())
+    started = call_from_finaliser(start)
+    if was_collecting:
+        PyGC_Enable()
+    return started is not None
+
+
+def _serve_from_python() -> None:
+    with cython.nogil:
+        _serve(cython.address(_schedule))
+
+
+def _serve(has_thread_state: Any) -> Any:
     signals = cython.declare(sigset_t)
     sigfillset(cython.address(signals))
     # Blocked, a fault would end the process without a word from `faulthandler`.
@@ -128,7 +158,7 @@ def _serve(unused: Any) -> Any:
             return cython.NULL
         if left > 0:
             sleep_on(cython.address(_schedule.changes), changes, left)
-        elif _avoids_tracemalloc and PyTraceMalloc_Untrack(0, 0) != -2:  # -2 while it is off
+        elif not has_thread_state and _is_tracing_unsafe():
             wake_within(0.1)
         else:
             with cython.gil:
@@ -159,14 +189,6 @@ def is_running() -> bool:
     return bool(
         running or (thread_id and threads.syscall(threads.SYS_tgkill, getpid(), thread_id, 0) == 0)
     )
-
-
-def is_stopping() -> bool:
-    """For a long chore: whether a fork or the exit is waiting for it."""
-    hold(cython.address(_schedule.mutex))
-    holds = _schedule.holds
-    let_go(cython.address(_schedule.mutex))
-    return bool(holds)
 
 
 def _stop() -> None:

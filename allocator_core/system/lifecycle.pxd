@@ -1,6 +1,6 @@
 from allocator_core.system.mutex cimport Mutex
 
-cdef long _forks, _forks_with_hooks_run
+cdef long _forks
 cdef Mutex _enrolled
 
 cpdef long fork_count() noexcept nogil

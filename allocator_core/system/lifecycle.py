@@ -19,7 +19,7 @@ if not cython.compiled:  # the .pxd has this
 
 Hook: TypeAlias = Callable[[], object]
 
-_forks = _forks_with_hooks_run = 0
+_forks = 0
 
 last_module = types.ModuleType(f"{__name__}.last")
 """An exiting interpreter wipes the modules that are left, newest first, and this is the newest.
@@ -40,11 +40,6 @@ def fork_count() -> int:
     An object that noted another value was inherited.
     """
     return _forks
-
-
-def awaits_fork_hooks() -> bool:
-    """For a finaliser: whether this is a new child, whose `in_child` hooks have yet to run."""
-    return _forks != _forks_with_hooks_run
 
 
 def at_fork(
@@ -106,12 +101,6 @@ def _count_fork() -> None:
     _release_mutexes()
 
 
-def _enter_child() -> None:
-    global _forks_with_hooks_run
-    _forks_with_hooks_run = _forks
-    _run(_in_child)
-
-
 def _has_python_caller() -> bool:
     try:
         sys._getframe()
@@ -140,7 +129,7 @@ atexit.register(_Exit())
 os.register_at_fork(
     before=lambda: _run(_before_fork),
     after_in_parent=lambda: _run(_in_parent),
-    after_in_child=_enter_child,
+    after_in_child=lambda: _run(_in_child),
 )
 # Python's hooks won't do for these. Other libraries' hooks may allocate after ours, and a child
 # finalises what the other threads held before it runs any hook.

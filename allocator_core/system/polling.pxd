@@ -1,12 +1,5 @@
 from libc.stdint cimport uint64_t
 
-cdef extern from "<poll.h>":
-    struct pollfd:
-        int fd
-        short events, revents
-    short POLLIN, POLLOUT, POLLRDHUP
-    int poll(pollfd *descriptors, unsigned long count, int milliseconds) noexcept nogil
-
 cdef extern from "<sys/eventfd.h>":
     int eventfd_read(int descriptor, uint64_t *value) noexcept nogil
     int eventfd_write(int descriptor, uint64_t value) noexcept nogil

@@ -4,3 +4,4 @@ cdef extern from "Python.h":
     int Py_AddPendingCall(int (*call)(void *) except -1, void *argument) noexcept
     int PyGC_Disable() noexcept
     int PyGC_Enable() noexcept
+    int PyGILState_Check() noexcept nogil

@@ -10,7 +10,6 @@ cdef extern from "<unistd.h>":
     long syscall(long number, ...) noexcept nogil
 
 cdef extern from "<sched.h>":
-    int sched_getcpu() noexcept nogil
     int sched_yield() noexcept nogil
 
 cdef extern from "<pthread.h>":

@@ -1,7 +1,5 @@
 cimport cython
 
-from allocator_core.system.polling cimport pollfd
-
 cdef double _SHORTEST_NAP, _LONGEST_NAP, _LONGEST_SLEEP
 
 cdef double now() noexcept nogil
@@ -14,9 +12,6 @@ cdef int pause(double started, double spin_seconds) except -1
 @cython.locals(started=double)
 cpdef bint wait_until(object condition, double seconds=*, double spin_seconds=*) except -1
 cpdef double deadline_after(object timeout) except -1
-@cython.locals(milliseconds=int, index=int)
-cdef bint poll_until(pollfd *watch, int count, double deadline) noexcept
-cpdef bint wait_for_descriptor(int descriptor, short events, double deadline) except -1
 
 cdef enum:
     _FREE, _HELD, _CONTENDED

@@ -1,5 +1,5 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""The one way to wait, for a time, a condition, a descriptor or a lock.
+"""The one way to wait, for a time, a condition or a lock.
 
 Each wait spins for a moment, then sleeps, and lets Ctrl-C through.
 """
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.allocator_core.system import atomics
-from cython.cimports.allocator_core.system.polling import poll, pollfd
 from cython.cimports.allocator_core.system.threads import (
     FUTEX_WAIT_PRIVATE,
     FUTEX_WAKE_PRIVATE,
@@ -93,33 +92,6 @@ def deadline_after(timeout: float | None) -> float:
         raise ValueError(f"timeout must be None or a number of seconds from 0, not {timeout!r}")
     # Added to a NumPy float32, the clock would be rounded to that.
     return now() + float(timeout)
-
-
-def poll_until(watch: Any, count: int, deadline: float) -> bool:
-    """One `poll`, which a signal may cut short. Tell whether there was any time left for it."""
-    left = deadline - now()
-    milliseconds = 0
-    if left == INFINITY:
-        milliseconds = -1  # A timer would have to be cancelled on waking.
-    elif left > 0:
-        milliseconds = cython.cast(cython.int, min(left, _LONGEST_SLEEP) * 1e3) + 1
-    for index in range(count):
-        watch[index].revents = 0
-    with cython.nogil:
-        poll(watch, count, milliseconds)
-    return left > 0
-
-
-def wait_for_descriptor(descriptor: int, events: int, deadline: float) -> bool:
-    """Tell whether one of `poll`'s `events`, or a hang-up, came in time."""
-    watch = cython.declare(pollfd)
-    watch.fd, watch.events = descriptor, events
-    while True:
-        PyErr_CheckSignals()
-        if not poll_until(cython.address(watch), 1, deadline):
-            return False
-        if watch.revents:
-            return True
 
 
 class Lock:

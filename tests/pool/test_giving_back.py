@@ -459,6 +459,19 @@ def test_tracemalloc_can_stop_while_a_sweep_is_due():
     """)
 
 
+@pytest.mark.guest
+def test_sweeps_go_on_under_tracemalloc():
+    run("""
+        import tracemalloc
+        tracemalloc.start()
+        backend, before = ac.open_backend("host", cache_seconds=0.02), threads()
+        for _ in range(2):
+            backend.allocate(100)
+            eventually(lambda: not backend._pool.reserved_bytes and threads() == before)
+        backend.allocate(100)
+    """)
+
+
 def test_a_crash_in_a_sweep_is_reported():
     done = run_program(
         sys.executable,

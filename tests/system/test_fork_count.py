@@ -13,16 +13,17 @@ def test_a_child_has_counted_the_fork_before_any_hook_runs():
 
         class Witness:
             def __del__(self):
-                seen.append((lifecycle.fork_count(), lifecycle.awaits_fork_hooks()))
+                seen.append(lifecycle.fork_count())
 
         def hold():
             local.witness = Witness()
             ready.set()
             time.sleep(100)
 
+        lifecycle.at_fork(in_child=lambda: seen.append("hook"))
         threading.Thread(target=hold, daemon=True).start()
         ready.wait()
         if not os.fork():
-            os._exit(seen != [(1, True)] or lifecycle.awaits_fork_hooks())
+            os._exit(seen != [1, "hook"])
         assert os.wait()[1] == 0 and lifecycle.fork_count() == 0
     """)
