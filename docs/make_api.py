@@ -56,7 +56,7 @@ INTERNAL = {
     "ContextControl": "runtime",
     "Memory": "give_back release",
     "MemoryRegion": "allocation block claim imported is_freed lease manager require_live start",
-    "Storage": "acquire hand_back native outlives_memory",
+    "Storage": "access acquire faults_on_write hand_back native outlives_memory",
     "Trace": "causes rows_at sites tables",
 }
 # What these define is shown on their public subclass.
