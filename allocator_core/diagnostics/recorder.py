@@ -218,7 +218,9 @@ class Recorder(Attachment):
         life.offset = origin.offset
         slab = cython.cast(cython.pointer[Life], self.slabs.at(row))
         life.slab = slab.slab
-        slab.size = max(slab.size, origin.offset + place.size)
+        # A CUDA library's array may go on into the next slab.
+        end = min(origin.offset + place.size, cython.cast(object, origin.slab).size)
+        slab.size = max(slab.size, end)
         return 0
 
     def _add_slab(self, slab: Slab) -> int:

@@ -160,11 +160,11 @@ class Heap:
         return block
 
     def add(self, block: Pointer, state: int) -> None:
-        """List a block as FREE or PURGED, merged with its neighbours of that state."""
-        if block.after and block.after.state == state:
+        """List a block as FREE or PURGED, merged with its neighbours of that state and lane."""
+        if block.after and block.after.state == state and block.after.slab == block.slab:
             self.remove(block.after)
             self._absorb_next(block)
-        if block.before and block.before.state == state:
+        if block.before and block.before.state == state and block.before.slab == block.slab:
             block = block.before
             self.remove(block)
             self._absorb_next(block)

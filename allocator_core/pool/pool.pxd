@@ -52,8 +52,10 @@ cdef class Pool:
     cdef Block *_acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL
     @cython.locals(request=Request, held=HeldBlock)
     cdef Block *_miss(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL
-    @cython.locals(observer=Attachment)
+    cdef int _serve(self, Request request) except -1
     cdef int _announce(self, Block *block) except -1
+    @cython.locals(observer=Attachment)
+    cdef int _tell_allocated(self, Block *block) except -1
     cdef Block *take_pinned(self, size_t size) noexcept nogil
     cdef Block *acquire_pinned(self, object size, object owner) except NULL
     cdef Block *block_at(self, size_t address) noexcept nogil

@@ -223,15 +223,10 @@ class Pool:
         self.refuse_impossible(size)
         request = Request.__new__(Request)
         request.cache, request.size, request.alignment = self.cache, size, alignment
-        request.owner, request.is_nested = owner, is_nested
+        request.owner, request.is_nested, request.asked = owner, is_nested, size
         self.lock.enter()
         try:
-            while not request.block:
-                self._admit()
-                self.reclaimer.catch_up()
-                self.supply.serve(request)
-                if not request.block and not self.closed:
-                    raise MemoryError("no memory is left for the pool's own records")
+            self._serve(request)
             for checker in self.checkers:
                 held = hold_block(request.block, [], False)
                 held.block = cython.NULL
@@ -249,15 +244,27 @@ class Pool:
             self.lock.leave()
         return request.block
 
+    def _serve(self, request: Request) -> int:
+        while not request.block:
+            self._admit()
+            self.reclaimer.catch_up()
+            self.supply.serve(request)
+            if not request.block and not self.closed:
+                raise MemoryError("no memory is left for the pool's own records")
+        return 0
+
     def _announce(self, block: Pointer) -> int:
-        with cython.critical_section(self):
-            observers = self.observers
         try:
-            for observer in observers:
-                observer.allocated(block)
+            return self._tell_allocated(block)
         except BaseException:
             self.release(block, False, 0, False)
             raise
+
+    def _tell_allocated(self, block: Pointer) -> int:
+        with cython.critical_section(self):
+            observers = self.observers
+        for observer in observers:
+            observer.allocated(block)
         return 0
 
     def take_pinned(self, size: int) -> Pointer:
@@ -412,7 +419,8 @@ class Pool:
             with self.lock:
                 slabs = [self.slabs.blocks_in_use(slab) for slab in self.all_slabs()]
             sizes = [block.size for blocks in slabs for block in blocks if block.pins]
-            figures["live_bytes"], figures["live_blocks"] = sum(sizes), len(sizes)
+            figures["live_bytes"] = sum(sizes) + self.slabs.in_lanes.live_bytes
+            figures["live_blocks"] = len(sizes) + self.slabs.in_lanes.live_blocks
         return figures
 
     @property

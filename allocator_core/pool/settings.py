@@ -4,6 +4,7 @@ import math
 import numbers
 import resource
 
+from allocator_core.contract import MemorySource
 from allocator_core.pool.upstream import DESCRIPTOR_SOURCES, DEVICE_SOURCES, Upstream
 from allocator_core.system import machine
 from allocator_core.system.arguments import byte_count
@@ -36,7 +37,9 @@ class Settings:
     ) -> None:
         self.limit = None if limit is None else byte_count(limit, "limit")
         self.most_bytes = UNBOUNDED if self.limit is None else self.limit
-        if cache_limit is None:
+        if cache_limit is None and plugin.source == MemorySource.OpaqueFd:
+            cache_limit = UNBOUNDED  # One step of training on a GPU frees many gigabytes.
+        elif cache_limit is None:
             cache_limit = min(_MOST_CACHED_BYTES, machine.total_memory() // 8)
         self.cache_limit = min(byte_count(cache_limit, "cache_limit"), UNBOUNDED)
         self.cache_seconds = _checked_seconds(cache_seconds)

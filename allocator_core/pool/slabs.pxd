@@ -24,7 +24,7 @@ cdef class Slab:
 cdef class Request:
     cdef Cache cache
     cdef Block *block
-    cdef readonly Py_ssize_t size, alignment
+    cdef readonly Py_ssize_t size, alignment, piece_size, asked
     cdef readonly object owner
     cdef readonly bint is_nested
 
@@ -34,6 +34,7 @@ cdef class Request:
 cdef class Slabs:
     cdef readonly Cache cache
     cdef readonly dict members
+    cdef Figures in_lanes  # the part of the cache's live and used figures that lies in `Lanes`
 
     @cython.locals(heap=Heap, lead=Py_ssize_t)
     cpdef add(self, Slab slab, Request request, Py_ssize_t margin, bint is_purged)

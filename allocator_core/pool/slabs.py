@@ -110,6 +110,8 @@ class Request:
         block: Pointer
         size: int
         alignment: int
+        piece_size: int  # if not 0, a new slab of `size` up to this is wanted, whole and HELD
+        asked: int  # the size that an error names
         owner: Owner
         is_nested: bool  # in a step that holds the pool's lock, and can't be left halfway
 
@@ -131,7 +133,7 @@ class Request:
 
     def _take(self, effort: int) -> bool:
         hold(cython.address(self.cache.mutex))
-        if not self.cache.closed:
+        if not self.cache.closed and not self.piece_size:
             self.block = self.cache.find(self.size, self.alignment, effort)
         let_go(cython.address(self.cache.mutex))
         return bool(self.block != cython.NULL)
@@ -139,6 +141,9 @@ class Request:
 
 class Slabs:
     """A slab is a member from `add` until `forget`, and has blocks until `detach`."""
+
+    if TYPE_CHECKING:
+        in_lanes: Any
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -168,6 +173,9 @@ class Slabs:
             heap.add(block, PURGED if is_purged else FREE)
             if not cache.closed:
                 request.block = cache.find(request.size, request.alignment, OVER_BUDGET)
+        elif block and request.piece_size:
+            cache.enter_slab(record)
+            block.fate, request.block = DISCARD, block
         elif block:
             if record.divisible:
                 block = heap.cut(block, lead, request.size or 1)
@@ -315,6 +323,9 @@ class Slabs:
         """Which invariant of blocks.pxd is broken, if any. The caller holds the mutex."""
         cache = self.cache
         found, listed = cache.figures, 0
+        found.live_blocks -= self.in_lanes.live_blocks
+        found.live_bytes -= self.in_lanes.live_bytes
+        found.used_bytes -= self.in_lanes.used_bytes
         for slab in members:
             record = cython.address(slab.record)
             found.reserved_bytes -= record.size - record.purged_bytes

@@ -60,7 +60,7 @@ class Supply:
             if refusal is None or request.take_anywhere():
                 self._cache.note_peak()
                 return
-        raise self.exhausted(request.size, refusal)
+        raise self.exhausted(request.asked, refusal)
 
     def _make_way(self, request: Request) -> Iterator[None]:
         """Ever more costly ways to free memory. The request is tried again at each `yield`."""
@@ -88,7 +88,9 @@ class Supply:
                 self._may_purge = False
                 self._policy.set_purging(not request.owner.pins_memory())
             try:
-                if not (self._policy.purges and self._commit(request)):
+                if request.piece_size:
+                    self._add_piece(request)
+                elif not (self._policy.purges and self._commit(request)):
                     self._add_slab(request, frugally)
             except _Refused as refusal:
                 return str(refusal)
@@ -138,6 +140,12 @@ class Supply:
         wanted += -wanted % self._upstream.granule
         wanted = min(wanted, room, max(least, settings.largest))
         self._enter(request, *self._get(request, least, wanted))
+
+    def _add_piece(self, request: Request) -> None:
+        room = (self._limit - self._cache.reserved_bytes) & -self._upstream.granule
+        if request.size > room:
+            raise _Refused("")
+        self._enter(request, *self._get(request, request.size, min(request.piece_size, room)))
 
     def _make_room(self, request: Request, needed: int) -> int:
         """Choose the next slab's size, and give back idle slabs that it would make redundant."""
@@ -212,13 +220,14 @@ class Supply:
             memory,
             wrapper,
             admission=self._policy.admission(memory.size, request.is_small, purgeable),
-            divisible=self._settings.divisible,
+            divisible=self._settings.divisible and not request.piece_size,
             purgeable=purgeable,
             has_huge_pages=is_huge,
             reusable=self._settings.pooled,
         )
-        self._slabs.add(slab, request, self._settings.margin, is_arena)
-        self._policy.note_slab(slab, self._policy.rounded(request.size))
+        self._slabs.add(slab, request, 0 if request.piece_size else self._settings.margin, is_arena)
+        if not request.piece_size:
+            self._policy.note_slab(slab, self._policy.rounded(request.size))
         for attachment in self._giving_back.attachments[:]:
             attachment.slab_added(slab)
 
