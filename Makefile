@@ -84,10 +84,11 @@ test-threads:
 
 # What the package changes in a process, and the private names that it uses, on the newest CPython.
 NEWEST ?= python3.15
+GUEST_TESTS = $(shell grep -rl --include='test_*.py' --exclude-dir=torch mark.guest tests)
 test-newest: driver
 	$(MAKE) --no-print-directory PYTHON=$(NEWEST) VENV=build/newest build/newest/compiled
 	build/newest/bin/python -m pip install --quiet hypothesis pytest pytest-timeout PyOpenGL
-	build/newest/bin/pytest -m guest $(shell grep -rl --include='test_*.py' mark.guest tests) $(ARGS)
+	build/newest/bin/pytest -m guest $(GUEST_TESTS) $(ARGS)
 
 # TSAN_PYTHON is free-threaded, and both it and its NumPy were built with ThreadSanitizer. It passes
 # those flags on to our build, and has Cython, setuptools, pytest and our other dependencies.
