@@ -33,6 +33,10 @@ class ForeignBuffer(Buffer):
         if not is_relayed:
             self.hang_up, self.keeper = map(Descriptor, os.pipe())
 
+    def close_own_keeper(self) -> None:
+        if self.keeper is not None and self.hang_up is not None:
+            self.keeper.close()
+
     def may_recur(self) -> bool:
         """Whether the backend still has the memory: in a region, or in its cache of imports."""
         try:
@@ -117,7 +121,7 @@ class ForeignBuffers:
             if buffer.is_retired or index < len(idle) - _MOST_IDLE or not buffer.may_recur():
                 self.all.remove(buffer)
                 self._links.forget(buffer)
-                buffer.keeper = None
+                buffer.close_own_keeper()
                 if buffer.is_retired and buffer.hang_up is not None:
                     self.retired[buffer.hang_up.fileno()] = buffer
         self._by_file = {key: each for key, each in self._by_file.items() if each in self.all}
@@ -128,8 +132,7 @@ class ForeignBuffers:
 
     def disown(self) -> None:
         for buffer in self.all:
-            if buffer.keeper is not None and buffer.hang_up is not None:
-                buffer.keeper.close()
+            buffer.close_own_keeper()
 
 
 def _descriptor_of(tensor: Tensor, hold: Hold | None) -> int | None:

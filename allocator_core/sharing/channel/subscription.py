@@ -54,9 +54,11 @@ class SharedBuffer:
         return self.region
 
     def let_go(self) -> None:
-        """With no GIL, a finaliser would wait for the thread that imported the buffer to run."""
-        if self.region is not None:
-            lending.try_to_free(self.region)
+        """With no GIL, a finaliser would wait for the thread that made its object to run."""
+        for descriptor in filter(None, (self._descriptor, self.keeper)):
+            descriptor.close()
+        if self.region is not None and not lending.may_be_busy(self.region):
+            self.region.free()  # Any frame that is left keeps the memory.
 
 
 class Subscription:
