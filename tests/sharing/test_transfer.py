@@ -190,6 +190,7 @@ def test_wrong_arguments_lose_no_message(pair, host):
     assert ac.receive(pair[1], host).size == 8
 
 
+@pytest.mark.guest
 def test_a_multiprocessing_pipe_carries_tensors_among_other_messages(host):
     left, right = multiprocessing.Pipe()
     socket.setdefaulttimeout(5)

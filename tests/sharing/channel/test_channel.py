@@ -373,6 +373,7 @@ def test_ctrl_c_ends_a_wait(ends, name):
         assert reader.stdout.readline() == "0\n"
 
 
+@pytest.mark.guest
 def test_a_killed_readers_slots_come_back_despite_its_forked_child(ends, name):
     (writer,) = ends(0, slots=2)
     source = f"""
@@ -395,6 +396,7 @@ def test_a_killed_readers_slots_come_back_despite_its_forked_child(ends, name):
         put(writer, 3, 4)
 
 
+@pytest.mark.guest
 def test_a_killed_writer_wakes_its_readers_and_frees_its_name(name, host):
     source = f"""
         writer = ac.Channel.create({name!r}, backend, 4, np.uint32)
@@ -426,6 +428,7 @@ def test_a_writer_that_fails_is_no_clean_end(ends):
 
 
 @pytest.mark.parametrize("allocator", ["memfd", "aligned_malloc"])
+@pytest.mark.guest
 def test_closing_gives_back_every_descriptor_and_the_name(name, open_backend, allocator):
     source, sink = open_backend("host", allocator), open_backend("host")
     baseline = open_descriptors()

@@ -271,6 +271,7 @@ def test_a_frame_with_no_array_left_is_not_diverted(ends, monkeypatch):
         assert read(reader.receive())[-1] == value
 
 
+@pytest.mark.guest
 def test_the_variable_of_a_with_cannot_change_a_published_frame(ends):
     writer, reader = ends()
     frame = writer.borrow()
@@ -344,6 +345,7 @@ def exit_with_first_word(frame, go):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("side", ["writer", "reader"])
+@pytest.mark.guest
 def test_a_forked_child_reads_its_own_frame(ends, side):
     writer, reader = ends(slots=2)
     context = multiprocessing.get_context("fork")
@@ -370,6 +372,7 @@ def write_when_told(frame, connection):
     write(frame, 9)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_forked_child_cannot_change_a_frame_once_it_is_published(ends):
     writer, reader = ends()
     context = multiprocessing.get_context("fork")

@@ -46,6 +46,7 @@ def assert_all_young(collections):
 
 @pytest.mark.parametrize("slots", [2, 4])
 @pytest.mark.parametrize("options", [{}, {"group": "workers"}, {"latest": True}], ids=str)
+@pytest.mark.guest
 def test_a_readers_garbage_is_collected_while_it_is_young(
     ends, name, host, collections, slots, options
 ):
@@ -103,6 +104,7 @@ def test_a_slow_collector_runs_seldom_though_each_cycle_outlives_a_receive(ends,
     assert collections.count(2) <= (40 if IS_FREE_THREADED else 6)
 
 
+@pytest.mark.guest
 def test_a_reader_that_makes_no_call_is_asked_to_collect(ends, collections):
     writer, reader = ends()
     put(writer, *range(4))

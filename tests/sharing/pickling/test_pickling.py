@@ -129,6 +129,7 @@ def falls_to(baseline, backend):
     return False
 
 
+@pytest.mark.guest
 def test_a_task_shares_its_arguments_and_no_write_is_lost(host, run_each):
     baseline, tensor = open_descriptors(), counting(host)
     run_each(peers.add_one_to_each, [tensor] * 300)
@@ -184,6 +185,7 @@ def test_tasks_that_never_run_leak_nothing(host, context):
     assert falls_to(baseline, host)
 
 
+@pytest.mark.guest
 def test_a_queued_copy_of_descriptor_memory_cannot_be_written(host, open_backend, context):
     queue = context.Queue()
     queue.put([counting(host), counting(open_backend("host", "aligned_malloc"))])
@@ -198,6 +200,7 @@ def test_a_queued_copy_of_descriptor_memory_cannot_be_written(host, open_backend
     queue.join_thread()
 
 
+@pytest.mark.guest
 def test_a_new_process_shares_its_arguments(host, context):
     tensor = counting(host)
     twin = ac.Tensor(tensor.info, tensor.region)
