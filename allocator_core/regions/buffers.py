@@ -29,8 +29,19 @@ def array_for_bytes(exporter: Any, flags: int) -> NDArray[Any]:
     if hasattr(exporter, "dtype") and "torch" in sys.modules:
         _refuse_pytorch()
     array: NDArray[Any] = exporter.__array__()
-    if flags & ~_WRITABLE == _ANY_CONTIGUOUS:
-        _keep_with(exporter, array)
+    if flags & ~_WRITABLE != _ANY_CONTIGUOUS:
+        return array
+    pin = array.base._without_view()
+    if pin is not None and flags & _WRITABLE:  # NumPy asks for that first.
+        _keep_with(exporter, array.ctypes.data, pin)
+    elif pin is None:
+        consumer = _consumer()
+        if not consumer or "_multiarray_umath" in consumer:
+            del array  # The traceback would keep its view open.
+            raise BufferError(
+                "np.ndarray(buffer=...) ends its view at once, and without one the host and the "
+                "device don't see each other's writes to this memory. Pass buffer=np.asarray(...)."
+            )
     return array
 
 
@@ -55,19 +66,12 @@ def _refuse_pytorch() -> None:
         raise BufferError(reason)
 
 
-def _keep_with(exporter: Any, array: Any) -> None:
+def _keep_with(exporter: Any, address: int, pin: object) -> None:
     """`np.ndarray(buffer=...)` keeps only the exporter, so that must keep the memory."""
-    pin, key = array.base._without_view(), id(exporter)
-    if pin is not None:
-        if key not in _kept:
-            _kept.setdefault(key, (weakref.ref(exporter, functools.partial(_kept.pop, key)), {}))
-        _kept[key][1][array.ctypes.data] = pin
-    elif not (consumer := _consumer()) or "_multiarray_umath" in consumer:
-        del array
-        raise BufferError(
-            "np.ndarray(buffer=...) ends its view at once, and without one the host and the device "
-            "don't see each other's writes to this memory. Pass buffer=np.asarray(...) instead."
-        )
+    key = id(exporter)
+    if key not in _kept:
+        _kept.setdefault(key, (weakref.ref(exporter, functools.partial(_kept.pop, key)), {}))
+    _kept[key][1][address] = pin
 
 
 def _consumer() -> str:

@@ -70,6 +70,7 @@ cdef class Mapping:
     cdef HostClaim claim
     cdef Pin pin
     cdef object info, taken
+    cdef bint is_users
 
     @cython.locals(pin=Pin)
     cdef object _array(self)

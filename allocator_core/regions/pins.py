@@ -283,6 +283,7 @@ class Mapping:
         pin: Any
         info: Any
         taken: NDArray[Any] | None
+        is_users: bool
 
     def __init__(self) -> None:
         raise TypeError("a Mapping comes from region.map() or tensor.map()")
@@ -305,7 +306,7 @@ class Mapping:
         if not self.claim.is_ready:
             self.claim.wait()
         array = pin._array(self.info, pin.writable)
-        if not pin.writable and pin.pages is None:
+        if self.is_users and not pin.writable and pin.pages is None:
             array = array.view(CopiedOnExport)
         reference = PyWeakref_NewRef(array, None) if self.claim.writes else None
         with cython.critical_section(self.claim):

@@ -40,11 +40,11 @@ cdef class MemoryRegion:
     cdef int _add_lease(self, Lease lease) except -1
     cpdef Py_ssize_t _lead(self) except -1
     @cython.locals(mapping=Mapping, mapped=HostClaim, claim=HostClaim, size=Py_ssize_t, manager=MemoryManager, allocation=Allocation)
-    cpdef Mapping _map(self, object mode, bint blocking, object info)
+    cpdef Mapping _map(self, object mode, bint blocking, object info, bint is_users)
     @cython.locals(claim=HostClaim)
     cpdef unmap(self)
     @cython.locals(pin=Pin, size=Py_ssize_t, stop=Py_ssize_t, manager=MemoryManager)
-    cpdef _view(self, object info, bint writes)
+    cpdef _view(self, object info, bint is_users)
     @cython.locals(part=MemoryRegion)
     cdef MemoryRegion _part(self, Py_ssize_t first, Py_ssize_t count)
     @cython.locals(lease=Lease, lock=Lock, pool=Pool, allocation=Allocation)

@@ -192,9 +192,10 @@ class MemoryRegion:
         `mode` is `"r"`, `"rw"`, or `"discard"` for a caller who overwrites every byte. With
         `blocking=False` the work starts now and the wait comes when the array is first taken.
         """
-        return self._map(mode, blocking, None)
+        return self._map(mode, blocking, None, True)
 
-    def _map(self, mode: Any, blocking: bool, info: Any) -> Mapping:
+    def _map(self, mode: Any, blocking: bool, info: Any, is_users: bool) -> Mapping:
+        """Unless the array `is_users`, it shows no private pages: a copy gets the true bytes."""
         # A literal is the very same object, which is much the quickest to recognise.
         if mode is not _MODES[1] and mode is not _MODES[2] and mode not in _MODES:
             raise ValueError(f"mode must be 'r', 'rw' or 'discard', not {mode!r}")
@@ -218,7 +219,8 @@ class MemoryRegion:
                 ):
                     break
             mapping = Mapping.__new__(Mapping)
-            mapping.pin, mapping.info = self._pin_for_host(size), info
+            mapping.pin = self._pin_for_host(size) if is_users else self._pin(size)
+            mapping.info, mapping.is_users = info, is_users
             claim = manager.open_claim(allocation, self.start, self.start + size, mode, MAP)
             claim.address, mapping.pin.keep = mapping.pin.address, self
             if mapped is not None and mapped.is_open:
@@ -250,15 +252,15 @@ class MemoryRegion:
         elif claim is not None and claim.is_open:
             claim.end()
 
-    def _view(self, info: Any, writes: bool) -> NDArray[Any]:
-        """An array whose claim ends with its pin."""
-        manager, size, writes = self.manager, self._size_of(info), writes and not self.read_only
+    def _view(self, info: Any, is_users: bool) -> NDArray[Any]:
+        """An array whose claim ends with its pin. Only one that `is_users` may be written."""
+        manager, size, writes = self.manager, self._size_of(info), is_users and not self.read_only
         stop = self.start + size
         manager.lock.enter()
         try:
             while manager.make_way(self._require_usable("view"), self.start, stop, writes, VIEW):
                 pass
-            pin = self._pin_for_host(size)
+            pin = self._pin_for_host(size) if is_users else self._pin(size)
             pin.keep, pin.writable = self._backend, writes
             pin.claim = manager.open_claim(
                 pin.allocation, self.start, stop, _MODES[not writes], VIEW

@@ -112,7 +112,7 @@ class BesideMaps(_OnCopies):
         self._backend._manager.copies.count(source.size, cause)
         # On subregions, as the regions themselves may be mapped for reading already.
         source, target = source.subregion(0, source.size), target.subregion(0, target.size)
-        with source.map("r") as values, target.map("rw") as stored:
+        with source._map("r", True, None, False) as values, target.map("rw") as stored:
             if baseline is None:
                 stored[:] = values
             else:

@@ -6,7 +6,7 @@ from allocator_core.system cimport numpy_api
 
 cdef extern from "numpy/arrayobject.h":
     enum: NPY_UINT8
-    object PyArray_DescrFromType(int number)
+    object PyArray_DescrFromType "(PyObject *) PyArray_DescrFromType" (int number)
 
 # A writable array that keeps `base` alive: bytes, or as a `TensorInfo` that fits says.
 cdef inline object array_on(object base, Py_ssize_t address, Py_ssize_t size, object info):

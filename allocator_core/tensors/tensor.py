@@ -104,7 +104,7 @@ class Tensor(BufferExporter):
 
     def map(self, mode: str = "rw", blocking: bool = True) -> Mapping:
         """As `MemoryRegion.map`, with an array of the tensor's shape and type."""
-        return (self._region or self.region)._map(mode, blocking, self.info)
+        return (self._region or self.region)._map(mode, blocking, self.info, True)
 
     def unmap(self) -> None:
         """End host access. Does nothing if the tensor isn't mapped."""
@@ -302,7 +302,7 @@ class Tensor(BufferExporter):
 
     def _map_aside(self, mode: str) -> Mapping:
         """On a region of its own, so that another thread's `unmap` doesn't end it."""
-        return self._bytes()._map(mode, True, self.info)
+        return self._bytes()._map(mode, True, self.info, False)
 
     def _bytes(self) -> MemoryRegion:
         return self.region.subregion(0, self.info.nbytes)

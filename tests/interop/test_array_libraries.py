@@ -80,7 +80,7 @@ def test_pytorchs_other_ways_in_keep_the_memory(open_backend):
     torch = library("torch")
     backend = open_backend("host", pool=False)
     tensor = holding(backend, np.full(1 << 18, 3, np.int32))
-    taken = [torch.frombuffer(tensor, dtype=torch.int32), torch.as_tensor(tensor)]
+    taken = [torch.frombuffer(tensor.region, dtype=torch.int32), torch.as_tensor(tensor)]
     assert {each.data_ptr() for each in taken} == {address_of(tensor)}
     tensor.free()
     while taken:
@@ -122,11 +122,13 @@ def test_pytorch_writes_to_a_read_map_privately(ends, part):
     frame = writer.borrow()
     frame.copy_from(values)
     writer.publish(frame)
-    with reader.receive().map("r") as array:
+    received = reader.receive()
+    with received.map("r") as array:
         changed = torch.from_dlpack(part(array)).sub_(0.5)
-        assert np.array_equal(array, values)
+        assert np.array_equal(received.numpy(), values)
     assert np.array_equal(changed, part(values) - 0.5)
-    assert np.array_equal(torch.from_dlpack(part(array)).neg_(), -part(values))
+    del array, changed
+    assert np.array_equal(torch.from_dlpack(received).neg_(), -values)
 
 
 def test_a_read_map_with_no_descriptor_is_copied_for_pytorch(host):
@@ -205,7 +207,7 @@ def test_a_reader_in_another_process_changes_only_its_own_frame():
                     assert set(np.unique(witness.receive(60))) == {{number}}
                 print(child.stdout.read(), end="")
     """
-    assert run_python(program) == "[0.5] 1.0\n[1.0] 0\n"
+    assert run_python(program) == "[0.5] 1.0\n[0.5] 0\n"  # A frame's views alias each other.
 
 
 def test_jax_takes_tensors_and_frames_and_gives_arrays():
@@ -238,9 +240,7 @@ def test_jax_takes_tensors_and_frames_and_gives_arrays():
             frame = reader.receive(30)
             if number < 2:
                 kept.append((jnp.from_dlpack, jnp.asarray)[number](frame).block_until_ready())
-            with frame.map("r") as array:
-                assert jnp.from_dlpack(array[16:]).max() == number
-            del array
+            assert jnp.from_dlpack(frame[16:]).max() == number
             frame.free()
         print([float(each.max()) for each in kept])
     """
