@@ -13,8 +13,6 @@ import warnings
 import weakref
 from typing import Any
 
-from numpy.typing import NDArray
-
 _WRITABLE, _ANY_CONTIGUOUS = 0x1, 0x98
 _MOST_FRAMES = 64
 _libc = ctypes.CDLL(None)
@@ -24,11 +22,11 @@ failures = threading.local()
 """Its `last` is the exporter and the exception of this thread's last request, if that failed."""
 
 
-def array_for_bytes(exporter: Any, flags: int) -> NDArray[Any]:
+def array_for_bytes(exporter: Any, flags: int) -> Any:
     """The view that fills in a buffer for a consumer that asks for no format."""
     if hasattr(exporter, "dtype") and "torch" in sys.modules:
         _refuse_pytorch()
-    array: NDArray[Any] = exporter.__array__()
+    array = exporter.__array__()
     if flags & ~_WRITABLE != _ANY_CONTIGUOUS:
         return array
     pin = array.base._without_view()
