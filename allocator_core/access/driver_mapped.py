@@ -44,7 +44,7 @@ class DriverMapped(Access):
 
     def __init__(self, storage: Storage, timeline: Timeline, copies: Copies) -> None:
         Access.__init__(self, storage, timeline, copies)
-        self.purgeable = True
+        self.purgeable = self.exports_freely = True
 
     def begin_host(self, allocation: Allocation, claim: Claim) -> None:
         write_maps, claim.state = _write_maps_of(allocation), []
@@ -124,10 +124,12 @@ class MappedAhead(DriverMapped):
                     self._drop(spare)
         mapped.start, mapped.stop, mapped.was_used = first, last, True
         self.spare_maps.add(mapped)
+        self.exports_freely = False
         return 0
 
     def _drop(self, spare: DriverMap) -> int:
         self.spare_maps.remove(spare)
+        self.exports_freely = not self.spare_maps.count
         if not spare.is_undone:
             size = spare.stop - spare.start
             self.timeline.require(self.storage.unmap(spare.start, size, spare.mode))

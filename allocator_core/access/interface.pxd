@@ -17,7 +17,7 @@ cdef class Access:
     cdef public object storage
     cdef readonly Timeline timeline
     cdef readonly Copies copies
-    cdef public bint zero_copy, is_coherent, purgeable, moves_arrays, defers_signals
+    cdef public bint zero_copy, is_coherent, purgeable, moves_arrays, defers_signals, exports_freely
 
     cpdef begin_host(self, Allocation allocation, Claim claim)
     cpdef enter_host(self, Allocation allocation, Claim claim)

@@ -58,6 +58,7 @@ class Access:
         self.zero_copy = True  # the host and the device work on the same bytes
         self.is_coherent = False  # and so completely that an array works with no claim
         self.purgeable = False  # no driver or cache minds if free pages go
+        self.exports_freely = False  # a new block needs no hook before its owner's commands
         self.moves_arrays = False  # it has `upload_array` and `download_array`
         self.defers_signals = False  # Ctrl-C must wait for `enter_host` and `end_host`
 
@@ -134,7 +135,7 @@ class Shared(Access):
 
     def __init__(self, storage: Storage, timeline: Timeline, copies: Copies) -> None:
         Access.__init__(self, storage, timeline, copies)
-        self.is_coherent = self.purgeable = True
+        self.is_coherent = self.purgeable = self.exports_freely = True
         # Calling a hook that does nothing would take a quarter of a map's time.
         self.tells_storage = type(storage).map is not Storage.map
 

@@ -47,6 +47,7 @@ class Staged(Access):
 
     def __init__(self, storage: Storage, timeline: Timeline, copies: Copies) -> None:
         Access.__init__(self, storage, timeline, copies)
+        self.exports_freely = True
         self.zero_copy, self.moves_arrays = False, not copies.are_forbidden
 
     def begin_host(self, allocation: Allocation, claim: Claim) -> None:

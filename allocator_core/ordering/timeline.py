@@ -316,9 +316,8 @@ class Timeline(Progress):
 
     def event_for_new_queue(self) -> Event | None:
         """What a queue that joins now must wait for."""
-        return (
-            None if self.reached(self.others_are_behind) else self.event_for(self.others_are_behind)
-        )
+        ticket = self.others_are_behind
+        return None if self.reached(ticket) else self.event_for(ticket)
 
 
 class ReuseOrder(Attachment):

@@ -228,3 +228,58 @@ def test_the_whole_limit_is_usable_and_no_more(open_backend):
 def test_another_backend_is_refused(open_backend):
     with pytest.raises(TypeError, match="opencl"):
         ac.pyopencl_allocator(open_backend("host"))
+
+
+def recycled(backend, size=40_000):
+    """A buffer of 7s on a block that has served such an array before, and so has no region."""
+    allocator = ac.pyopencl_allocator(backend)
+    for _ in range(3):
+        allocator(size)
+    buffer = allocator(size)
+    cl.enqueue_fill_buffer(backend.queue, buffer, np.uint8(7), 0, size)
+    return buffer
+
+
+@pytest.mark.parametrize("holder", ["slice", "map", "import"])
+def test_a_recycled_buffer_is_kept_by_what_is_made_of_it(opencl, holder):
+    buffer, values = recycled(opencl), np.zeros(64, np.uint8)
+    if holder == "map":
+        kept = cl.enqueue_map_buffer(opencl.queue, buffer, cl.map_flags.READ, 0, 64, np.uint8)[0]
+    else:
+        kept = buffer[:64] if holder == "slice" else opencl.import_memory(buffer)
+    del buffer
+    heir = ac.pyopencl_allocator(opencl)(40_000)
+    cl.enqueue_fill_buffer(opencl.queue, heir, np.uint8(9), 0, heir.size).wait()
+    if holder == "slice":
+        cl.enqueue_copy(opencl.queue, values, kept)
+    else:
+        values = np.array(kept)
+    assert set(values) == {7}
+    del kept, heir
+    opencl.finish()
+    opencl.trim()
+    assert opencl.stats().reserved_bytes == 0
+
+
+def test_a_recycled_buffer_outlives_the_backend():
+    ledger, values = Ledger(), np.zeros(40_000, np.uint8)
+    with ac.open_backend("opencl", ledger) as backend:
+        buffer = recycled(backend)
+    cl.enqueue_copy(backend.queue, values, buffer)
+    assert ledger.live
+    del buffer
+    assert (set(values), ledger.live) == ({7}, {})
+
+
+def test_a_queue_made_after_a_recycled_buffer_follows_its_earlier_owner(opencl):
+    values = np.zeros(40_000, np.uint8)
+    recycled(opencl)
+    with held(opencl.queue):
+        recycled(opencl)
+        buffer, other = ac.pyopencl_allocator(opencl)(40_000), cl.CommandQueue(opencl.context)
+        filled = cl.enqueue_fill_buffer(other, buffer, np.uint8(2), 0, buffer.size)
+        other.flush()
+        time.sleep(0.03)
+    filled.wait()
+    cl.enqueue_copy(opencl.queue, values, buffer)
+    assert set(values) == {2}

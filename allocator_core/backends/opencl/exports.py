@@ -26,15 +26,18 @@ from allocator_core.pool.attachment import Attachment
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.access.allocation import Allocation, allocation_of
-    from allocator_core.access.interface import hand_to_owner
+    from allocator_core.access.allocation import Allocation, Segment, allocation_of
+    from allocator_core.access.interface import Access
     from allocator_core.backends.opencl.pyopencl_internals import address_in_loader
     from allocator_core.regions.manager import MemoryManager, show_in_tracemalloc
     from allocator_core.regions.pins import Pin, make_pin
     from allocator_core.regions.region import MemoryRegion, small_count
 
     GetBufferInfo = Any
-    _CACHE_WAY = _LEAST_STAGGERED = _REMEMBERED = 0
+    _CACHE_WAY = _LEAST_STAGGERED = _REMEMBERED = _RECENT_BITS = 0
+    _recent: Any = None
+    origin_of: Any = None
+    place_of: Any = None
 
 
 class PooledBuffer(Buffer):
@@ -55,7 +58,7 @@ class PooledBuffer(Buffer):
             raise ValueError(f"bytes {origin} to {origin + size} exceed a buffer of {self.size}")
         storage, offset = export.view.place
         part = storage().part(offset + origin, size, flags)
-        return export.exporter.wrap(part, export.pin, export.origin + origin)  # type: ignore[no-any-return]
+        return export.exporter.wrap(part, export.take_pin(), export.origin + origin)  # type: ignore[no-any-return]
 
     def __getitem__(self, part: slice) -> cl.Buffer:
         if isinstance(part, slice):
@@ -80,6 +83,7 @@ _get_buffer_info = cython.cast(GetBufferInfo, address_in_loader("clGetMemObjectI
 _REFERENCE_COUNT, _MAP_COUNT = cl.mem_info.REFERENCE_COUNT, cl.mem_info.MAP_COUNT
 _from_int_ptr: Any = Buffer.from_int_ptr
 _last_module = lifecycle.last_module
+_MULTIPLIER = 0x9E3779B97F4A7C15  # Fibonacci hashing
 
 
 @cython.no_gc
@@ -89,10 +93,29 @@ class SubBuffer:
 
     if TYPE_CHECKING:
         wrappers: int
+        # The rest is set once it has served an array, and says for which block.
+        views: Any  # of the block's segment, which they identify
+        address: int
+        start: int  # in the block
 
     def __init__(self, view: cl.Buffer, counts_maps: bool) -> None:
         self.handle = self.int_ptr = view.int_ptr
-        self.counts_maps = counts_maps
+        self.size, self.counts_maps = view.size, counts_maps
+        self.view = cython.cast(cython.p_void, view)  # Borrowed: whoever holds this holds the view.
+
+    def serve_block(self, allocation: Allocation, start: int) -> None:
+        """Let the next array of this size on the same block find it in `_recent`."""
+        self._forget_block()
+        self.views, self.address, self.start = allocation.segment.views, allocation.address, start
+        _recent[_slot_of(self.address, self.size)] = cython.cast(cython.p_void, self)
+
+    def _forget_block(self) -> None:
+        slot = _slot_of(self.address, self.size)
+        if _recent[slot] == cython.cast(cython.p_void, self):
+            _recent[slot] = cython.NULL
+
+    def __dealloc__(self) -> None:
+        self._forget_block()
 
     def seems_mapped(self) -> bool:
         """Whether more than the view and its wrappers hold it. Call it while you hold the view."""
@@ -107,6 +130,11 @@ class SubBuffer:
         return count  # type: ignore[no-any-return]
 
 
+def _slot_of(address: int, size: int) -> int:
+    mixed = cython.cast(cython.ulonglong, address + size) * _MULTIPLIER
+    return mixed >> (64 - _RECENT_BITS)  # type: ignore[no-any-return]
+
+
 @cython.no_gc
 @cython.freelist(16)
 @cython.cclass
@@ -117,6 +145,8 @@ class Export:
         exporter: Exporter
         sub_buffer: SubBuffer
         view: Any
+        block: Any  # an array's, owned and pinned, until `take_pin` makes `pin` of it
+        start: int  # in that block
         pin: Pin
         origin: int  # where the buffer starts in the pin's bytes
         is_counted: bool  # among `sub_buffer.wrappers`
@@ -127,11 +157,29 @@ class Export:
             self.is_counted = False
             self.sub_buffer.wrappers -= 1
 
+    def take_pin(self) -> Pin:
+        if self.block:
+            manager = self.exporter.manager
+            allocation = allocation_of(self.block)
+            self.block = cython.NULL
+            self.pin = make_pin(manager, allocation, self.start, self.sub_buffer.size, None)
+            self.pin.is_device_export = True
+            allocation.note_device_export()
+            manager.pool.release(allocation.block, True, 0, False)
+            allocation.drop()
+        return self.pin
+
     def __dealloc__(self) -> None:
-        if self.pin is None:
+        if self.exporter is None:
             return
-        is_mapped = not self.exporter.manager.pool.orphaned and self.sub_buffer.seems_mapped()
+        pool, timeline = self.exporter.manager.pool, self.exporter.manager.timeline
+        is_mapped = not pool.orphaned and self.sub_buffer.seems_mapped()
         self.note_release()
+        if self.block and not (is_mapped or pool.closed or timeline.may_have_other_queues):
+            pool.release(self.block, True, 0, False)
+            pool.release(self.block, False, timeline.issued + 1, False)  # as in `Allocation.drop`
+            return
+        self.take_pin()
         if is_mapped and _last_module.intact:
             key = self.sub_buffer, self.pin.allocation, self.pin.lease
             seems_mapped = functools.partial(_seems_mapped, self.view)
@@ -144,8 +192,10 @@ def _seems_mapped(view: Any) -> bool:
 
 def pin_of(buffer: object) -> tuple[Any, int]:
     """The pin and the origin of one of our buffers, or else None and 0."""
-    export = vars(buffer)[EXPORT] if issubclass(type(buffer), PooledBuffer) else None
-    return (None, 0) if export is None else (export.pin, export.origin)
+    if not issubclass(type(buffer), PooledBuffer):
+        return None, 0
+    export = cython.declare(Export, vars(buffer)[EXPORT])
+    return export.take_pin(), export.origin
 
 
 class Exporter(Attachment):
@@ -175,17 +225,26 @@ class Exporter(Attachment):
 
     def wrap(self, view: Any, pin: Pin, origin: int) -> cl.Buffer:
         """A buffer of the caller's own on a storage's view, which starts at `origin` in `pin`."""
+        export = Export.__new__(Export)
+        export.pin, export.origin = pin, origin
+        return self.fill(export, self.sub_buffer_of(view))
+
+    def sub_buffer_of(self, view: Any) -> SubBuffer:
         sub_buffer = getattr(view, "sub_buffer", None)
         if sub_buffer is None:
             made = SubBuffer(view, self.mapped_exports.evidence.counts_maps)
             sub_buffer = vars(view).setdefault("sub_buffer", made)
-        export = Export.__new__(Export)
+        return sub_buffer  # type: ignore[no-any-return]
+
+    def fill(self, export: Export, sub_buffer: SubBuffer) -> cl.Buffer:
+        """Make the wrapper for an `Export` that has its memory."""
+        export.exporter, export.sub_buffer = self, sub_buffer
+        export.view = cython.cast(object, sub_buffer.view)
         buffer = _from_int_ptr(sub_buffer.int_ptr)
         sub_buffer.wrappers += 1
-        export.exporter, export.sub_buffer, export.view = self, sub_buffer, view
-        export.pin, export.origin, export.is_counted = pin, origin, True
-        buffer._allocator_core_export = export
+        export.is_counted = True
         buffer.__class__ = self.buffer_class
+        buffer._allocator_core_export = export
         return buffer  # type: ignore[no-any-return]
 
 
@@ -194,8 +253,8 @@ def _try_subclass(context: cl.Context, subclass: type) -> None:
     plain = Buffer(context, cl.mem_flags.READ_WRITE, 4)
     wrapper = _from_int_ptr(plain.int_ptr)
     try:
-        wrapper._allocator_core_export = None
         wrapper.__class__ = subclass
+        wrapper._allocator_core_export = None
         works = wrapper == plain and plain.reference_count == 2
         del wrapper
         works = works and plain.reference_count == 1
@@ -211,44 +270,41 @@ def _try_subclass(context: cl.Context, subclass: type) -> None:
 class ArrayAllocator:
     """`buffer` is the callable for pyopencl's `allocator=`."""
 
-    if TYPE_CHECKING:
-        turn: int
-        addresses: Any  # of recent blocks, by a hash
-        starts: Any  # where the array starts in each of those
-
     def __init__(self, backend: Any, allocate: Callable[[int], MemoryRegion]) -> None:
         self.exporter: Exporter = backend._exporter
         self.allocate = allocate
         settings = self.exporter.manager.pool.settings
         self.unit, self.largest = settings.unit, settings.largest
         self.staggers = settings.pooled and bool(backend.device.type & cl.device_type.CPU)
-        self.is_direct = allocate == backend.allocate and not backend.protected_mode
+        self.turns: dict[int, int] = {}
 
     def buffer(self, size: int) -> cl.Buffer:
         manager, wanted = self.exporter.manager, small_count(size)
-        slack = self._slack(wanted)
-        block = manager.pool.take(wanted + slack) if self.is_direct and wanted > 0 else cython.NULL
+        timeline, slack = manager.timeline, self._slack(wanted)
+        # A hit makes no region. It is for when `hand_to_owner` would only note the block's ticket.
+        is_quiet = not (timeline.may_have_other_queues or timeline.prerequisites)
+        is_quiet = is_quiet and not manager.lock.depth  # Its holder may be taking in a queue.
+        block = manager.pool.take(wanted + slack) if is_quiet and wanted > 0 else cython.NULL
         if not block:
-            region = self.allocate(wanted + slack if slack else size)
-            if slack:
-                region.start, region.size = self._start(region.require_live(), slack), wanted
-            return self.exporter.export(region)
-        # A hit. It is `allocate` and `_expose` without the region, and the checks that one needs.
-        allocation = allocation_of(block)
-        try:
-            start = self._start(allocation, slack) if slack else 0
-            pin = make_pin(manager, allocation, start, wanted, None)
-        finally:
-            allocation.drop()
+            return self._buffer_of_region(size, slack)
+        origin, sub_buffer = origin_of(block), _sub_buffer_for(block, wanted)
+        if sub_buffer is None:
+            manager.pool.release(block, False, 0, False)
+            return self._buffer_of_region(size, slack)
+        timeline.others_are_behind = max(timeline.others_are_behind, origin.ticket)
+        manager.pool.retain(block)
+        export = Export.__new__(Export)
+        export.block, export.start = block, sub_buffer.start
+        buffer = self.exporter.fill(export, sub_buffer)
         show_in_tracemalloc(manager, block, wanted + slack)
-        manager.lock.enter()
-        try:
-            hand_to_owner(allocation, start, start + wanted)
-            allocation.note_device_export()
-            pin.is_device_export = True
-            view = allocation.view(start, wanted)
-        finally:
-            manager.lock.leave()
+        return buffer
+
+    def _buffer_of_region(self, size: int, slack: int) -> cl.Buffer:
+        region = self.allocate(size + slack if slack else size)
+        if slack:
+            region.start, region.size = self._start(region.require_live().address, slack), size
+        view, pin = region._expose()
+        self.exporter.sub_buffer_of(view).serve_block(pin.allocation, pin.start)
         return self.exporter.wrap(view, pin, 0)
 
     def _slack(self, size: int) -> int:
@@ -261,11 +317,22 @@ class ArrayAllocator:
             return 0
         return min(round_to_class(size + 1, self.unit) - size, _CACHE_WAY - self.unit) & -self.unit
 
-    def _start(self, allocation: Allocation, slack: int) -> int:
+    def _start(self, address: int, slack: int) -> int:
         """Each new block takes the next place, and keeps it so that its view is made only once."""
-        index = allocation.address // _CACHE_WAY % _REMEMBERED
-        if self.addresses[index] != allocation.address or self.starts[index] > slack:
-            self.turn += self.unit
-            self.addresses[index] = allocation.address
-            self.starts[index] = (self.turn - allocation.address) % (slack + self.unit)
-        return self.starts[index]  # type: ignore[no-any-return]
+        if len(self.turns) >= _REMEMBERED:
+            self.turns.clear()
+        turn = self.turns.setdefault(address, len(self.turns))
+        return (turn * self.unit - address) % (slack + self.unit)
+
+
+def _sub_buffer_for(block: Any, size: int) -> SubBuffer | None:
+    """That of the block's last array of this size, if it is still there and needs no hook."""
+    address, segment = place_of(block).address, cython.cast(Segment, origin_of(block).wrapper)
+    found = _recent[_slot_of(address, size)]
+    if not found or not cython.cast(Access, segment.access).exports_freely:
+        return None
+    sub_buffer = cython.cast(SubBuffer, found)
+    if sub_buffer.views is not segment.views or sub_buffer.address != address:
+        return None
+    fits = sub_buffer.size == size and sub_buffer.start + size <= place_of(block).size
+    return sub_buffer if fits else None
