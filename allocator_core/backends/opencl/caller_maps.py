@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from allocator_core.backends.opencl import queue_watch
+from allocator_core.backends.opencl.pyopencl_internals import enqueue_map
 from allocator_core.system import background
 
 
@@ -29,10 +30,9 @@ class MapEvidence:
             cl.enqueue_fill_buffer(queue, view, word, 0, 4, wait_for=[gate])
             self.counts_commands: bool = view.reference_count > 1
             """Queued commands raise the reference count too, so it doesn't prove a map."""
-            before = sys.getrefcount(cl.MemoryMap)
-            mapped, _ = cl.enqueue_map_buffer(
-                queue, view, cl.map_flags.READ, 0, (1,), word.dtype, is_blocking=False
-            )
+            before, flags = sys.getrefcount(cl.MemoryMap), cl.map_flags.READ
+            # A shape that is no integer would make pyopencl throw: see `set_argument`.
+            mapped, _ = enqueue_map(queue, view, flags, 0, 1, word.dtype, is_blocking=False)
             self.counts_maps: bool = view.map_count > 0
             """The map count shows a map from the moment that it is enqueued."""
             self.class_counts_maps = sys.getrefcount(cl.MemoryMap) > before
