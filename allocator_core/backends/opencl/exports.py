@@ -274,7 +274,8 @@ class ArrayAllocator:
         self.exporter: Exporter = backend._exporter
         self.allocate = allocate
         settings = self.exporter.manager.pool.settings
-        self.unit, self.largest = settings.unit, settings.largest
+        self.unit: int = settings.unit
+        self.largest: int = settings.largest
         self.staggers = settings.pooled and bool(backend.device.type & cl.device_type.CPU)
         self.turns: dict[int, int] = {}
 
@@ -315,7 +316,8 @@ class ArrayAllocator:
         """
         if not (self.staggers and _LEAST_STAGGERED <= size <= self.largest - _CACHE_WAY):
             return 0
-        return min(round_to_class(size + 1, self.unit) - size, _CACHE_WAY - self.unit) & -self.unit
+        capacity: int = round_to_class(size + 1, self.unit)
+        return min(capacity - size, _CACHE_WAY - self.unit) & -self.unit
 
     def _start(self, address: int, slack: int) -> int:
         """Each new block takes the next place, and keeps it so that its view is made only once."""
