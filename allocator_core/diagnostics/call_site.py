@@ -12,6 +12,7 @@ _STANDARD_PLACES = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _MOST_REMEMBERED = 4096
+UNKNOWN_LINE = "<unknown>", 0, ""
 
 
 class _Origin(enum.Enum):
@@ -43,7 +44,7 @@ def calling_line() -> tuple[str, int, str]:
     """
     frame = sys._getframe()
     if frame.f_back is None:
-        return "<unknown>", 0, ""
+        return UNKNOWN_LINE
     installed = None
     while (origin := _origin_of(frame)) is not _PROGRAM:
         if origin is _INSTALLED and installed is None:

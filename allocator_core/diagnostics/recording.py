@@ -21,8 +21,6 @@ COLUMNS = {
 }
 """Every column is a 64-bit integer. Times are nanoseconds, and an `end` of -1 means "live"."""
 
-MOST_SITES = 50_000
-
 
 def row_type(table: str) -> np.dtype[Any]:
     return np.dtype([(column, np.int64) for column in COLUMNS[table]])

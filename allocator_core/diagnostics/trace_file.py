@@ -12,7 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from allocator_core.diagnostics.call_site import Site
-from allocator_core.diagnostics.recording import COLUMNS, MOST_SITES, Recording, Rows, row_type
+from allocator_core.diagnostics.recording import COLUMNS, Recording, Rows, row_type
+from allocator_core.diagnostics.tables import MOST_SAMPLES, MOST_SITES
 from allocator_core.system.files import PathLike, replacing
 
 _VERSION = 1
@@ -21,7 +22,7 @@ _MOST_HEADER_BYTES = 16 << 20
 _MOST_ROWS = dict.fromkeys(COLUMNS, 8_000_000) | {
     "site_totals": MOST_SITES,
     "copy_totals": 4 * MOST_SITES,
-    "samples": 4096,
+    "samples": MOST_SAMPLES,
 }
 _LARGEST = 1 << 62
 

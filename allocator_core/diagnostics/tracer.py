@@ -1,18 +1,25 @@
 """Turns tracing on and off."""
 
+import contextlib
 import weakref
-from typing import Self
+from collections.abc import Callable
+from typing import Self, TypeVar
 
 import numpy as np
 
 from allocator_core.backends.base import Backend
-from allocator_core.diagnostics.call_site import Site
-from allocator_core.diagnostics.recorder import Recorder
-from allocator_core.diagnostics.recording import COLUMNS, row_type
+from allocator_core.diagnostics.call_site import Site, calling_line
+from allocator_core.diagnostics.event_log import MOST_WAITING, EventLog
+from allocator_core.diagnostics.recording import row_type
+from allocator_core.diagnostics.tables import COPIED, MOMENT, SLAB_ADDED, SLAB_RELEASED, Tables
 from allocator_core.diagnostics.trace import Trace
+from allocator_core.pool.pool import Pool
+from allocator_core.pool.slabs import Slab
 from allocator_core.system.arguments import byte_count
+from allocator_core.system.interrupts import uninterrupted
 
 _MOST_HISTORY = 4_000_000
+_Answer = TypeVar("_Answer")
 
 
 class Tracer:
@@ -25,39 +32,36 @@ class Tracer:
     def __init__(self, backend: Backend, *, history: int = 1_000_000) -> None:
         if not isinstance(backend, Backend):
             raise TypeError(f"backend must come from open_backend(), not be {backend!r}")
-        self._history = byte_count(history, "history")
-        if self._history > _MOST_HISTORY:
+        if (history := byte_count(history, "history")) > _MOST_HISTORY:
             raise ValueError(f"history can be at most {_MOST_HISTORY:,}, not {history:,}")
         self._names = backend.name, backend.allocator_name
-        self._pool = pool = backend._pool
-        with pool.lock:
-            pool.prepare()
-            self._recorder = Recorder(pool, self._history)
+        with backend._pool.lock:
+            backend._pool.prepare()
+            self._recorder = _Recorder(backend._pool, history)
         weakref.finalize(self, self._recorder.stop).atexit = False
 
     def snapshot(self) -> Trace:
         """What was recorded so far. Recording goes on."""
-        self._pool.catch_up()
-        contents = self._recorder.contents()
-        tables = {name: np.frombuffer(contents[name], row_type(name)) for name in COLUMNS}
-        for name in ("regions", "slabs"):
-            rows = tables[name]
-            if len(rows) > self._history:
-                rows = rows[rows["start"] >= 0]
-                tables[name] = rows[np.argsort(rows["start"], kind="stable")]
+        self._recorder.pool.catch_up()
+        self._recorder.note(MOMENT)
+        return self._recorder.with_tables(self._trace_of)
+
+    def _trace_of(self, tables: Tables) -> Trace:
+        if self._recorder.failed:
+            raise MemoryError("the trace is incomplete: no memory was left to record it in")
         return Trace(
             *self._names,
-            self._history,
-            contents["duration"],
-            contents["peak_time"],
-            [Site(*site) for site in contents["sites"]],
-            contents["causes"],
-            tables,
+            tables.history,
+            tables.now,
+            tables.peak_time,
+            [Site(*site) for site in tables.sites],
+            list(tables.causes),
+            {name: np.frombuffer(rows, row_type(name)) for name, rows in tables.copy().items()},
         )
 
     def stop(self) -> None:
         """Harmless twice. Regions that are live now stay so in every later snapshot."""
-        self._pool.catch_up()
+        self._recorder.pool.catch_up()
         self._recorder.stop()
 
     def __enter__(self) -> Self:
@@ -65,3 +69,55 @@ class Tracer:
 
     def __exit__(self, *error: object) -> None:
         self.stop()
+
+
+class _Recorder(EventLog):
+    """Moves the log's events into the tables, a batch at a time and under the pool's lock."""
+
+    def __init__(self, pool: Pool, history: int) -> None:
+        super().__init__(pool)
+        figures = pool.figures()
+        self.tables = Tables(history, figures["live_bytes"], figures["reserved_bytes"])
+        self._is_busy = False
+        for slab in pool.all_slabs():
+            self.tables.add_slab(id(slab), slab.reserved_bytes)
+        pool.attach(self)
+
+    def with_tables(self, look: Callable[[Tables], _Answer]) -> _Answer:
+        """Bring them up to date. They stay so during `look`, even if a finaliser allocates."""
+        with self.pool.lock, uninterrupted:
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                for _ in range(0 if was_busy else len(self.events)):
+                    self.tables.add(self.events.popleft())
+                return look(self.tables)
+            except MemoryError:
+                self.failed = True
+                raise
+            finally:
+                self._is_busy = was_busy
+
+    def drain(self) -> None:
+        with contextlib.suppress(MemoryError):
+            self.with_tables(lambda tables: None)
+
+    def slab_added(self, slab: Slab) -> None:
+        self.note(SLAB_ADDED, id(slab), slab.reserved_bytes)
+
+    def slab_released(self, slab: Slab) -> None:
+        self.note(SLAB_RELEASED, id(slab))
+
+    def copied(self, size: int, cause: str) -> None:
+        self.note(COPIED, 0, size, (calling_line(), cause))
+        if len(self.events) >= MOST_WAITING:
+            self.drain()
+
+    def sweep(self) -> bool:
+        self.note(MOMENT)
+        return False
+
+    def closing(self) -> None:
+        self.stop()  # What close is about to free is what the program left behind.
+
+    def enter_child(self) -> None:
+        self._is_busy = False

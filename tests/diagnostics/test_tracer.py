@@ -208,11 +208,45 @@ def test_threads_keep_the_books_straight(host):
     assert trace.live_regions() == []
 
 
+def test_finalisers_that_allocate_and_ctrl_c_leave_the_books_straight():
+    run_python("""
+        import signal
+        backend = ac.open_backend("host")
+        tracer, kept = ac.Tracer(backend, history=10), []
+        class Garbage:
+            def __del__(self):
+                kept.append(backend.allocate(7))
+        gc.set_threshold(5)
+        for _ in range(3000):
+            cycle = Garbage()
+            cycle.itself = cycle
+            backend.allocate(64)
+        del cycle
+        gc.collect()
+        def interrupt(*_):
+            armed.clear()
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        for turn in range(200):
+            try:
+                armed = [True]
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + turn))
+                while armed:
+                    backend.allocate(64)
+            except KeyboardInterrupt:
+                pass
+        trace = tracer.snapshot()
+        assert [region.size for region in trace.live_regions()] == [7] * 3000
+        assert trace.tables["samples"]["live"][-1] == backend.stats().live_bytes == 21_000
+    """)
+
+
 def test_a_dropped_tracer_stops_recording(host):
     recorder = ac.Tracer(host)._recorder
     gc.collect()
     host.allocate(1)
-    assert not recorder.contents()["regions"]
+    recorder.drain()
+    assert not recorder.tables.sites
 
 
 @pytest.mark.parametrize(
