@@ -2,9 +2,10 @@
 
 import io
 import pickle
-from collections.abc import Callable, Container
+from collections.abc import Container
+from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -12,6 +13,10 @@ from numpy.typing import NDArray
 
 _SMALL_BYTES = 4 << 10
 _ANY_ELEMENT = bytearray(16)
+
+Arrival: TypeAlias = memoryview | bytearray | NDArray[np.uint8]
+"""A piece's bytes in the main process. A batch gets a copy of an array, and the others to keep."""
+_pieces = ContextVar[list[Arrival]]("pieces")  # of the batch that is being unpickled
 
 
 class Piece(NamedTuple):
@@ -42,8 +47,8 @@ class BatchPickler(ForkingPickler):
         if array.dtype.kind not in "biufc" or not array.dtype.isnative or not array.size:
             return NotImplemented
         order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
-        piece = self._add(array.ravel(order).view(np.uint8), is_storage=False)
-        return _array_on, (piece, array.dtype, array.shape, order)
+        number = self._add(array.ravel(order).view(np.uint8), is_storage=False)
+        return _array_on, (number, array.dtype, array.shape, order)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> object:
         if not is_plain(tensor) or tensor.is_shared():
@@ -66,28 +71,17 @@ class BatchPickler(ForkingPickler):
         contents = _tensor_on(storage, torch.uint8).numpy()
         return _storage_on, (self._add(contents, is_storage=True),)
 
-    def _add(self, contents: NDArray[np.uint8], is_storage: bool) -> "_PieceNumber":
+    def _add(self, contents: NDArray[np.uint8], is_storage: bool) -> int:
         self.pieces.append(Piece(contents, is_storage))
-        return _PieceNumber(len(self.pieces) - 1)
+        return len(self.pieces) - 1
 
 
-class _PieceNumber(int):
-    """`BatchUnpickler` puts the piece in its place."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _PieceNumber, (int(self),)
-
-
-class BatchUnpickler(pickle.Unpickler):
-    """A piece that is a `memoryview` of a frame stays there. The others are copied."""
-
-    def __init__(self, pickled: bytes, pieces: list[memoryview | NDArray[np.uint8]]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._pieces = pieces
-
-    def find_class(self, module: str, name: str) -> Callable[..., object]:
-        found: Callable[..., object] = super().find_class(module, name)
-        return self._pieces.__getitem__ if found is _PieceNumber else found
+def unpickle(pickled: bytes, pieces: list[Arrival]) -> object:
+    token = _pieces.set(pieces)
+    try:
+        return pickle.loads(pickled)
+    finally:
+        _pieces.reset(token)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -101,14 +95,15 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _array_on(
-    piece: NDArray[np.uint8], dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"]
+    number: int, dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"]
 ) -> NDArray[np.generic]:
     """A copy, since PyTorch's arrays are private: a forked child's writes don't show."""
-    return np.frombuffer(piece, dtype).reshape(shape, order=order).copy(order)
+    return np.frombuffer(_pieces.get()[number], dtype).reshape(shape, order=order).copy(order)
 
 
-def _storage_on(piece: memoryview | NDArray[np.uint8]) -> torch.UntypedStorage:
-    contents = piece if isinstance(piece, memoryview) else piece.copy()
+def _storage_on(number: int) -> torch.UntypedStorage:
+    piece = _pieces.get()[number]
+    contents = piece.copy() if isinstance(piece, np.ndarray) else piece
     storage = torch.frombuffer(contents, dtype=torch.uint8).untyped_storage()
     # `share_memory_()` moves a storage, but not the NumPy arrays that were made of it.
     storage.allocator_core_contents = contents

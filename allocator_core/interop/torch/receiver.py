@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from allocator_core.backends.opening import open_backend
 from allocator_core.interop.torch import pinning
-from allocator_core.interop.torch.batches import BatchUnpickler
+from allocator_core.interop.torch.batches import Arrival, unpickle
 from allocator_core.sharing import handover
 from allocator_core.sharing.channel import Reader
 from allocator_core.system import background, lifecycle
@@ -41,25 +41,33 @@ class Delivery(NamedTuple):
     places: list[Place | bytearray]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpack, (tuple(self),)
+        # Plain tuples, as the main process would have to import and call any other class.
+        places = [tuple(each) if isinstance(each, Place) else each for each in self.places]
+        return _unpack, (*self[:-1], places)
 
 
-def _unpack(fields: Delivery) -> object:
-    worker, pins, frame_numbers, pickled, places = fields
+def _unpack(
+    worker: tuple[int, str],
+    pins: bool,
+    frame_numbers: list[int | None],
+    pickled: bytes,
+    places: list[tuple[int, int, int, bool] | bytearray],
+) -> object:
     copies = pinning.pending_copies() if pins else None
     if copies is not None:
         copies.prepare_for_batch()
     frames = [_receive(worker, number, copies) for number in frame_numbers]
-    staying = {place.frame for place in places if isinstance(place, Place) and place.stays}
-    lent = {i: frames[i].data if copies is None else copies.guard(frames[i]) for i in staying}
-
-    def find(place: Place | bytearray) -> memoryview | NDArray[np.uint8]:
+    lent: dict[int, memoryview] = {}
+    pieces: list[Arrival] = []
+    for place in places:
         if isinstance(place, bytearray):
-            return np.frombuffer(place, np.uint8)
-        frame = lent[place.frame] if place.stays else frames[place.frame]
-        return frame[place.start : place.stop]
-
-    return BatchUnpickler(pickled, [find(place) for place in places]).load()
+            pieces.append(place)
+            continue
+        index, start, stop, stays = place
+        if stays and index not in lent:
+            lent[index] = frames[index].data if copies is None else copies.guard(frames[index])
+        pieces.append((lent[index] if stays else frames[index])[start:stop])
+    return unpickle(pickled, pieces)
 
 
 def _receive(
