@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["run"]:
-        # It shares its process with the user's program, which mustn't pay for Typer.
+        # Importing Typer would delay the user's program.
         from allocator_core.cli.run import run
 
         run(sys.argv[2:])

@@ -6,9 +6,7 @@ from typing import Any, ClassVar
 
 import pytest
 
-from allocator_core.backends.base import Backend
-from allocator_core.contract import ICustomAllocator
-from allocator_core.tensors.tensor import Tensor
+from allocator_core import Backend, ICustomAllocator, Tensor
 from allocator_core.testing.backend_rules import BackendSubject
 from allocator_core.testing.runner import DEFAULT_TIMEOUT, Runner, rules_of
 from allocator_core.testing.subject import Subject

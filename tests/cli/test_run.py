@@ -138,16 +138,23 @@ def test_the_processes_that_the_program_starts_are_covered(program):
     assert (done.stdout, done.stderr) == ("True\n" * 5, "")
 
 
+@pytest.mark.guest
 @pytest.mark.parametrize(
     "first",
     [
         "import allocator_core; allocator_core.open_backend('host')",
         "import pages",
+        "import contextlib\nwith contextlib.suppress(EOFError): import pages.broken",
         "import importlib.util; importlib.util.find_spec('numpy')",
     ],
 )
 def test_it_makes_no_difference_what_imports_numpy(tmp_path, first):
-    install_plugin(tmp_path, "pages", "import numpy" + offering("{'pages': Pages}"))
+    factory = "{'pages': lambda: __import__('numpy') and Pages()}"
+    at_import = "" if "broken" in first else "import numpy"
+    install_plugin(
+        tmp_path, "pages", f"__path__ = [{str(tmp_path)!r}]\n{at_import}{offering(factory)}"
+    )
+    (tmp_path / "broken.py").write_text("import numpy; raise EOFError")
     child = sys.executable, "-c", f"{first}\n{REFUSED}\nprint(refused())"
     source = "import subprocess, sys; subprocess.run(sys.argv[1:])"
     options = *LIMITED, "--allocator=pages"
@@ -155,12 +162,13 @@ def test_it_makes_no_difference_what_imports_numpy(tmp_path, first):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
+@pytest.mark.guest
 @pytest.mark.parametrize("has_its_own", [True, False])
-def test_a_child_keeps_its_path_and_its_own_sitecustomize(tmp_path, has_its_own):
+def test_each_process_keeps_its_path_and_its_own_sitecustomize(tmp_path, has_its_own):
     if has_its_own:
-        (tmp_path / "sitecustomize.py").write_text("print('customised', flush=True)")
-    child = "import sys; print(sys.path, sys.modules.get('sitecustomize'))"
-    source = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+        (tmp_path / "sitecustomize.py").write_text("customised = True")
+    child = "import sys; print(sys.path, sys.modules.get('sitecustomize'), flush=True)"
+    source = f"{child}; import subprocess; subprocess.run([sys.executable, '-c', {child!r}])"
     assert_as_under_python("-c", source, PYTHONPATH=tmp_path)
 
 

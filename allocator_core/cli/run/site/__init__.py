@@ -1,1 +1,1 @@
-"""A folder that `run` puts on its children's PYTHONPATH, so it holds only `sitecustomize`."""
+"""A folder that `run` puts on PYTHONPATH, so it holds only `sitecustomize`."""
