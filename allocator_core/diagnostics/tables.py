@@ -141,7 +141,9 @@ class Tables:
             "samples": self._curve.rows[:],
         }
 
-    def _add_region(self, key: int, size: int, line: Line, slab: int, offset: int, end: int) -> None:
+    def _add_region(
+        self, key: int, size: int, line: Line, slab: int, offset: int, end: int
+    ) -> None:
         site = self.sites.get(line) or self._add_site(line)
         site[1] += 1
         site[2] += size
