@@ -11,13 +11,14 @@ from types import TracebackType
 import onnxruntime
 
 from allocator_core.errors import OutOfMemoryError, PluginError
-from allocator_core.system import lifecycle
+from allocator_core.system import background, lifecycle
 from allocator_core.system.interrupts import call_from_finaliser
 from allocator_core.system.waiting import wait_until
 
 # Parallel loops ask only for scratch space. Anything larger is a tensor, which the limit must stop.
 _LARGEST_OVERDRAFT = 64 << 20
 _EXIT_PATIENCE_SECONDS = 30.0
+_POLL_SECONDS = 0.01
 
 _calls: set["Call"] = set()
 _exiting_thread: int | None = None
@@ -63,6 +64,16 @@ class Call:
         if _exiting_thread not in (None, threading.get_ident()):
             self.end()
             raise SystemExit
+
+    def follow(self, original: onnxruntime.RunOptions) -> None:
+        """For a run on a copy of `original`: pass its `terminate` on."""
+
+        def poll() -> float | None:
+            if original.terminate and self.options is not None:
+                self.options.terminate = True
+            return _POLL_SECONDS if self in _calls else None
+
+        background.add(poll, _POLL_SECONDS)
 
     def stop(self, reason: BaseException) -> None:
         self._reason = self._reason or reason

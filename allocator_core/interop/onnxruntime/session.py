@@ -85,8 +85,27 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
                 yield
 
     def _call(self, options: RunOptions | None, is_async: bool = False) -> Call:
-        trim = self._trim if options is not None and _asks_to_shrink(options) else None
-        return Call(self._refusals, options or RunOptions(), is_async, trim)
+        """The runtime refuses to shrink a CPU allocator that isn't its arena, so we trim."""
+        if options is None:
+            return Call(self._refusals, RunOptions(), is_async)
+        arenas = _entry(options.get_run_config_entry, _SHRINK_ARENAS).split(";")
+        others = [arena for arena in arenas if arena not in ("cpu", "cpu:0")]
+        if others == arenas:
+            trim = self._trim if options in _trimming_options else None
+            return Call(self._refusals, options, is_async, trim)
+        # Python can't list the options' adapters or other providers' entries, to copy them.
+        if self.get_overridable_initializers() or self.get_providers() != ["CPUExecutionProvider"]:
+            _trimming_options.add(ours := options)
+        else:
+            ours = RunOptions()
+            for name, attribute in vars(RunOptions).items():
+                if isinstance(attribute, property):
+                    setattr(ours, name, getattr(options, name))
+        ours.add_run_config_entry(_SHRINK_ARENAS, ";".join(others))
+        call = Call(self._refusals, ours, is_async, self._trim)
+        if ours is not options:
+            call.follow(options)
+        return call
 
     def _trim(self) -> None:
         with contextlib.suppress(BackendUnavailableError):  # A session outlives its backend.
@@ -148,17 +167,6 @@ def _allocator_of(backend: Backend) -> tuple[Allocator, Refusals]:
         allocator = Allocator(backend, _api().memory_info.value or 0, refusals)
         _allocators[backend] = allocator, refusals
     return _allocators[backend]
-
-
-def _asks_to_shrink(options: RunOptions) -> bool:
-    """The runtime refuses to shrink a CPU allocator that isn't its arena, so that request moves
-    out of `options` for good. A copy of them would lose their adapters and `terminate`."""
-    arenas = _entry(options.get_run_config_entry, _SHRINK_ARENAS).split(";")
-    others = [arena for arena in arenas if arena not in ("cpu", "cpu:0")]
-    if others != arenas:
-        _trimming_options.add(options)
-        options.add_run_config_entry(_SHRINK_ARENAS, ";".join(others))
-    return options in _trimming_options
 
 
 def _entry(look_up: Callable[[str], str], key: str) -> str:

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import queue
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -304,7 +305,7 @@ each_way_to_run = pytest.mark.parametrize(
 @pytest.mark.guest
 @each_way_to_run
 @pytest.mark.parametrize("arenas", ["cpu:0", "cpu"])
-def test_the_option_that_shrinks_the_arena_trims_the_backend(open_backend, infer, arenas):
+def test_the_option_that_shrinks_the_arena_trims_the_backend(open_backend, infer, arenas, capfd):
     backend, options = open_backend("host", cache_seconds=None), ort.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
     session, right = open_session(layers(), backend, threads(2)), expected(layers(), rows(2048))
@@ -313,6 +314,43 @@ def test_the_option_that_shrinks_the_arena_trims_the_backend(open_backend, infer
         assert backend.stats().reserved_bytes < backend.stats().peak_reserved_bytes - 3 * MIB
     backend.close()
     assert np.array_equal(infer(session, rows(2048), options), right)
+    assert options.get_run_config_entry("memory.enable_memory_arena_shrinkage") == arenas
+    assert not capfd.readouterr().err
+
+
+def shrinking():
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
+
+
+def test_a_shrinking_run_can_be_terminated(host):
+    node, step = onnx.helper.make_node, models.value("step", [], np.int64)
+    going, goes_on = (models.value(name, [], bool) for name in ("going", "goes_on"))
+    before, after = models.value("before", [1]), models.value("after", [1])
+    nodes = [node("Identity", ["going"], ["goes_on"]), node("Neg", ["before"], ["after"])]
+    body = onnx.helper.make_graph(nodes, "body", [step, going, before], [goes_on, after])
+    loop = node("Loop", ["steps", "always", "x"], ["y"], body=body)
+    ends = [models.value("x", [1])], [models.value("y", [1])]
+    endless = models.model([loop], *ends, steps=np.array(1 << 27), always=np.array(True))
+    session, options = open_session(endless, host), shrinking()
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    with pytest.raises(Exception, match="terminate flag"):
+        session.run(None, {"x": np.zeros(1, np.float32)}, options)
+
+
+@pytest.mark.guest
+def test_a_shrinking_run_keeps_its_adapter(host, tmp_path):
+    inputs, outputs = [models.value("x", [2]), models.value("w", [2])], [models.value("y", [2])]
+    add, ones = onnx.helper.make_node("Add", ["x", "w"], ["y"]), np.ones(2, np.float32)
+    session = open_session(models.model([add], inputs, outputs, w=0 * ones), host)
+    saved, adapter, options = ort.AdapterFormat(), ort.LoraAdapter(), shrinking()
+    saved.set_parameters({"w": ort.OrtValue.ortvalue_from_numpy(ones)})
+    saved.export_adapter(str(tmp_path / "w.onnx_adapter"))
+    adapter.Load(str(tmp_path / "w.onnx_adapter"))
+    options.add_active_adapter(adapter)
+    for _ in range(2):
+        assert session.run(None, {"x": ones}, options)[0].tolist() == [2, 2]
 
 
 @each_way_to_run
