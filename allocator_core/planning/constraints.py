@@ -1,15 +1,13 @@
 """Where each block may lie: on a multiple of its own alignment, or at a fixed offset."""
 
-import itertools
 import math
-import reprlib
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from allocator_core.planning.blocks import FREE, Integers
-from allocator_core.planning.lifetimes import MAX_VALUE, integer
+from allocator_core.planning.lifetimes import MAX_VALUE, integer, one_for_each
 
 
 class Constraints:
@@ -60,12 +58,7 @@ def _given(values: object, count: int, what: str, least: int) -> list[tuple[int,
     """The entries that aren't None, each with its index."""
     if values is None:
         return []
-    if not isinstance(values, Iterable) or isinstance(values, Mapping | Set):
-        raise TypeError(f"{what} must list an entry for each block, not {reprlib.repr(values)}")
-    entries = list(itertools.islice(values, count + 1))
-    if len(entries) != count:
-        amount = "few" if len(entries) < count else "many"
-        raise ValueError(f"{what} has too {amount} entries for {count} blocks")
+    entries = one_for_each(values, count, what)
     given = [
         (i, integer(each, f"{what}[{i}]")) for i, each in enumerate(entries) if each is not None
     ]

@@ -4,7 +4,7 @@ import array
 import itertools
 import operator
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -41,6 +41,17 @@ def integer(value: object, name: str) -> int:
     return number
 
 
+def one_for_each(values: object, count: int, what: str) -> list[object]:
+    """The entries of `what`, a list that goes with `count` blocks."""
+    if not isinstance(values, Iterable) or isinstance(values, Mapping | Set):
+        raise TypeError(f"{what} must list an entry for each block, not {reprlib.repr(values)}")
+    entries = list(itertools.islice(values, count + 1))
+    if len(entries) != count:
+        amount = "few" if len(entries) < count else "many"
+        raise ValueError(f"{what} has too {amount} entries for {count} blocks")
+    return entries
+
+
 def lifetime_table(lifetimes: Iterable[Iterable[SupportsIndex]], alignment: int) -> Integers:
     """A row for each block, with its size rounded up."""
     if not isinstance(lifetimes, Iterable):
@@ -52,9 +63,8 @@ def lifetime_table(lifetimes: Iterable[Iterable[SupportsIndex]], alignment: int)
         raise ValueError(f"a plan takes at most {MAX_BLOCKS:,} blocks")
     table = _sound_table(given)
     if table is None:
-        table = np.array([_row(*numbered) for numbered in enumerate(given)], np.int64).reshape(
-            -1, 3
-        )
+        rows = [_row(*numbered) for numbered in enumerate(given)]
+        table = np.array(rows, np.int64).reshape(-1, 3)
     table[:, 2] += -table[:, 2] % alignment
     if sum(table[:, 2].tolist()) >= MAX_VALUE:
         raise ValueError("the sizes must add up to less than 2**62 bytes")

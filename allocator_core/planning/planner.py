@@ -1,10 +1,8 @@
 """Gives blocks with known lifetimes their offsets in one allocation."""
 
 import dataclasses
-import itertools
 import numbers
-import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from typing import SupportsIndex
 
 import numpy as np
@@ -15,7 +13,13 @@ from allocator_core.planning.collisions import find_collision
 from allocator_core.planning.constraints import Constraints
 from allocator_core.planning.exact import exact_offsets, require_solver
 from allocator_core.planning.greedy import greedy_offsets
-from allocator_core.planning.lifetimes import Lifetime, checked_lifetime, integer, lifetime_table
+from allocator_core.planning.lifetimes import (
+    Lifetime,
+    checked_lifetime,
+    integer,
+    lifetime_table,
+    one_for_each,
+)
 
 Strategy = str | Callable[[list[Lifetime]], Iterable[SupportsIndex]]
 
@@ -73,7 +77,8 @@ def plan_offsets(
     lower_bound = int(offsets.max(initial=0))
     if callable(strategy):
         proposed = strategy([(lower, upper, size) for lower, upper, size in table.tolist()])
-        offsets = _proposed_offsets(proposed, len(table))
+        entries = one_for_each(proposed, len(table), "the strategy's list of offsets")
+        offsets = np.array([integer(each, "a strategy's offset") for each in entries], np.int64)
     if len(occupied):
         lower, upper, size = table[occupied].T
         # Sums of rounded sizes keep the common alignment without any help.
@@ -129,16 +134,3 @@ def _overlap(
         f"bytes {offsets[i]} to {offsets[i] + table[i, 2]})"
         for i in among[list(collision)]
     )
-
-
-def _proposed_offsets(proposed: object, count: int) -> Integers:
-    if not isinstance(proposed, Iterable) or isinstance(proposed, Mapping | Set):
-        raise TypeError(f"a strategy must return a list of offsets, not {reprlib.repr(proposed)}")
-    offsets = [
-        integer(offset, "each offset from the strategy")
-        for offset in itertools.islice(proposed, count + 1)
-    ]
-    if len(offsets) != count:
-        amount = "few" if len(offsets) < count else "many"
-        raise ValueError(f"the strategy returned too {amount} offsets for {count} blocks")
-    return np.array(offsets, np.int64)

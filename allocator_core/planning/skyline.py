@@ -54,13 +54,7 @@ class _Waiting:
             node >>= 1
             self._sum_up(node)
 
-    def first_within(
-        self,
-        start: int,
-        end: int,
-        node: int,
-        best: int,
-    ) -> int:
+    def first_within(self, start: int, end: int, node: int, best: int) -> int:
         """The least rank under `node` of a block within `[start, end)`, if it is below `best`."""
         rank: int = self.first_rank[node]
         if rank >= best or self.latest_lower[node] < start or self.earliest_upper[node] > end:
