@@ -152,8 +152,8 @@ class Exclusive(CarveOut):
 class Counting(ac.ICustomAllocator):
     reusable = False
 
-    def __init__(self, inner="aligned_malloc"):
-        self.inner, self.calls = ac.load_allocator(inner), 0
+    def __init__(self, inner="aligned_malloc", **options):
+        self.inner, self.calls = ac.load_allocator(inner, **options), 0
 
     def allocate(self, size, alignment):
         self.calls += 1
@@ -169,8 +169,8 @@ class Counting(ac.ICustomAllocator):
 class Quarantining(Counting):
     """Holds on to the last few blocks, which looks like a leak for a while."""
 
-    def __init__(self, inner="aligned_malloc"):
-        super().__init__(inner)
+    def __init__(self, inner="aligned_malloc", **options):
+        super().__init__(inner, **options)
         self.waiting = collections.deque()
 
     def free(self, handle):

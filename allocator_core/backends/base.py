@@ -38,6 +38,9 @@ if TYPE_CHECKING:
     from allocator_core.planning.planner import Plan, Strategy
     from allocator_core.tensors.group import MemoryGroup
 
+opening_hooks: list[Callable[["Backend"], object]] = []
+"""Each hears of every new backend."""
+
 
 class Stats(NamedTuple):
     """A backend's figures at one moment."""
@@ -145,6 +148,8 @@ class Backend(Importer):
         if guarded:
             self._pool.attach(provider("guards").Guards(manager))
         self._manager = manager
+        for hook in opening_hooks[:]:
+            hook(self)
 
     def _require_same_gpu(self) -> None:
         ours, theirs = self.opaque_fd_uuid(), self.allocator.device_uuid

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from allocator_core import registry
 from allocator_core.backends.base import Backend
@@ -21,12 +20,10 @@ from allocator_core.regions.region import MemoryRegion
 from allocator_core.system.host import PAGE
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.tensor import Tensor
-from allocator_core.testing.patterns import INVERT, pattern
+from allocator_core.testing.patterns import INVERT, Bytes, expect, pattern, write
 from allocator_core.testing.rules import Rule
 from allocator_core.testing.subject import factory_of
 from allocator_core.testing.verdict import Inapplicable, Violation
-
-Bytes = NDArray[np.uint8]
 
 _SAMPLES = {
     MemorySource.Malloc: "aligned_malloc",
@@ -128,25 +125,25 @@ def neighbours(subject: BackendSubject) -> None:
     """The pool cuts regions from one storage, so each operation must keep to its range."""
     with subject.open() as backend:
         regions = [backend.allocate(4 * words) for words in (1, 300, 17, 5000, 300, 64) * 2]
-        contents = [_write(region, seed) for seed, region in enumerate(regions)]
+        contents = [write(region, seed) for seed, region in enumerate(regions)]
         for turn in (0, 1):
             for index in range(turn, len(regions), 2):
                 contents[index] = subject.run(backend, regions[index], contents[index])
             # The others change on the host meanwhile.
             for index in range(1 - turn, len(regions), 2):
-                contents[index] = _write(regions[index], 100 + index)
+                contents[index] = write(regions[index], 100 + index)
             for region, expected in zip(regions, contents, strict=True):
-                _expect(region, expected, "a region beside others")
+                expect(region, expected, "a region beside others")
 
 
 def subregions(subject: BackendSubject) -> None:
     with subject.open() as backend:
         whole = backend.allocate(4 * PAGE)
-        expected = _write(whole, 0).copy()
+        expected = write(whole, 0).copy()
         for offset in (backend.view_alignment * 4, 0, PAGE + 4):
             part = slice(offset, offset + 400)
             expected[part] = subject.run(backend, whole.subregion(offset, 400), expected[part])
-            _expect(whole, expected, f"the parent of a subregion at offset {offset}")
+            expect(whole, expected, f"the parent of a subregion at offset {offset}")
 
 
 def transfers(subject: BackendSubject) -> None:
@@ -160,7 +157,7 @@ def transfers(subject: BackendSubject) -> None:
         backend.finish()
         if not region.zero_copy and not subject.has_kernel(backend):
             host_side[:] = 0  # Otherwise a download that does nothing would pass.
-        _expect(region, expected, "a region")
+        expect(region, expected, "a region")
         copied = backend.stats().copied_bytes
         if region.zero_copy != (copied == 0):
             raise Violation(f"zero_copy is {region.zero_copy}, and {copied} bytes were copied")
@@ -173,17 +170,17 @@ def ordering(subject: BackendSubject) -> None:
             raise Inapplicable("it takes a kernel: define `invert`")
         for seed in range(0, 12, 2):
             region = backend.allocate(100_000)
-            expected = _write(region, seed)
+            expected = write(region, seed)
             for _ in range(5):
                 expected = subject.run(backend, region, expected)
-            _expect(region, expected, "a region after five commands")
+            expect(region, expected, "a region after five commands")
             for _ in range(3):
                 subject.run(backend, region, expected)
             region.free()
             region = backend.allocate(100_000)
-            expected = _write(region, seed + 1)
+            expected = write(region, seed + 1)
             backend.finish()
-            _expect(region, expected, "a region that took the place of a busy one")
+            expect(region, expected, "a region that took the place of a busy one")
 
 
 def imports(subject: BackendSubject) -> None:
@@ -215,7 +212,7 @@ def lifetimes(subject: BackendSubject) -> None:
     allocator = _Counted(plain[0])
     with subject.open(allocator) as backend:
         region = backend.allocate(100_000)
-        expected = subject.run(backend, region, _write(region, 0))
+        expected = subject.run(backend, region, write(region, 0))
         with region.map("r") as array:
             pass
     if not allocator.live or not np.array_equal(array, expected):
@@ -248,23 +245,8 @@ def threads(subject: BackendSubject) -> None:
 def _round_trip(
     subject: BackendSubject, backend: Backend, region: MemoryRegion, seed: int = 0
 ) -> None:
-    expected = subject.run(backend, region, _write(region, seed))
-    _expect(region, expected, f"a region of {backend.allocator_name}")
-
-
-def _write(region: MemoryRegion, seed: int) -> Bytes:
-    with region.map("discard") as array:
-        array[:] = written = pattern(region.size, seed)
-    return written
-
-
-def _expect(region: MemoryRegion, expected: Bytes, what: str) -> None:
-    with region.map("r") as array:
-        wrong = np.flatnonzero(array != expected)
-    if wrong.size:
-        raise Violation(
-            f"{what} has {wrong.size} wrong bytes of {region.size}, the first at offset {wrong[0]}"
-        )
+    expected = subject.run(backend, region, write(region, seed))
+    expect(region, expected, f"a region of {backend.allocator_name}")
 
 
 _ALL = (

@@ -2,11 +2,9 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Iterator
 
-from allocator_core.backends.base import Backend
+from allocator_core.backends.base import Backend, opening_hooks
 from allocator_core.diagnostics.tracer import Tracer
 from allocator_core.errors import BackendUnavailableError, format_bytes
 from allocator_core.pool.pool import Pool
@@ -18,36 +16,27 @@ def watch_for_leaks() -> Iterator[list[str]]:
     """Yield a list, which gets a line for each leaking call site when the block ends."""
     leaks: list[str] = []
     tracers: dict[Pool, Tracer] = {}
-    initialise = Backend.__init__
 
-    def watch(backend: Backend) -> None:
-        if backend._pool is not None:
-            with contextlib.suppress(BackendUnavailableError):
-                tracers[backend._pool] = Tracer(backend, history=0)
-
-    def initialise_and_watch(backend: Backend, *arguments: Any, **options: Any) -> None:
-        initialise(backend, *arguments, **options)
-        watch(backend)
+    def watch(*backends: Backend) -> None:
+        for backend in backends:
+            if backend._pool is not None:
+                with contextlib.suppress(BackendUnavailableError):
+                    tracers[backend._pool] = Tracer(backend, history=0)
 
     def finds_none() -> bool:
         leaks[:] = [line for each in tracers.copy().items() for line in _describe(*each)]
         return not leaks
 
+    opening_hooks.append(watch)
     try:
-        _for_each_backend(watch)
-        with mock.patch.object(Backend, "__init__", initialise_and_watch):
-            yield leaks
+        # `isinstance` would wake other libraries' lazy proxies.
+        watch(*(each for each in gc.get_objects() if issubclass(type(each), Backend)))
+        yield leaks
         collect_until(finds_none)
     finally:
+        opening_hooks.remove(watch)
         for tracer in tracers.copy().values():
             tracer.stop()
-
-
-def _for_each_backend(action: Callable[[Backend], None]) -> None:
-    for each in gc.get_objects():
-        # `isinstance` would wake other libraries' lazy proxies.
-        if issubclass(type(each), Backend):
-            action(each)
 
 
 def _describe(pool: Pool, tracer: Tracer) -> list[str]:

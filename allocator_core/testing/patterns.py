@@ -3,6 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.testing.verdict import Violation
+
+Bytes = NDArray[np.uint8]
+
 INVERT = {
     "host": "def invert(size, words): words[:] = ~words",
     "opencl": "kernel void invert(global uint *words) { words[get_global_id(0)] ^= ~0u; }",
@@ -13,6 +18,21 @@ INVERT = {
 }
 
 
-def pattern(size: int, seed: int) -> NDArray[np.uint8]:
+def pattern(size: int, seed: int) -> Bytes:
     """Bytes that differ from those of any other seed, or of another place in the same one."""
-    return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
+    return np.random.SFC64(seed).random_raw(size // 8 + 1).view(np.uint8)[:size]
+
+
+def write(region: MemoryRegion, seed: int) -> Bytes:
+    with region.map("discard") as array:
+        array[:] = written = pattern(region.size, seed)
+    return written
+
+
+def expect(region: MemoryRegion, expected: Bytes, fault: str) -> None:
+    with region.map("r") as array:
+        wrong = np.flatnonzero(array != expected)
+    if wrong.size:
+        raise Violation(
+            f"{fault}: {wrong.size} wrong bytes of {region.size}, the first at offset {wrong[0]}"
+        )

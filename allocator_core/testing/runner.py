@@ -98,6 +98,7 @@ def _serve(subject: bytes, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # What a plugin prints is no part of the report.
     os.dup2(2, 1)
+    gc.freeze()  # The rules collect often, and needn't look through the modules so far.
     with contextlib.suppress(EOFError):
         while True:
             connection.send(_apply(connection.recv(), subject))

@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 
 import faulty
@@ -8,6 +10,14 @@ from allocator_core.testing.rules import rules_for
 from allocator_core.testing.runner import START, Runner
 from allocator_core.testing.subject import Subject
 from allocator_core.testing.verdict import Verdict
+
+
+@pytest.fixture
+def _quick_start(monkeypatch):
+    """Each runner still gets a fresh process, from a server that has done the imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "numpy.random", "allocator_core.testing.runner"])
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: context)
 
 
 class TestAlignedMalloc(AllocatorConformance):
@@ -22,6 +32,7 @@ class TestClMem(AllocatorConformance):
     allocator = "cl_mem"
 
 
+@pytest.mark.usefixtures("_quick_start")
 @pytest.mark.parametrize(
     ("allocator", "options", "skipped"),
     [
@@ -36,7 +47,7 @@ class TestClMem(AllocatorConformance):
         (realistic.CarveOut, {"size": 4 << 20}, "purge"),
         (realistic.Exclusive, {}, "instances purge"),
         (realistic.Counting, {"inner": "cl_mem"}, "capacity purge"),
-        (realistic.Quarantining, {"inner": "memfd"}, "capacity purge"),
+        (realistic.Quarantining, {"inner": "memfd", "huge_pages": False}, "capacity purge"),
     ],
 )
 def test_a_correct_allocator_raises_no_alarm(allocator, options, skipped):
@@ -51,6 +62,7 @@ def test_a_correct_allocator_raises_no_alarm(allocator, options, skipped):
     assert found - {"huge_size"} == set(skipped.split())
 
 
+@pytest.mark.usefixtures("_quick_start")
 @pytest.mark.parametrize(
     ("allocator", "rule", "reason"),
     [

@@ -6,17 +6,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-
 from allocator_core.backends.base import Backend
 from allocator_core.errors import AllocatorError, OutOfMemoryError
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.system.host import PAGE
 from allocator_core.testing.caller import Caller, calling
-from allocator_core.testing.patterns import INVERT, pattern
+from allocator_core.testing.patterns import INVERT, expect, pattern, write
 from allocator_core.testing.sources import MIB
 from allocator_core.testing.subject import Subject
-from allocator_core.testing.verdict import Inapplicable, Violation
+from allocator_core.testing.verdict import Inapplicable
 
 _ODD_SIZES = (1, 3, 63, 65, 1000, PAGE - 1, PAGE + 1, 65_537)
 _LARGE_SIZES = (MIB + 1, 5 * MIB + 3, 48 * MIB + 5)
@@ -40,19 +38,15 @@ def alignment(subject: Subject) -> None:
 
 def sizes(subject: Subject) -> None:
     with _readable(subject) as backend:
-        for size in _ODD_SIZES:
-            _round_trip(backend, size)
-        # An allocator may be small, so long as it says so.
-        with contextlib.suppress(OutOfMemoryError):
-            for size in _LARGE_SIZES:
-                _round_trip(backend, size)
-
-
-def _round_trip(backend: Backend, size: int) -> None:
-    region = _written(backend, size, size)
-    if not _holds_pattern(region, size):
-        raise Violation(f"a block of {size} bytes didn't keep what was written to it")
-    region.free()
+        for size in _ODD_SIZES + _LARGE_SIZES:
+            try:
+                region = _written(backend, size, size)
+            except OutOfMemoryError:
+                if size in _ODD_SIZES:
+                    raise
+                return  # An allocator may be small, so long as it says so.
+            _expect_pattern(region, size, "a block didn't keep what was written to it")
+            region.free()
 
 
 def overlap(subject: Subject) -> None:
@@ -78,8 +72,8 @@ def instances(subject: Subject) -> None:
     with _readable(subject) as first, _readable(subject) as second:
         pairs = [(backend, size) for size in _ODD_SIZES for backend in (first, second)]
         regions = [_written(*pair, seed) for seed, pair in enumerate(pairs)]
-        if not all(_holds_pattern(region, seed) for seed, region in enumerate(regions)):
-            raise Violation("with two instances open, writing to one block changed another")
+        for seed, region in enumerate(regions):
+            _expect_pattern(region, seed, "with two instances, writing one block changed another")
 
 
 def threads(subject: Subject) -> None:
@@ -98,8 +92,7 @@ def pooled(subject: Subject) -> None:
         for first in (1, 101):
             _churn(backend, range(first, first + 100), 12)
             backend.trim()
-        if not _holds_pattern(kept, 0):
-            raise Violation("a live block changed as the pool gave other memory back")
+        _expect_pattern(kept, 0, "a live block changed as the pool gave other memory back")
 
 
 def kernel(subject: Subject, backend_name: str) -> None:
@@ -109,12 +102,9 @@ def kernel(subject: Subject, backend_name: str) -> None:
         invert = backend.kernel(INVERT[backend.name], "invert")
         for words in (1, 10_001):
             region = backend.allocate(words * 4)
-            with region.map("discard") as array:
-                array[:] = pattern(region.size, words)
+            written = write(region, words)
             invert(words, region)
-            with region.map("r") as array:
-                if not np.array_equal(array, ~pattern(region.size, words)):
-                    raise Violation(f"a kernel gave a wrong result on {region.size} bytes")
+            expect(region, ~written, "a kernel gave a wrong result")
 
 
 def _churn(backend: Backend, seeds: Sequence[int], most_live: int) -> None:
@@ -124,11 +114,8 @@ def _churn(backend: Backend, seeds: Sequence[int], most_live: int) -> None:
 
     def retire(seed: int) -> None:
         region = live.pop(seed)
-        if not _holds_pattern(region, seed):
-            raise Violation(
-                f"a live block of {region.size} bytes changed as others were allocated, written "
-                "or freed: blocks overlap, or are shorter than was asked"
-            )
+        fault = f"a live block of {region.size} bytes changed as others came and went"
+        _expect_pattern(region, seed, f"{fault}. Blocks overlap, or are shorter than was asked")
         region.free()
 
     for seed in seeds:
@@ -149,8 +136,7 @@ def _readable(subject: Subject, name: str | None = None, pool: bool = False) -> 
 
 def _written(backend: Any, size: int, seed: int) -> MemoryRegion:
     region: MemoryRegion = backend.allocate(size)
-    with region.map("discard") as array:
-        array[:] = pattern(size, seed)
+    write(region, seed)
     if not region.zero_copy:
         # Otherwise the bytes would stay in our staging memory, and never meet the plugin's.
         region.cl_buffer(backend.queue)
@@ -158,6 +144,5 @@ def _written(backend: Any, size: int, seed: int) -> MemoryRegion:
     return region
 
 
-def _holds_pattern(region: MemoryRegion, seed: int) -> bool:
-    with region.map("r") as array:
-        return np.array_equal(array, pattern(region.size, seed))
+def _expect_pattern(region: MemoryRegion, seed: int, fault: str) -> None:
+    expect(region, pattern(region.size, seed), fault)
