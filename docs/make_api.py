@@ -11,8 +11,8 @@ INTRODUCTION = """\
 Generated from the docstrings by `make docs`. Import names from `allocator_core`, but the
 conformance suites from `allocator_core.testing`, `AllocatorPlugin` from
 `allocator_core.interop.dask`, and `open_session` and `run` from
-`allocator_core.interop.onnxruntime`. PyTorch's names are on [their own page](pytorch.md).
-Returned types, such as `Stats`, need no import.\
+`allocator_core.interop.onnxruntime`. The names for [PyTorch](pytorch.md) and
+[GStreamer](gstreamer.md) are on their own pages. Returned types, such as `Stats`, need no import.\
 """
 # Users import these from their own modules.
 SEPARATE = [

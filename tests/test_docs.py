@@ -39,7 +39,7 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path):
         pytest.skip("its samples need an NVIDIA GPU")
     script = tmp_path / "samples.py"
     # ONNX Runtime has no wheels for the newest Python, and PyTorch is too large to require.
-    optional = "onnxruntime", "torch", "transformers", "openvino", "ai_edge_litert"
+    optional = "onnxruntime", "torch", "transformers", "openvino", "ai_edge_litert", "gi"
     absent = [
         f"{to} {name}" for name in optional if not find_spec(name) for to in ("import", "from")
     ]

@@ -43,6 +43,7 @@ cpdef mark_as_arrival(MemoryRegion region, bint will_recur)
 cpdef mark_as_snapshot(MemoryRegion region, str advice)
 @cython.locals(lease=Lease)
 cpdef bint is_recycled(MemoryRegion region) except -1
+cpdef bint is_coherent(MemoryRegion region) except -1
 cpdef int descriptor_number(MemoryRegion region) except? -2
 cpdef close_descriptor(MemoryRegion region)
 @cython.locals(pin=Pin)

@@ -227,6 +227,11 @@ def is_recycled(region: MemoryRegion) -> bool:
     return lease is not None and lease.is_recycled
 
 
+def is_coherent(region: MemoryRegion) -> bool:
+    """Whether the host may use the bytes with no map, once their commands are over."""
+    return access_of(region.require_live()).is_coherent
+
+
 def descriptor_number(region: MemoryRegion) -> int:
     """The number of the descriptor that an import keeps, or -1."""
     return region.require_live().memory().handle  # type: ignore[no-any-return]

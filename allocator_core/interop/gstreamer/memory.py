@@ -1,0 +1,95 @@
+"""A `GstMemory` on a region's bytes, and a `Gst.Buffer` on a tensor's."""
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from allocator_core.contract import MemorySource
+from allocator_core.errors import AllocatorError
+from allocator_core.interop.gstreamer import callbacks
+from allocator_core.interop.gstreamer import library as c
+from allocator_core.interop.gstreamer.layout import end_of, video_meta_of
+from allocator_core.interop.gstreamer.library import GObject, Gst, GstAllocators, GstVideo
+from allocator_core.regions.region import MemoryRegion
+from allocator_core.sharing.channel import Frame
+from allocator_core.system.host import is_dma_buf
+from allocator_core.system.interrupts import uninterrupted
+from allocator_core.tensors.tensor import Tensor
+
+_FD_FLAGS = GstAllocators.FdMemoryFlags
+_BORROWED, _PRIVATE = int(_FD_FLAGS.DONT_CLOSE | _FD_FLAGS.KEEP_MAPPED), int(_FD_FLAGS.MAP_PRIVATE)
+_READ_ONLY = int(Gst.MemoryFlags.READONLY)
+_FOR_MEMFDS, _FOR_DMA_BUFS = map(
+    GObject.new, (GstAllocators.FdAllocator, GstAllocators.DmaBufAllocator)
+)
+
+
+def memory_on(
+    holder: object, address: int, size: int, descriptor: int | None, read_only: bool
+) -> int:
+    """`holder` keeps the bytes and the descriptor valid, and goes with the memory's last user."""
+    if descriptor is None:
+        memory = c.wrap_address(0, address, size, 0, size, None, None)
+    else:
+        allocator, flags = _FOR_DMA_BUFS, _BORROWED
+        if not is_dma_buf(descriptor):
+            # Before Linux 6.7, a memfd that is sealed against writing can't be mapped shared.
+            allocator, flags = _FOR_MEMFDS, flags | (_PRIVATE if read_only else 0)
+        memory = c.wrap_descriptor(c.pointer_to(allocator), descriptor, size, flags)
+    c.set_memory_data(memory, c.HOLDER, callbacks.hold(holder), callbacks.DROP)
+    if read_only:  # An element that works in place then makes a copy first.
+        c.MiniObject.from_address(memory).flags |= _READ_ONLY
+    return int(memory)
+
+
+def buffer_on(tensor: Tensor | MemoryRegion) -> Any:
+    meta = video_meta_of(tensor)
+    region = tensor if isinstance(tensor, MemoryRegion) else _bytes_of(tensor, meta is not None)
+    view = np.asarray(region)
+    buffer, size, descriptor = Gst.Buffer.new(), region.size, None
+    if not size:
+        return buffer
+    if region.source == MemorySource.DmaBuf:
+        with contextlib.suppress(AllocatorError):  # A part has no descriptor of its own.
+            descriptor = tensor.borrow_fileno() if isinstance(tensor, Frame) else region.fileno()
+    if meta is not None:
+        # A frame may end with its last pixel, and some elements want that row's padding too.
+        whole_rows = max(map(end_of, meta["planes"]))
+        size = min(whole_rows, size if descriptor is None else os.fstat(descriptor).st_size)
+    with uninterrupted:
+        memory = memory_on(view, view.ctypes.data, size, descriptor, region.read_only)
+        c.append_memory(c.pointer_to_buffer(buffer), memory)
+    if meta is not None:
+        _add_video_meta(buffer, meta)
+        if isinstance(tensor, Frame) and tensor.timestamp is not None and tensor.timestamp >= 0:
+            buffer.pts = tensor.timestamp
+    return buffer
+
+
+def _bytes_of(tensor: Tensor, is_video: bool) -> MemoryRegion:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"to_buffer takes a Tensor or a MemoryRegion, not {type(tensor).__name__}")
+    if is_video:
+        return tensor.region
+    if tensor.info.has_gaps or not np.asarray(tensor).flags.c_contiguous:
+        raise ValueError(
+            f"GStreamer can't tell where the elements of {tensor.info} lie. Copy them into a "
+            "packed tensor, or pass tensor.region for its bytes as they are."
+        )
+    return tensor.region.subregion(0, tensor.nbytes)
+
+
+def _add_video_meta(buffer: Any, meta: dict[str, Any]) -> None:
+    planes, unused = meta["planes"], [0] * (GstVideo.VIDEO_MAX_PLANES - len(meta["planes"]))
+    GstVideo.buffer_add_video_meta_full(
+        buffer,
+        GstVideo.VideoFrameFlags.NONE,
+        GstVideo.VideoFormat.from_string(meta["format"]),
+        meta["width"],
+        meta["height"],
+        len(planes),
+        [plane["offset"] for plane in planes] + unused,
+        [plane["strides"][0] for plane in planes] + unused,
+    )
