@@ -1,198 +1,148 @@
-"""Decode, infer and record in three processes: `video_pipeline.py CLIP MODEL.onnx`.
+"""Two cameras, an OpenCL step, two ONNX workers and an encoder: `video_pipeline.py MODEL.onnx`.
 
-    decode, preprocess --- "frames": NV12, every one -------------------------> record
-              `--- "inputs": the newest ---> infer --- "results": any shape ---^
+    camera --+--> preprocess --- "inputs" ---+--> worker --+--> results.jsonl
+    camera --+--> encode --> *.mkv           `--> worker --'
 
-The model takes one float image, 1 x 3 x height x width, in RGB from 0 to 1. The clip may change its
-resolution. Kill the inference process, whose id is printed: the decoder waits while it restarts,
-and the recording misses nothing. It needs `pip install av onnxruntime`.
+Each stage is a process, and no frame is copied between them. Kill a camera or a worker: it starts
+again, and every frame still gets its result, at worst twice. Ctrl-C ends the service. The model
+takes 1 x 3 x 224 x 224 floats, RGB from 0 to 1. Install the `gstreamer` and `onnxruntime` extras.
 """
 
 import argparse
+import asyncio
+import atexit
+import contextlib
 import json
 import multiprocessing
-import multiprocessing.connection
 import os
-import sys
-from fractions import Fraction
+import time
 from pathlib import Path
 
-import av
+import gi
 import numpy as np
 
 import allocator_core as ac
+from allocator_core.interop.gstreamer import frames, to_buffer
 
-PATIENCE = 120  # seconds; a driver's first build can be slow
-LAST_RESULT_SECONDS = 10
-MOST_RESTARTS = 5
-TICK = Fraction(1, 10**9)
+gi.require_version("Gst", "1.0")
+from gi.repository import Gst  # noqa: E402
+
+SIDE, NV12 = 224, "video/x-raw,format=NV12"
+ENCODER = """appsrc name=in format=time
+    caps=video/x-raw,format=NV12,width={width},height={height},framerate=0/1 ! jpegenc
+    ! matroskamux streamable=true ! filesink location="{to}/{run}-{n}.mkv" """
 PREPROCESS = """
-kernel void preprocess(global const uchar *nv12, int width, int height, global float *rgb) {
-    int x = get_global_id(0), y = get_global_id(1);
-    int columns = get_global_size(0), rows = get_global_size(1);
-    int column = x * width / columns, row = y * height / rows;
-    int pair = (height + row / 2) * width + column / 2 * 2;
-    float luma = 1.164f * (nv12[row * width + column] - 16);
-    float u = nv12[pair] - 128, v = nv12[pair + 1] - 128;
-    float3 colour = luma + (float3)(1.596f * v, -0.392f * u - 0.813f * v, 2.017f * u);  // BT.601
-    colour = clamp(colour / 255, 0.0f, 1.0f);
-    rgb[y * columns + x] = colour.x;
-    rgb[(rows + y) * columns + x] = colour.y;
-    rgb[(2 * rows + y) * columns + x] = colour.z;
+kernel void to_rgb(global const uchar *nv12, int width, int height,
+                   int y_start, int y_stride, int uv_start, int uv_stride, global float *rgb) {
+    int x = get_global_id(0), y = get_global_id(1), side = get_global_size(0);
+    int row = y * height / side, column = x * width / side;
+    global const uchar *pair = nv12 + uv_start + row / 2 * uv_stride + column / 2 * 2;
+    float grey = 1.164f * (nv12[y_start + row * y_stride + column] - 16);
+    float u = pair[0] - 128, v = pair[1] - 128;
+    float colour[] = {1.596f * v, -0.392f * u - 0.813f * v, 2.017f * u};  // BT.601
+    for (int c = 0; c < 3; c++)
+        rgb[(c * side + y) * side + x] = clamp((grey + colour[c]) / 255, 0.0f, 1.0f);
 }
 """
 
 
-def open_model(path):
+def camera(name, source):
+    pipeline = Gst.parse_launch(f"{source} ! videoconvert ! appsink name=sink caps={NV12}")
+    atexit.register(pipeline.set_state, Gst.State.NULL)
+    backend, run = ac.open_backend("host", "memfd"), f"{name.rpartition('/')[2]}-{time.time_ns()}"
+    # A real camera's dma-bufs can't be sealed against writing, so the readers must be trusted.
+    with ac.Channel.create(name, backend, min_readers=2, trust_readers=True) as channel:
+        stream = frames(pipeline.get_by_name("sink"), backend)
+        pipeline.set_state(Gst.State.PLAYING)
+        for frame in stream:
+            channel.publish(frame, meta=frame.meta | {"run": run})
+
+
+async def follow(cameras, backend, consumer):
+    readers = [ac.Channel.open(name, backend, reconnect="always") for name in cameras]
+    await asyncio.gather(*map(consumer, readers))
+
+
+def preprocess(cameras, inputs):
+    backend = ac.open_backend("opencl", "memfd")
+    to_rgb = backend.kernel(PREPROCESS, "to_rgb")
+    channel = ac.Channel.create(inputs, backend, (1, 3, SIDE, SIDE), np.float32, min_readers=1)
+
+    async def convert(reader):
+        async for frame in reader:
+            meta, rgb = frame.meta, channel.borrow()
+            layout = [n for plane in meta["planes"] for n in (plane["offset"], plane["strides"][0])]
+            to_rgb((SIDE, SIDE), frame, meta["width"], meta["height"], *layout, rgb)
+            channel.publish(rgb, meta={"run": meta["run"], "frame": frame.number})
+
+    asyncio.run(follow(cameras, backend, convert))
+
+
+def work(inputs, model, folder):
     import onnxruntime
 
-    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    reader = ac.Channel.open(inputs, ac.open_backend("host"), group="workers", reconnect="always")
+    with (folder / "results.jsonl").open("ab", buffering=0) as log:
+        for frame in reader:
+            output = session.run(None, {session.get_inputs()[0].name: np.asarray(frame)})[0]
+            log.write(f"{json.dumps(frame.meta | {'output': output.tolist()})}\n".encode())
+            frame.free()  # If this process dies any sooner, the frame goes to the other worker.
 
 
-def rows_of(plane, width):
-    """A decoder pads its rows."""
-    return np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: plane.height, :width]
+def encode(cameras, folder):
+    async def record(reader):
+        with contextlib.ExitStack() as file:
+            meta = None
+            async for frame in reader:
+                if meta != (meta := frame.meta):  # A new run or size starts a new file.
+                    file.close()
+                    pipeline = Gst.parse_launch(ENCODER.format(**meta, to=folder, n=frame.number))
+                    pipeline.set_state(Gst.State.PLAYING)
+                    file.callback(finish, pipeline)
+                pipeline.get_by_name("in").emit("push-buffer", to_buffer(frame))
+                if failure := pipeline.get_bus().pop_filtered(Gst.MessageType.ERROR):
+                    raise failure.parse_error()[0]
+
+    asyncio.run(follow(cameras, ac.open_backend("host"), record))
 
 
-def decode(prefix, clip, input_shape):
-    with (
-        av.open(clip) as container,
-        ac.open_backend("opencl", "memfd") as backend,
-        ac.Channel.create(f"{prefix}/frames", backend, dtype=np.uint8, min_readers=1) as frames,
-        ac.Channel.create(f"{prefix}/inputs", backend, input_shape, "f4", min_readers=1) as inputs,
-    ):
-        preprocess = backend.kernel(PREPROCESS, "preprocess")
-        number, rate = -1, container.streams.video[0].guessed_rate or 30
-        for number, picture in enumerate(container.decode(video=0)):
-            width, height = picture.width & ~1, picture.height & ~1
-            planes = picture.reformat(width, height, "nv12").planes
-            frame = frames.borrow(PATIENCE, shape=(height * 3 // 2, width))
-            with frame.map("discard") as nv12:
-                nv12[:height], nv12[height:] = (rows_of(plane, width) for plane in planes)
-            rgb = inputs.borrow(PATIENCE)
-            preprocess((input_shape[3], input_shape[2]), frame, width, height, rgb)
-            timestamp = round(number / Fraction(rate) / TICK)
-            inputs.publish(rgb, meta={"frame": number}, timestamp=timestamp)
-            frames.publish(frame, timestamp=timestamp)
-        inputs.wait_for_readers(1, PATIENCE)  # A stage that is restarting must learn of the end.
-    print(f"decoded {number + 1} frames", flush=True)
+def finish(pipeline):
+    pipeline.get_by_name("in").emit("end-of-stream")
+    pipeline.get_bus().timed_pop_filtered(10 * Gst.SECOND, Gst.MessageType.EOS)
+    pipeline.set_state(Gst.State.NULL)
 
 
-def infer(prefix, model):
-    session = open_model(model)
-    with (
-        ac.open_backend("host", "memfd") as backend,
-        ac.Channel.create(f"{prefix}/results", backend, slots=16, min_readers=1) as results,
-        ac.Channel.open(f"{prefix}/inputs", backend, PATIENCE, latest=True) as inputs,
-    ):
-        print(f"inference runs in process {os.getpid()}", flush=True)
-        for frame in inputs:
-            with frame.map("r") as rgb:
-                output = session.run(None, {session.get_inputs()[0].name: rgb})[0]
-            result = results.borrow(PATIENCE, shape=output.shape, dtype=output.dtype)
-            result.copy_from(output)
-            results.publish(result, meta=frame.meta, timestamp=frame.timestamp)
-
-
-class Recording:
-    """A lossless file for each run of frames of one size."""
-
-    def __init__(self, folder):
-        self.folder, self.file, self.shape = folder, None, None
-
-    def add(self, frame):
-        if frame.shape != self.shape:
-            self.close()
-            self.file = av.open(self.folder / f"from-{frame.number:06}.mkv", "w")
-            self.stream, self.shape = self.file.add_stream("ffv1"), frame.shape
-            self.stream.width, self.stream.height = frame.shape[1], frame.shape[0] * 2 // 3
-            self.stream.codec_context.time_base = Fraction(1, 1000)
-        picture = av.VideoFrame.from_ndarray(frame.numpy(), "nv12")
-        picture.pts, picture.time_base = frame.timestamp, TICK
-        self.file.mux(self.stream.encode(picture))
-
-    def close(self):
-        if self.file is not None:
-            self.file.mux(self.stream.encode())
-            self.file.close()
-
-
-def log_results(results, log, timeout):
-    try:
-        while True:
-            result = results.receive(timeout)
-            print(json.dumps(result.meta | {"output": result.numpy().tolist()}), file=log)
-    except (TimeoutError, EOFError):
-        log.flush()
-
-
-def record(prefix, folder):
-    recording, count = Recording(folder), 0
-    with (
-        ac.open_backend("host") as backend,
-        ac.Channel.open(f"{prefix}/results", backend, PATIENCE, reconnect=True) as results,
-        ac.Channel.open(f"{prefix}/frames", backend, PATIENCE) as frames,
-        (folder / "results.jsonl").open("w") as log,
-    ):
-        for frame in frames:
-            recording.add(frame)
-            count += 1
-            log_results(results, log, 0)
-        recording.close()
-        log_results(results, log, LAST_RESULT_SECONDS)
-    print(f"recorded {count} frames in {folder}", flush=True)
-
-
-def supervise(stages):
-    """Run each stage in a process, and restart the inference when it is killed."""
-    running, restarts = {}, 0
-
-    def start(stage):
-        process = multiprocessing.get_context("spawn").Process(target=stage, args=stages[stage])
-        process.start()
-        running[process.sentinel] = stage, process
-
-    try:
-        for stage in stages:
-            start(stage)
-        while running:
-            stage, process = running.pop(multiprocessing.connection.wait(running)[0])
-            process.join()
-            if stage is infer and process.exitcode < 0 and restarts < MOST_RESTARTS:
-                restarts += 1
-                if any(other is decode for other, _ in running.values()):
-                    start(stage)
-            elif process.exitcode:
-                sys.exit(f"the {stage.__name__} stage ended with status {process.exitcode}")
-    finally:
-        for _, process in running.values():
-            process.kill()
+def serve(stage, *arguments):
+    Gst.init([])
+    print(f"{stage.__name__} runs in process {os.getpid()}", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        stage(*arguments)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
-    parser.add_argument("clip")
-    parser.add_argument("model")
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--cameras", nargs="+", default=["videotestsrc is-live=true"] * 2)
     parser.add_argument("--output", type=Path, default=Path("recording"), help="a folder")
-    arguments = parser.parse_args()
-    for path in (arguments.clip, arguments.model):
-        if not os.path.exists(path):
-            parser.error(f"there is no file {path}")
-    # An axis that the model leaves open has a name, or None.
-    given = open_model(arguments.model).get_inputs()[0].shape
-    if len(given) != 4:
-        parser.error(f"the model must take an image of 1 x 3 x height x width, not {given}")
-    shape = (1, 3, *(extent if isinstance(extent, int) else 224 for extent in given[2:]))
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    prefix = f"video-{os.getpid()}"
-    supervise(
-        {
-            decode: (prefix, arguments.clip, shape),
-            infer: (prefix, arguments.model),
-            record: (prefix, arguments.output),
-        }
-    )
+    options, inputs = parser.parse_args(), f"video-{os.getpid()}/inputs"
+    if not options.model.is_file():
+        parser.error(f"there is no file {options.model}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    cameras = [f"video-{os.getpid()}/camera{n}" for n in range(len(options.cameras))]
+    stages = [(camera, *each) for each in zip(cameras, options.cameras, strict=True)]
+    stages += [(preprocess, cameras, inputs), (encode, cameras, options.output)]
+    stages += [(work, inputs, options.model, options.output)] * 2
+    processes = [None] * len(stages)
+    while True:
+        for index, process in enumerate(processes):
+            if process is None or not process.is_alive():
+                processes[index] = multiprocessing.Process(target=serve, args=stages[index])
+                processes[index].start()
+        time.sleep(0.5)
 
 
 if __name__ == "__main__":
-    main()
+    multiprocessing.set_start_method("spawn")
+    with contextlib.suppress(KeyboardInterrupt):
+        main()
