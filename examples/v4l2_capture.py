@@ -11,9 +11,11 @@ import argparse
 import ctypes
 import errno
 import fcntl
+import functools
 import os
 import select
 import sys
+import threading
 from collections.abc import Iterator
 from ctypes import c_int32, c_uint32, c_uint64
 
@@ -40,6 +42,7 @@ LUMA = {
 }
 CAPTURE, CAPTURE_PLANES, MMAP, MOST_PLANES, BUFFER_FLAG_ERROR = 1, 9, 1, 8, 0x40
 CAN_CAPTURE, CAN_CAPTURE_PLANES = 0x1, 0x1000
+DMA_BUF = ac.MemorySource.DmaBuf
 
 
 def words(names: str) -> list[tuple[str, type]]:
@@ -110,6 +113,7 @@ class Camera:
     def __init__(self, path: str) -> None:
         self.device = os.open(path, os.O_RDWR)
         self.descriptors: list[int] = []
+        self._lock = threading.Lock()
         try:
             self.type = self._buffer_type()
             self.format = self._choose_format()
@@ -167,39 +171,47 @@ class Camera:
             buffer.planes, buffer.length = (Plane * MOST_PLANES)(), MOST_PLANES
         return buffer
 
-    def frames(self, count: int) -> Iterator[tuple[int, int]]:
-        """The descriptor of each frame's first plane, and where in it the picture starts.
+    def frames(self, backend: ac.Backend, count: int) -> Iterator[tuple[ac.Tensor, int]]:
+        """Each frame's first plane as bytes, and where in them the picture starts.
 
-        The camera gets a frame back when the next one is asked for.
+        The camera gets a buffer back when its tensor's last view, kernel and reader is done.
         """
         while count > 0:
             if not select.select([self.device], [], [], 10)[0]:
                 raise TimeoutError("no frame came for 10 seconds")
             buffer = self._buffer()
             fcntl.ioctl(self.device, DEQUEUE, buffer)
-            if not buffer.flags & BUFFER_FLAG_ERROR:
-                count -= 1
-                start = buffer.planes[0].start if self.type == CAPTURE_PLANES else 0
-                yield self.descriptors[buffer.index], start
-            fcntl.ioctl(self.device, QUEUE, buffer)
+            give_back = functools.partial(self._give_back, buffer.index)
+            if buffer.flags & BUFFER_FLAG_ERROR:
+                give_back()
+                continue
+            count -= 1
+            descriptor = self.descriptors[buffer.index]
+            plane = backend.tensor(self.format.size, np.uint8, import_flags=DMA_BUF)
+            plane.import_memory(descriptor, DMA_BUF, on_release=give_back)
+            yield plane, buffer.planes[0].start if self.type == CAPTURE_PLANES else 0
+
+    def _give_back(self, index: int) -> None:
+        """This may run on any thread, and after `close`."""
+        with self._lock:
+            if self.descriptors:
+                fcntl.ioctl(self.device, QUEUE, self._buffer(index))
 
     def close(self) -> None:
-        for descriptor in (*self.descriptors, self.device):
-            os.close(descriptor)
+        with self._lock:
+            while self.descriptors:
+                os.close(self.descriptors.pop())
+            os.close(self.device)
 
 
 def brightness(backend: ac.Backend, camera: Camera, count: int) -> Iterator[float]:
     width, height, pitch = camera.format.width, camera.format.height, camera.format.pitch
     first, step = LUMA[name_of(camera.format.code)]
     row_brightness = backend.kernel(ROW_BRIGHTNESS, "row_brightness")
-    plane = backend.tensor(camera.format.size, np.uint8, import_flags=ac.MemorySource.DmaBuf)
     rows = backend.tensor(height, np.float32)
-    for descriptor, start in camera.frames(count):
-        plane.import_memory(descriptor, ac.MemorySource.DmaBuf)
+    for plane, start in camera.frames(backend, count):
         row_brightness((height,), plane, start + first, step, pitch, width, rows)
-        # This waits for the kernel, so the camera can't refill the frame under it.
-        with rows.map("r") as values:
-            yield float(values.mean())
+        yield float(rows.numpy().mean())
 
 
 def main() -> None:

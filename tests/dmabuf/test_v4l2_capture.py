@@ -1,12 +1,16 @@
+import contextlib
 import fcntl
-import mmap
+import json
 import os
 import runpy
+import subprocess
+import sys
+import zlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 
+import allocator_core as ac
 from support import open_descriptors
 
 pytestmark = pytest.mark.dmabuf
@@ -56,12 +60,11 @@ def test_the_kernel_sees_the_picture_in_padded_rows(example, open_backend, path,
     camera = example["Camera"](path)
     frames, expected = camera.frames, []
 
-    def watched(count):
-        for frame in frames(count):
-            with mmap.mmap(frame[0], start + HEIGHT * pitch) as pages:
-                rows = np.frombuffer(pages[start:], np.uint8).reshape(HEIGHT, pitch)
+    def watched(*arguments):
+        for plane, found_start in frames(*arguments):
+            rows = plane.numpy()[start : start + HEIGHT * pitch].reshape(HEIGHT, pitch)
             expected.append(rows[:, luma].mean())
-            yield frame
+            yield plane, found_start
 
     camera.frames = watched
     try:
@@ -88,3 +91,58 @@ def test_a_file_that_is_no_camera_is_refused(example, monkeypatch):
     monkeypatch.setattr("sys.argv", [EXAMPLE.name, os.devnull])
     with pytest.raises(SystemExit, match="cannot capture from /dev/null"):
         example["main"]()
+
+
+READER = """
+import json, os, sys, zlib, numpy as np, allocator_core as ac
+backend, first = ac.open_backend("host"), None
+for frame in ac.Channel.open(sys.argv[1], backend, 120):
+    first = first or frame  # kept to the end, while the camera goes on with its other buffers
+    sums = [zlib.crc32(np.asarray(each)) for each in (frame, first)]
+    print(json.dumps([os.fstat(frame.borrow_fileno()).st_ino, *sums, backend.stats().copied_bytes]))
+"""
+
+
+def test_a_cameras_own_buffers_reach_another_process_and_come_back(example, open_backend):
+    set_format(example, SINGLE_PLANAR, "YUYV")
+    backend, camera = open_backend("host"), example["Camera"](SINGLE_PLANAR)
+    name, sums = f"camera-{os.getpid()}", []
+    inodes = {os.fstat(descriptor).st_ino for descriptor in camera.descriptors}
+    with (
+        subprocess.Popen([sys.executable, "-c", READER, name], stdout=subprocess.PIPE) as reader,
+        contextlib.closing(camera),
+    ):
+        with ac.Channel.create(name, backend, trust_readers=True) as writer:
+            writer.wait_for_readers(1, 120)
+            # With four buffers, and a writer that blocks on the camera, only on_release feeds it.
+            for plane, _ in camera.frames(backend, 16):
+                sums.append(zlib.crc32(plane.numpy()))
+                writer.publish(plane)
+        seen = [json.loads(line) for line in reader.stdout]
+    assert [each[1:] for each in seen] == [[each, sums[0], 0] for each in sums]
+    assert {each[0] for each in seen} == inodes
+    assert seen[0][0] not in [each[0] for each in seen[1:]]
+    assert (len(set(sums)) > 4, backend.stats().copied_bytes) == (True, 0)
+
+
+def test_only_trusted_readers_get_a_cameras_writable_buffer(example, open_backend):
+    backend, name = open_backend("host"), f"camera-{os.getpid()}"
+    with (
+        contextlib.closing(example["Camera"](SINGLE_PLANAR)) as camera,
+        ac.Channel.create(name, backend) as writer,
+    ):
+        plane, _ = next(camera.frames(backend, 1))
+        with pytest.raises(ac.SharingError, match="trust_readers"):
+            writer.publish(plane)
+    with (
+        open(SINGLE_PLANAR, "r+b", buffering=0) as device,
+        ac.Channel.create(f"{name}-2", backend) as writer,
+        ac.Channel.open(f"{name}-2", open_backend("host"), 120) as reader,
+    ):
+        fcntl.ioctl(device, example["REQUEST_BUFFERS"], example["Request"](2, 1, 1))
+        export = example["Export"](type=1, flags=os.O_RDONLY)
+        fcntl.ioctl(device, example["EXPORT"], export)
+        region = backend.import_memory(export.descriptor, ac.MemorySource.DmaBuf)
+        writer.publish(ac.Tensor(ac.TensorInfo(region.size, "u1"), region))
+        assert os.path.sameopenfile(reader.receive(120).borrow_fileno(), export.descriptor)
+        os.close(export.descriptor)
