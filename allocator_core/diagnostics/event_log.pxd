@@ -9,7 +9,7 @@ cdef class EventLog(Attachment):
     cdef readonly Pool pool
     cdef readonly object events
     cdef public bint failed
-    cdef int64_t origin, now
+    cdef int64_t origin
     cdef bint is_stopped
 
     cdef void _append(

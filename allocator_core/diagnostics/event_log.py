@@ -28,12 +28,12 @@ MOST_WAITING = 128
 
 
 class EventLog(Attachment):
-    """Times are nanoseconds since the start. No two events share one, so they give the order."""
+    """Times are nanoseconds since the start."""
 
     observes = True
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.origin, self.now = pool, nanoseconds(), -1
+        self.pool, self.origin = pool, nanoseconds()
         self.events: deque[Event] = deque()
         self.failed = self.is_stopped = False
 
@@ -81,9 +81,9 @@ class EventLog(Attachment):
                         # A CUDA library's array may go on into the next slab.
                         end = min(place.offset + size, slab.size)
                         detail = detail, cython.cast(cython.size_t, place.slab), place.offset, end
-                    self.now = max(self.now + 1, nanoseconds() - self.origin)
+                    now = nanoseconds() - self.origin
                     live, reserved = figures.live_bytes, figures.reserved_bytes
-                    self.events.append((kind, self.now, key, size, detail, live, reserved))
+                    self.events.append((kind, now, key, size, detail, live, reserved))
         except MemoryError:
             self.failed = True
         if was_collecting:

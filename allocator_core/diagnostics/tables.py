@@ -95,7 +95,7 @@ class Tables:
 
     def add(self, event: Event) -> None:
         kind, now, key, size, detail, pools_bytes, reserved = event
-        self.now = now
+        self.now = now = max(now, self.now + 1)  # Times must give the order.
         if kind == ALLOCATED:
             self._add_region(key, size, *detail)
         elif kind == FREED:
