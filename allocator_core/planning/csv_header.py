@@ -61,6 +61,10 @@ class Header:
                     f"give it in bytes and name it {column}. Otherwise remove it."
                 )
 
+    def is_hexadecimal(self, column: str) -> bool:
+        """Whether its title says so, as `Size (hex)` does."""
+        return "hex" in self.titles[self.places[column]]
+
     def is_inclusive(self) -> bool:
         """Whether the upper bound is the last step in which a block is live."""
         return self._names[self.places["upper"]] == "end"

@@ -160,6 +160,10 @@ class _Row:
 
     def _number(self, column: str) -> int:
         text = self._text(column)
+        if self._header.is_hexadecimal(column):
+            if not _HEXADECIMAL.fullmatch(text) and not _HEXADECIMAL.fullmatch(f"0x{text}"):
+                raise ValueError(f"{self._title(column)} is {reprlib.repr(text)}, not hexadecimal")
+            return int(text, 16)
         if len(text) < 20 and text.isdecimal():
             return int(text)
         return _number(text, self._title(column), self._header.separator)

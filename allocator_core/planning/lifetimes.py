@@ -1,11 +1,10 @@
 """Checks the lifetimes that a caller gives, and puts them in a table."""
 
-import array
 import itertools
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -61,28 +60,11 @@ def lifetime_table(lifetimes: Iterable[Iterable[SupportsIndex]], alignment: int)
     given = list(itertools.islice(lifetimes, MAX_BLOCKS + 1))
     if len(given) > MAX_BLOCKS:
         raise ValueError(f"a plan takes at most {MAX_BLOCKS:,} blocks")
-    table = _sound_table(given)
-    if table is None:
-        rows = [_row(*numbered) for numbered in enumerate(given)]
-        table = np.array(rows, np.int64).reshape(-1, 3)
+    table = np.array([_row(*numbered) for numbered in enumerate(given)], np.int64).reshape(-1, 3)
     table[:, 2] += -table[:, 2] % alignment
     if sum(table[:, 2].tolist()) >= MAX_VALUE:
         raise ValueError("the sizes must add up to less than 2**62 bytes")
     return table
-
-
-def _sound_table(lifetimes: list[Any]) -> Integers | None:
-    """The quick way to a table, for input with no fault to name."""
-    try:
-        if set(map(len, lifetimes)) != {3}:
-            return None
-        values = array.array("q", list(itertools.chain.from_iterable(lifetimes)))
-    except (TypeError, OverflowError):
-        return None
-    table = np.array(values, np.int64).reshape(-1, 3)
-    lower, upper, size = table.T
-    in_range = table.min() > -MAX_VALUE and table.max() < MAX_VALUE
-    return table if in_range and (lower < upper).all() and size.min() >= 0 else None
 
 
 def _row(index: int, lifetime: Iterable[object]) -> Lifetime:

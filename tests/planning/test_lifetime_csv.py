@@ -78,7 +78,7 @@ def test_a_bad_file_is_refused_with_its_cause(read, text, message):
     ],
 )
 def test_constraints_are_found_under_their_usual_titles(tmp_path, titles):
-    (tmp_path / "blocks.csv").write_text(f"id,lower,upper,size,{titles}\na,0,1,8,0x40,256\n")
+    (tmp_path / "blocks.csv").write_text(f"id,lower,upper,size,{titles}\na,0,1,8,0x40,0x100\n")
     blocks = read_blocks(tmp_path / "blocks.csv")
     assert (blocks.alignments, blocks.fixed_offsets) == ([64], [256])
 
@@ -128,3 +128,14 @@ def test_other_column_names_are_read_and_end_is_inclusive(read, text):
 def test_a_bad_constraint_or_end_is_refused(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+def test_a_column_titled_hex_is_read_as_hexadecimal(tmp_path):
+    path, header = tmp_path / "a.csv", "id,lower,upper,Size (hex),offset_hex\n"
+    path.write_text(header + "a,0,10,10,0x40\nb,0,10,1E5,100\n")
+    blocks = read_blocks(path)
+    assert blocks.lifetimes == {"a": (0, 10, 0x10), "b": (0, 10, 0x1E5)}
+    assert blocks.fixed_offsets == [0x40, 0x100]
+    path.write_text(header + "a,0,1,16.0,\n")
+    with pytest.raises(ValueError, match=r"line 2: size \(hex\) is '16.0', not hexadecimal"):
+        read_blocks(path)
