@@ -152,8 +152,8 @@ class Exclusive(CarveOut):
 class Counting(ac.ICustomAllocator):
     reusable = False
 
-    def __init__(self, inner="aligned_malloc", **options):
-        self.inner, self.calls = ac.load_allocator(inner, **options), 0
+    def __init__(self, inner="aligned_malloc"):
+        self.inner, self.calls = ac.load_allocator(inner), 0
 
     def allocate(self, size, alignment):
         self.calls += 1
@@ -169,9 +169,14 @@ class Counting(ac.ICustomAllocator):
 class Quarantining(Counting):
     """Holds on to the last few blocks, which looks like a leak for a while."""
 
-    def __init__(self, inner="aligned_malloc", **options):
-        super().__init__(inner, **options)
+    def __init__(self, inner="aligned_malloc"):
+        super().__init__(inner)
         self.waiting = collections.deque()
+
+    def allocate(self, size, alignment):
+        if size > 16 << 20:  # Nine of the rules' largest blocks would take seconds to fill.
+            raise MemoryError
+        return super().allocate(size, alignment)
 
     def free(self, handle):
         self.waiting.append(handle)

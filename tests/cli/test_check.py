@@ -1,5 +1,7 @@
 import pytest
+from typer.testing import CliRunner
 
+from allocator_core.cli.commands import app
 from installing import COMMAND, ROOT, run
 
 
@@ -43,6 +45,6 @@ def test_a_crash_is_one_line_of_the_report():
     ],
 )
 def test_what_cannot_be_checked_is_refused_in_one_line(arguments, reason):
-    done = run(COMMAND, "check", *arguments)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    done = CliRunner().invoke(app, ["check", *arguments])
+    assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert reason in done.stderr

@@ -47,7 +47,7 @@ class TestClMem(AllocatorConformance):
         (realistic.CarveOut, {"size": 4 << 20}, "purge"),
         (realistic.Exclusive, {}, "instances purge"),
         (realistic.Counting, {"inner": "cl_mem"}, "capacity purge"),
-        (realistic.Quarantining, {"inner": "memfd", "huge_pages": False}, "capacity purge"),
+        (realistic.Quarantining, {"inner": "memfd"}, "capacity purge"),
     ],
 )
 def test_a_correct_allocator_raises_no_alarm(allocator, options, skipped):
