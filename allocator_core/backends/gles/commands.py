@@ -1,4 +1,9 @@
-"""The GL calls of each command. `Context.execute` makes them, with the context current."""
+# cython: language_level=3, annotation_typing=False
+# cython: freethreading_compatible=False
+"""The GL calls of each command. `Context.execute` makes them, with the context current.
+
+This is compiled so that loading it turns the GIL on, on which the backend relies.
+"""
 
 import ctypes
 from collections.abc import Sequence

@@ -11,8 +11,10 @@ from typing import Any
 
 import cython
 import pyopencl as cl
-from cython.cimports.allocator_core.backends.opencl.callbacks import poll_event, sleep_until_ended
-from cython.cimports.allocator_core.system.threads import pthread_self
+from cython.cimports.allocator_core.system import atomics
+from cython.cimports.allocator_core.system.threads import pthread_self, sched_yield
+from cython.cimports.allocator_core.system.waiting import now, sleep_on, wake_on
+from cython.cimports.cpython.exc import PyErr_CheckSignals
 
 from allocator_core.backends.opencl import queue_watch, release_order
 from allocator_core.backends.opencl.other_queues import OtherQueue
@@ -23,10 +25,20 @@ from allocator_core.backends.opencl.pyopencl_internals import status_name
 from allocator_core.errors import AllocatorError, KernelError
 from allocator_core.ordering.timeline import Timeline
 
+if not cython.compiled:  # the .pxd has these
+    from allocator_core.backends.opencl.pyopencl_internals import address_in_loader
+
+    GetEventInfo = SetEventCallback = Any
+
+_get_event_info = cython.cast(GetEventInfo, address_in_loader("clGetEventInfo"))
+_set_event_callback = cython.cast(SetEventCallback, address_in_loader("clSetEventCallback"))
 _get_info = cl.Event.get_info
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_STATUS = _EXECUTION_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _ON_DEVICE = 1 << 2  # The host can enqueue nothing on a queue with this property.
 _TRANSFERS_KEPT = 4
+# A signal wakes nobody if it went to another thread, and some drivers don't call back on failure.
+_SIGNAL_CHECK_SECONDS = 0.02
+_completions = 0
 # A CPU driver puts a waiting thread to sleep, and waking it takes longer than a short command.
 _POLLING_SECONDS = 250e-6
 # Up to this size, handing over between queues costs more than overlapping could save.
@@ -290,3 +302,43 @@ def _status(event: cl.Event) -> int:
 def _flushed(queue: cl.CommandQueue, event: cl.Event) -> cl.Event:
     queue.flush()
     return event
+
+
+def _is_running(event: int) -> bool:
+    status = cython.declare(cython.int, 0)
+    size = cython.sizeof(status)
+    _get_event_info(event, _EXECUTION_STATUS, size, cython.address(status), cython.NULL)
+    return bool(status > 0)
+
+
+def poll_event(event: int, seconds: float) -> int:
+    """Spin without the GIL, and tell whether the event ended in time. Lets Ctrl-C through."""
+    deadline = now() + seconds
+    while True:
+        with cython.nogil:
+            next_check = min(deadline, now() + _SIGNAL_CHECK_SECONDS)
+            running = _is_running(event)
+            while running and now() < next_check:
+                sched_yield()  # The driver's own threads may need this core.
+                running = _is_running(event)
+        if not running or next_check == deadline:
+            return not running
+        PyErr_CheckSignals()
+
+
+def sleep_until_ended(event: int) -> int:
+    """For the main thread: nothing interrupts a wait inside the driver."""
+    _set_event_callback(event, 0, _on_complete, cython.NULL)
+    while True:
+        seen = atomics.load(cython.address(_completions), atomics.ACQUIRE)
+        if not _is_running(event):
+            return 0
+        PyErr_CheckSignals()
+        with cython.nogil:
+            sleep_on(cython.address(_completions), seen, _SIGNAL_CHECK_SECONDS)
+
+
+def _on_complete(event: int, status: int, unused: Any) -> None:
+    """It runs on a driver's thread, perhaps while the process exits, so it is C alone."""
+    atomics.add(cython.address(_completions), 1, atomics.RELEASE)
+    wake_on(cython.address(_completions), 1)

@@ -10,17 +10,27 @@ import sys
 import weakref
 from typing import Any
 
+import cython
 import numpy as np
 import pyopencl as cl
+from cython.cimports.allocator_core.system import atomics
+from cython.cimports.libc.stdlib import free, malloc
 
 from allocator_core.access.driver_mapped import MappedAhead
 from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.opencl import release_order
-from allocator_core.backends.opencl.callbacks import DestructorWatch
 from allocator_core.backends.opencl.pyopencl_internals import enqueue_map as _enqueue_map
 from allocator_core.backends.opencl.queues import Queues, refusal
 from allocator_core.system.cpython import never_drop
 
+if not cython.compiled:  # the .pxd has these
+    from allocator_core.backends.opencl.pyopencl_internals import address_in_loader
+
+    SetDestructorCallback = Any
+
+_set_destructor_callback = cython.cast(
+    SetDestructorCallback, address_in_loader("clSetMemObjectDestructorCallback")
+)
 # PoCL 7 takes time in proportion to a root's sub-buffers to make or drop one.
 _VIEWS_KEPT = 1024
 _BYTE = np.dtype(np.uint8)
@@ -35,6 +45,36 @@ _MAP_FLAGS = {
 
 def buffer_on_host(context: cl.Context, memory: Memory) -> cl.Buffer:
     return cl.Buffer(context, _IN_PLACE, 0, memory.host.array(0, memory.size))
+
+
+class DestructorWatch:
+    """Tells when the driver is done with a root buffer's host memory.
+
+    Only a root's callback can be trusted: PoCL and NVIDIA call a sub-buffer's while it is in use.
+    """
+
+    def __init__(self, root: cl.Buffer) -> None:
+        handle = cython.cast(cython.size_t, root.int_ptr)
+        # This object and the callback share a count, which the later of them frees.
+        self.holders = cython.cast(cython.p_int, malloc(cython.sizeof(cython.int)))
+        if not self.holders:
+            raise MemoryError
+        self.holders[0] = 2
+        if _set_destructor_callback(handle, _let_go, self.holders):
+            self.holders[0] = 1
+
+    def has_fired(self) -> bool:
+        return bool(atomics.load(self.holders, atomics.ACQUIRE) == 1)
+
+    def __dealloc__(self) -> None:
+        if self.holders:
+            _let_go(0, self.holders)
+
+
+def _let_go(buffer: int, holders: Any) -> None:
+    """It runs on a driver's thread, perhaps while the process exits, so it is C alone."""
+    if not atomics.add(cython.cast(cython.p_int, holders), -1, atomics.ACQUIRE_RELEASE):
+        free(holders)
 
 
 class BufferStorage(Storage):
@@ -121,7 +161,8 @@ class MappedStorage(BufferStorage):
         super().__init__(memory, queues, root)
         self._maps: dict[tuple[int, int], list[tuple[Any, cl.Event]]] = {}
         # Elsewhere a map may clean the host's caches, and rusticl can't undo a pending one.
-        if queues.device.type & cl.device_type.CPU and not queues.is_rusticl:
+        kind = queues.device.type & (cl.device_type.CPU | cl.device_type.GPU)  # Oclgrind is both.
+        if kind == cl.device_type.CPU and not queues.is_rusticl:
             self.access = MappedAhead
         self._last_unmap: list[cl.Event] = []
         self._not_yet_unmapped: list[tuple[Any, cl.Event]] = []

@@ -275,6 +275,7 @@ def test_dropping_things_calls_no_driver(gles, egl, gl, monkeypatch):
     assert not gles._context.run(gl.glIsProgram, program)
 
 
+@pytest.mark.guest
 def test_no_finaliser_runs_while_the_context_is_current(gles, egl):
     seen = []
 
@@ -387,6 +388,7 @@ def test_a_forked_child_is_told_to_spawn_and_harms_nothing():
     """)
 
 
+@pytest.mark.guest
 def test_a_forked_child_flushes_its_output_and_runs_no_inherited_exit_handler():
     output = run_python("""
         import ctypes

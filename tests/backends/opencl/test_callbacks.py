@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from allocator_core.backends.opencl.callbacks import DestructorWatch
+from allocator_core.backends.opencl.storage import DestructorWatch
 from support import eventually, held, kernel, read, run_python, soon, write
 
 

@@ -57,7 +57,7 @@ def referee(monkeypatch):
 
 
 def skip_unless_it_maps_ahead(backend):
-    if backend._queues.is_rusticl or not backend.device.type & cl.device_type.CPU:
+    if backend._queues.is_rusticl or backend.device.type & cl.device_type.GPU:
         pytest.skip("this device doesn't map ahead")
 
 
