@@ -74,7 +74,7 @@ class Handler(Malloc):
         self.has_margins = self.pool.settings.margin > 0
         may_drop_pages = cython.declare(cython.bint, self.pool.upstream.can_purge)
         self.may_drop_pages = may_drop_pages and not self.has_device
-        self.is_retired = False
+        self.is_bypassed = False
         strcpy(self.callbacks.name, b"allocator_core")
         self.callbacks.version = 1
         self.callbacks.allocator.ctx = cython.cast(cython.p_void, self)
@@ -99,9 +99,9 @@ class Handler(Malloc):
         atomics.fence(atomics.RELEASE)
         PyCapsule_SetPointer(default, cython.address(self.callbacks))
 
-    def retire(self) -> None:
+    def bypass(self) -> None:
         """Leave new arrays to NumPy, in a context from which this can't be uninstalled."""
-        self.is_retired = True
+        self.is_bypassed = True
         strcpy(self.callbacks.name, b"default_allocator")
 
     def allocate_elsewhere(self, size: int) -> Pointer:
@@ -167,7 +167,7 @@ class Handler(Malloc):
 
 @cython.cclass
 class Entry:
-    """One entry of a block."""
+    """One entry into a `NumPyBlock`, which may be open in several threads or tasks at once."""
 
     def __init__(self, handler: Handler) -> None:
         self.handler, self.capsule = handler, handler.capsule()
@@ -206,10 +206,10 @@ class NumPyBlock:
             _open_entries.reset(token)
         except ValueError:
             # A generator has moved to another thread or task, and the first is out of reach.
-            entry.handler.retire()
+            entry.handler.bypass()
             return
         others = tuple(
-            [each for each in entries if each is not entry and not each.handler.is_retired]
+            [each for each in entries if each is not entry and not each.handler.is_bypassed]
         )
         _open_entries.set((original if others else None, others))
         PyDataMem_SetHandler(others[-1].capsule if others else original)
@@ -263,7 +263,7 @@ def _zero_through_file(address: int, size: int) -> bool:
 
 
 def _malloc(handler: Pointer, size: int) -> Pointer:
-    if cython.cast(Handler, handler).is_retired:
+    if cython.cast(Handler, handler).is_bypassed:
         with cython.gil:
             return _numpy.malloc(_numpy.ctx, size)
     return cython.cast(Handler, handler).allocate(size)

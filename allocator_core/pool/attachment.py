@@ -60,7 +60,7 @@ def is_over(progress: Progress, ticket: int, wait: bool) -> bool:
 
 
 def final_ticket(progress: Progress) -> int:
-    """`join`, likewise."""
+    """`join`, for code that isn't compiled."""
     return progress.join()
 
 

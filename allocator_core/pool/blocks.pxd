@@ -23,6 +23,7 @@ cdef struct Admission:
     Py_ssize_t least  # in any case
     Py_ssize_t least_alone  # in the idle slab
     Py_ssize_t spread  # the greatest ratio to `first_size` in the slab in use, or 0 for any
+    Py_ssize_t filling_spread  # the same, while the slab `is_filling`
 
 cdef struct SlabRecord:
     void *slab  # the `Slab` around it
@@ -38,6 +39,7 @@ cdef struct SlabRecord:
     long long idle_since
     int advice_count  # calls of `madvise` on parts of it, since the last on all of it
     bint small, divisible, purgeable
+    bint is_filling  # none of its blocks has been freed since it was last idle
     bint has_huge_pages  # where the pool allows them
     bint is_candidate  # listed as perhaps unused
     bint retired  # goes back as soon as it is idle
@@ -73,7 +75,7 @@ cdef inline Place place_of(Block *block) noexcept nogil:
     place.address, place.size, place.capacity = block.address, block.size, block.capacity
     return place
 
-# This is for its only holder, while `close` is kept off.
+# Where a block lies. Only the block's sole holder may ask, and must keep `close` off meanwhile.
 cdef struct Origin:
     void *slab
     void *wrapper

@@ -7,9 +7,8 @@ from allocator_core.pool.heap cimport FEW, Heap
 from allocator_core.pool.size_classes cimport CLASS_COUNT
 from allocator_core.system.atomics cimport Count, Flag
 from allocator_core.system.background cimport wake_within
-from allocator_core.system.waiting cimport now
-from allocator_core.system.lifecycle cimport enrol, retire
 from allocator_core.system.mutex cimport Mutex, hold, let_go
+from allocator_core.system.waiting cimport enrol, now, unenrol
 
 cdef enum:
     SMALL_BLOCK = 65536  # Anything smaller lies in small slabs, apart from the rest.
@@ -53,13 +52,12 @@ cdef struct Bounds:
     Py_ssize_t huge_pages_from  # With so many bytes in use, commits end on a huge page.
     double sweep_seconds
     bint purges
-    bint is_tight  # so that small slabs are added only when those there are full
+    bint fills_small_slabs  # so that small slabs are added only when those there are full
 
 @cython.final
 cdef class AddressTable:
     cdef Block **buckets
     cdef size_t mask, count
-    cdef Block *newest
 
     @cython.locals(scattered=size_t)
     cdef inline Block **_bucket(self, size_t address) noexcept nogil
@@ -107,7 +105,7 @@ cdef class Cache:
     cdef inline Block *find(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
     @cython.locals(small=bint)
     cdef Block *_carve(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
-    @cython.locals(tries=Py_ssize_t, budget=Py_ssize_t, most=Py_ssize_t, generous=Py_ssize_t, added=Py_ssize_t)
+    @cython.locals(tries=Py_ssize_t, budget=Py_ssize_t, most=Py_ssize_t, most_for_huge_page=Py_ssize_t, added=Py_ssize_t)
     cdef Block *_carve_from(self, Heap heap, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
     cdef inline void hand_out(self, Block *block, Py_ssize_t size) noexcept nogil
     @cython.locals(demand=Py_ssize_t)
@@ -132,7 +130,7 @@ cdef class Cache:
     cdef inline int recycle(self, Block *block) noexcept nogil
     cdef inline void enter_slab(self, SlabRecord *slab) noexcept nogil
     cdef inline void leave_slab(self, SlabRecord *slab) noexcept nogil
-    cdef inline void nominate(self, SlabRecord *slab) noexcept nogil
+    cdef inline void list_candidate(self, SlabRecord *slab) noexcept nogil
     cdef inline Py_ssize_t cached_bytes(self) noexcept nogil
     cdef inline void unlock(self, int outcome) noexcept nogil
     @cython.locals(seconds=double)

@@ -18,8 +18,7 @@ from cython.cimports.libc.stdlib import calloc, free
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.heap import FEW, Heap
     from allocator_core.system.background import wake_within
-    from allocator_core.system.lifecycle import enrol, retire
-    from allocator_core.system.waiting import now
+    from allocator_core.system.waiting import enrol, now, unenrol
 
     Pointer = Any
     CACHED = FREE = HELD = INSPECT = LIVE = LOST = RECYCLE = 0
@@ -41,7 +40,6 @@ class AddressTable:
         buckets: Pointer
         mask: int
         count: int
-        newest: Pointer  # the last that was handed out, which is usually the next to come back
 
     def __init__(self) -> None:
         if not self._resize(_FEWEST_BUCKETS):
@@ -57,7 +55,7 @@ class AddressTable:
         return self.buckets + ((scattered + (address >> 6)) & self.mask)
 
     def _resize(self, size: int) -> bool:
-        """If this fails, the chains just get longer."""
+        """Rehash into `size` buckets. Without memory for those, the chains just get longer."""
         buckets = cython.cast(
             cython.pointer[cython.pointer[Block]], calloc(size, cython.sizeof(cython.p_void))
         )
@@ -92,8 +90,6 @@ class AddressTable:
         link[0] = block.next_in_bucket
         self.count -= 1
         block.listed = False
-        if self.newest == block:
-            self.newest = cython.NULL
         if self.count < self.mask >> 8 and self.mask >> 4 >= _FEWEST_BUCKETS:
             self._resize((self.mask + 1) >> 4)
 
@@ -160,7 +156,7 @@ class Cache:
         self.table, self.inspections = AddressTable(), _INSPECTIONS_PER_SWEEP
 
     def __dealloc__(self) -> None:
-        retire(cython.address(self.mutex))
+        unenrol(cython.address(self.mutex))
 
     def class_of(self, size: int) -> int:
         return floor_class((size - 1) >> self.shift) + 1 if size else 1
@@ -210,10 +206,12 @@ class Cache:
             return self._carve_from(self.large, size, alignment, effort)
         block = self.small.take(size, alignment, FEW, False)
         # With room for only a few, each request would merge the bins of all other sizes.
-        if block or (8 * size > self.figures.small_slab_bytes and not self.bounds.is_tight):
+        if block or (
+            8 * size > self.figures.small_slab_bytes and not self.bounds.fills_small_slabs
+        ):
             return block
         self._merge_bins(False, effort != QUICK)
-        self._merge_bin(self.bins.first_large_class, effort != QUICK)  # It has small blocks too.
+        self._merge_bin(self.bins.first_large_class, effort != QUICK)  # the class of the boundary
         return self._carve_from(self.small, size, alignment, effort)
 
     def _carve_from(self, heap: Heap, size: int, alignment: int, effort: int) -> Pointer:
@@ -225,10 +223,10 @@ class Cache:
         budget = min(self.bounds.limit, self._budget(size))
         most = (budget if effort == QUICK else self.bounds.limit) - figures.reserved_bytes
         # Small pages take several times as long to touch, so a huge one may pass the budget.
-        generous = self.bounds.limit - figures.reserved_bytes
+        most_for_huge_page = self.bounds.limit - figures.reserved_bytes
         if figures.used_bytes + size < self.bounds.huge_pages_from:
-            generous = 0
-        added = heap.commit(size + max(0, alignment - self.unit), most, generous)
+            most_for_huge_page = 0
+        added = heap.commit(size + max(0, alignment - self.unit), most, most_for_huge_page)
         if not added:
             return cython.NULL
         figures.reserved_bytes += added
@@ -244,7 +242,7 @@ class Cache:
         figures = cython.address(self.figures)
         block.state, block.owned, block.size = LIVE, True, size
         if not block.slab.live:
-            block.slab.first_size = block.capacity
+            block.slab.first_size, block.slab.is_filling = block.capacity, True
         self.enter_slab(block.slab)
         figures.live_blocks += 1
         figures.live_bytes += size
@@ -261,7 +259,7 @@ class Cache:
         return demand + demand * self.bounds.slack_percent // 100 + self.bounds.slack_bytes  # type: ignore[no-any-return]
 
     def merge(self, even_busy: bool) -> None:
-        """Empty the bins into the heaps. What is cut from a busy block waits in its place."""
+        """Empty the bins into the heaps. Parts of a busy block inherit its ticket."""
         self._merge_bins(False, even_busy)
         self._merge_bins(True, even_busy)
 
@@ -328,7 +326,6 @@ class Cache:
         block.owned, block.pins = False, 1
         if not block.listed:
             self.table.add(block)
-        self.table.newest = block
 
     def release(self, block: Pointer, pinned: bool, ticket: int, withhold: bool) -> int:
         """A pin or the owner lets go, after commands up to `ticket`."""
@@ -370,9 +367,7 @@ class Cache:
         return outcome
 
     def _pinned_at(self, address: int) -> Pointer:
-        block = self.table.newest
-        if not block or block.address != address:
-            block = self.table.find(address)
+        block = self.table.find(address)
         return block if block and block.pins else cython.NULL
 
     def _free(self, block: Pointer, withhold: bool) -> int:
@@ -395,11 +390,12 @@ class Cache:
         slab.pins -= 1
         if slab.pins:
             return KEPT
-        self.nominate(slab)
+        self.list_candidate(slab)
         return UNPINNED
 
     def recycle(self, block: Pointer) -> int:
         self.bins.push(block)
+        block.slab.is_filling = False
         self.leave_slab(block.slab)
         return OVERFLOWED if self._has_overflowed() else RECYCLED
 
@@ -421,10 +417,10 @@ class Cache:
             self.figures.idle_slabs += 1
             self.figures.idlings += 1
             slab.idle_since = self.figures.idlings
-            self.nominate(slab)
+            self.list_candidate(slab)
 
-    def nominate(self, slab: Pointer) -> None:
-        """So that looking for unused slabs costs nothing for those that stay in use."""
+    def list_candidate(self, slab: Pointer) -> None:
+        """List a slab as perhaps unused, so that no search has to walk the slabs in use."""
         if not slab.is_candidate:
             slab.is_candidate = True
             slab.next_candidate, self.candidates = self.candidates, slab
@@ -464,7 +460,7 @@ class Cache:
         self.unlock(RECYCLED)
 
     def set_attention(self, attention: bool) -> None:
-        """While it is set, other threads take the slow path, and so wait for the pool's lock."""
+        """Under `attention`, other threads take the slow path, and so wait for the pool's lock."""
         hold(cython.address(self.mutex))
         self.attention = attention or self.closed
         let_go(cython.address(self.mutex))
@@ -484,7 +480,7 @@ class Cache:
         return self.read().reserved_bytes  # type: ignore[no-any-return]
 
     def set_bounds(self, **changes: float) -> None:
-        """Callers hold the pool's lock."""
+        """Change some of the bounds. Callers hold the pool's lock."""
         bounds = cython.declare(Bounds, dict(self.bounds, **changes))
         hold(cython.address(self.mutex))
         self.bounds = bounds
@@ -504,7 +500,7 @@ class Cache:
         return has_overflowed
 
     def has_too_many_slabs(self, more: int) -> bool:
-        """Whether the idle ones, and `more` that are about to be, are past their bound."""
+        """Whether the idle slabs, with `more` that are about to be idle, pass their bound."""
         hold(cython.address(self.mutex))
         too_many = self.figures.idle_slabs + more > self.bounds.idle_slabs
         let_go(cython.address(self.mutex))
@@ -517,20 +513,20 @@ class Cache:
         let_go(cython.address(self.mutex))
 
     def lower_demand(self, size: int) -> None:
-        """So much of the recent peak is no reason to keep memory."""
+        """Take `size` bytes off the recent peak, so that the budget no longer covers them."""
         hold(cython.address(self.mutex))
         self.figures.demand = max(self.figures.used_bytes, self.figures.demand - size)
         let_go(cython.address(self.mutex))
 
     def seconds_to_sweep(self) -> float:
-        """Infinite while none is planned."""
+        """Infinite while no sweep is planned."""
         hold(cython.address(self.mutex))
         due = self.sweep_due
         let_go(cython.address(self.mutex))
         return due - now() if due else float("inf")
 
     def begin_sweep(self) -> None:
-        """Any release from now on plans the next."""
+        """Any release from now on plans the next sweep."""
         hold(cython.address(self.mutex))
         self.sweep_due = 0
         self.inspections = _INSPECTIONS_PER_SWEEP

@@ -7,6 +7,7 @@ of inherited memory that it doesn't use, but never through the plugin: the handl
 
 import bisect
 import contextlib
+import functools
 import mmap
 import os
 
@@ -20,7 +21,7 @@ from allocator_core.system.cpython import never_drop
 
 
 def shared_slabs(slabs: Slabs) -> list[Slab]:
-    """Those whose pages a fork doesn't copy."""
+    """The slabs whose pages a fork doesn't copy. Each slab notes the answer in `is_shared`."""
     members = list(slabs.members)
     mappings = None
     for slab in members:
@@ -43,26 +44,42 @@ def keep_shared_blocks_apart(slabs: Slabs) -> None:
 
 
 def leave_handles_to_parent(slabs: Slabs) -> None:
-    for slab in shared_slabs(slabs):
-        slabs.disown(slab)
+    shared_slabs(slabs)
     for slab in list(slabs.members):
-        slab.inherited = True
-        if not slab.is_shared:
+        memory = slab.memory
+        # A plugin or a driver may keep its pages out of a fork, which frees their addresses here.
+        is_mapped = host.is_mapped(memory.host.address)
+        if slab.is_shared or not is_mapped:
+            slabs.stop_reusing(slab)
+        else:
             slabs.make_purgeable(slab)
+        if not slab.inherited:
+            slab.inherited, file = True, _file_of(memory)
+            never_drop(memory.give_back)
+            memory.give_back = functools.partial(_abandon, memory, slab.is_shared, is_mapped, file)
 
 
-def let_go_of(memory: Memory, is_shared: bool) -> None:
+def _abandon(memory: Memory, is_shared: bool | None, is_mapped: bool, file: object) -> None:
     """Give up the child's hold on an inherited slab. Its addresses and descriptor stay taken."""
     never_drop(memory)  # Not even the handle's own finaliser may run here.
-    is_descriptor = memory.source in DESCRIPTOR_SOURCES
     start, stop = memory.host.address, memory.host.address + memory.size
     # One page that stayed mapped would keep all of a file, but a plugin may share a page out.
-    has_own_pages = is_descriptor or isinstance(memory.handle, mmap.mmap)
+    has_own_pages = memory.source in DESCRIPTOR_SOURCES or isinstance(memory.handle, mmap.mmap)
     first = start + -start % host.PAGE
     last = stop + -stop % host.PAGE if has_own_pages else stop - stop % host.PAGE
-    if start and first < last:
+    if is_mapped and first < last:
         (host.replace_pages if is_shared else host.drop_pages)(first, last - first)
-    if is_descriptor:
+    # A daemon closes all that it inherits, and the number may be one of its own files by now.
+    if file is not None and _file_of(memory) == file:
         # The plugin may still close this number, so no other file may come to have it.
         with contextlib.suppress(OSError), open(os.devnull, "rb") as placeholder:
             os.dup2(placeholder.fileno(), memory.handle, inheritable=False)
+
+
+def _file_of(memory: Memory) -> tuple[int, int] | None:
+    """The device and inode that a descriptor's number stands for now."""
+    if memory.source in DESCRIPTOR_SOURCES:
+        with contextlib.suppress(OSError):
+            status = os.fstat(memory.handle)
+            return status.st_dev, status.st_ino
+    return None

@@ -1,6 +1,5 @@
 """Gives memory back: whole slabs to the plugin, and pages where they can be purged."""
 
-from allocator_core.pool import forks
 from allocator_core.pool.attachment import Attachment, Progress, is_over
 from allocator_core.pool.policy import Policy
 from allocator_core.pool.settings import UNBOUNDED
@@ -17,7 +16,7 @@ _WORTH_A_HEAP_TRIM = 8 << 20
 
 
 class GivingBack:
-    """A detached slab is `leaving` until its commands end, then waits for the driver to let go.
+    """A detached slab waits for its commands to end, and then for the driver to let go.
 
     Callers hold the pool's lock.
     """
@@ -34,9 +33,19 @@ class GivingBack:
         self._policy, self._plugin = policy, upstream.plugin
         self._cache, self._purger = slabs.cache, Purger(slabs.cache)
         self._opened_in = lifecycle.fork_count()
-        self.leaving: list[Slab] = []
-        self.unwrapped: list[Slab] = []
+        self.awaiting_commands: list[Slab] = []
+        self.awaiting_driver: list[Slab] = []
         self._untrimmed_bytes = 0
+        self._drops_pages = False
+
+    def allow_drops(self, slab: Slab) -> None:
+        """Where the plugin has no `purge`, give a new slab's free pages to the kernel directly.
+
+        The plugin still has the whole slab out, so those pages stay in `reserved_bytes`.
+        """
+        if host.is_untouched_and_private(slab.memory.host.address, slab.size):
+            self.slabs.make_purgeable(slab)
+            self._drops_pages = True
 
     @property
     def _purges(self) -> bool:
@@ -52,14 +61,14 @@ class GivingBack:
         self.evict(size, count)
         self._policy.watch_for_overflow()
 
-    def shed(self, size: int) -> int:
+    def shrink(self, size: int) -> int:
         """Give back about `size` bytes of what is idle, and return how many that came to."""
         purged = self._purge(size) if self._policy.purges else 0
         return purged + (self.evict(size - purged) if size > purged else 0)
 
     def evict(self, size: int, count: int = 0) -> int:
-        """`shed` by whole slabs, and at least `count` of them."""
-        return self.send_off(self._policy.to_evict(self._idle_slabs(), size, count))
+        """`shrink` by whole slabs, and at least `count` of them."""
+        return self.release_slabs(self._policy.to_evict(self._idle_slabs(), size, count))
 
     def _idle_slabs(self) -> list[Slab]:
         """Empty once a finaliser has closed the pool, as the interrupted call may use any slab."""
@@ -73,30 +82,31 @@ class GivingBack:
             return self._purger.purge(self._purge_pages, size, only_stale)
 
     def _purge_pages(self, slab: Slab, offset: int, size: int) -> bool:
-        if slab.inherited:
-            return host.drop_pages(slab.memory.host.address + offset, size)
-        return self._plugin.purge(slab.memory.handle, offset, size)
+        if self._policy.purges and not slab.inherited:
+            return self._plugin.purge(slab.memory.handle, offset, size)
+        return host.drop_pages(slab.memory.host.address + offset, size) and slab.inherited
 
     def sweep(self) -> None:
         """Give back what nobody has used since the last sweep. Plan another if more may follow."""
         before, idle = self._cache.reserved_bytes, self._idle_slabs()
         expired = self._policy.to_sweep(idle)
-        self.send_off(expired)
+        self.release_slabs(expired)
         self._trim_heap()
-        if self._purges:
+        purges = self._purges or (self._drops_pages and self._policy.is_drop_due())
+        if purges:
             self._purge(UNBOUNDED, only_stale=True)
-        have_more = [len(expired) < len(idle), self._purger.has_more and self._purges]
+        have_more = [len(expired) < len(idle), purges and self._purger.has_more]
         self._cache.lower_demand(max(0, before - self._cache.reserved_bytes))
         self._policy.watch_for_overflow()
         if any(have_more + [attachment.sweep() for attachment in self.attachments[:]]):
             self._cache.plan_sweep()
 
-    def give_all(self, wait: bool) -> None:
+    def give_back_all(self, wait: bool) -> None:
         """Every idle slab, and every free page."""
         self.evict(UNBOUNDED)
         self.release_finished(wait)
         self._trim_heap()
-        if self._purges:
+        if self._purges or self._drops_pages:
             is_over(self.progress, self._purger.last_ticket(), wait)
             self._purge(UNBOUNDED)
             self._policy.watch_for_overflow()
@@ -107,30 +117,31 @@ class GivingBack:
             self._untrimmed_bytes = 0
             c_heap.trim()
 
-    def send_off(self, slabs: list[Slab]) -> int:
+    def release_slabs(self, slabs: list[Slab]) -> int:
         if not slabs:
             return 0
         with uninterrupted:
             detached = self.slabs.detach(slabs)
-            self.leaving += detached
+            self.awaiting_commands += detached
             self.release_finished(False)
-            if (self.leaving or self.unwrapped) and not self._cache.closed:
+            if (self.awaiting_commands or self.awaiting_driver) and not self._cache.closed:
                 self._cache.plan_sweep()
         return sum(slab.reserved_bytes for slab in detached)
 
     def release_finished(self, wait: bool) -> None:
         """A finaliser may come in at any point, so each slab leaves its list before its step."""
-        while self.leaving and is_over(self.progress, (slab := self.leaving[0]).ticket, wait):
+        waiting = self.awaiting_commands
+        while waiting and is_over(self.progress, (slab := waiting[0]).ticket, wait):
             with uninterrupted:
-                if self.leaving and self.leaving[0] is slab:
-                    del self.leaving[0]
+                if waiting and waiting[0] is slab:
+                    del waiting[0]
                     self._unwrap(slab)
-        for slab in self.unwrapped[:]:
+        for slab in self.awaiting_driver[:]:
             patience = _DRIVER_PATIENCE_SECONDS if wait else 0
             if slab.inherited or wait_until(slab.wrapper.is_released, patience):
                 with uninterrupted:
-                    if slab in self.unwrapped:
-                        self.unwrapped.remove(slab)
+                    if slab in self.awaiting_driver:
+                        self.awaiting_driver.remove(slab)
                         self._free(slab)
 
     def _unwrap(self, slab: Slab) -> None:
@@ -138,7 +149,7 @@ class GivingBack:
         if slab.inherited or slab.wrapper.is_released():
             self._free(slab)
         else:
-            self.unwrapped.append(slab)
+            self.awaiting_driver.append(slab)
 
     def _free(self, slab: Slab) -> None:
         self.slabs.forget(slab)
@@ -147,7 +158,7 @@ class GivingBack:
             attachment.slab_released(slab)
         memory, slab.memory = slab.memory, None  # type: ignore[assignment]
         if slab.inherited:
-            forks.let_go_of(memory, bool(slab.is_shared))
+            memory.give_back()  # as `forks` has replaced it
             return
         if slab.has_huge_pages:  # A plugin that keeps the mapping gets it back as it was.
             host.allow_huge_pages(memory.host.address, memory.size)

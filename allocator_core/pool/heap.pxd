@@ -35,14 +35,13 @@ cdef class FreeLists:
 cdef class Heap:
     cdef Py_ssize_t unit
     cdef FreeLists free, purged
-    cdef Block *spare
 
     cdef Block *take(self, Py_ssize_t size, Py_ssize_t alignment, Py_ssize_t tries, bint anywhere) noexcept nogil
     cdef Block *cut(self, Block *block, Py_ssize_t start, Py_ssize_t size) noexcept nogil
     cdef void add(self, Block *block, int state) noexcept nogil
     cdef void remove(self, Block *block) noexcept nogil
     @cython.locals(missing=Py_ssize_t, ahead=Py_ssize_t, behind=Py_ssize_t, tried=int, spare=Py_ssize_t)
-    cdef Py_ssize_t commit(self, Py_ssize_t size, Py_ssize_t most, Py_ssize_t generous) noexcept nogil
+    cdef Py_ssize_t commit(self, Py_ssize_t size, Py_ssize_t most, Py_ssize_t most_for_huge_page) noexcept nogil
     @cython.locals(size=Py_ssize_t, extra=Py_ssize_t)
     cdef Py_ssize_t _commit(self, Block *block, Py_ssize_t start, Py_ssize_t wanted, Py_ssize_t spare) noexcept nogil
     @cython.locals(first=size_t, last=size_t)

@@ -37,9 +37,10 @@ def _admits(slab: Pointer, size: int) -> bool:
     rule = cython.address(slab.admission)
     if size < (rule.least if slab.live else rule.least_alone):
         return False
-    if not rule.spread or not slab.live:
+    spread = rule.filling_spread if slab.is_filling else rule.spread
+    if not spread or not slab.live:
         return True
-    return bool(max(size, slab.first_size) <= rule.spread * min(size, slab.first_size))
+    return bool(max(size, slab.first_size) <= spread * min(size, slab.first_size))
 
 
 class FreeLists:
@@ -129,14 +130,8 @@ class FreeLists:
 class Heap:
     """The unused parts of some slabs. Those that have pages are always taken first."""
 
-    if TYPE_CHECKING:
-        spare: Pointer  # a record left by a merge, which the next split usually takes
-
     def __init__(self, unit: int) -> None:
         self.unit, self.free, self.purged = unit, FreeLists(unit), FreeLists(unit)
-
-    def __dealloc__(self) -> None:
-        free(self.spare)
 
     def take(self, size: int, alignment: int, tries: int, anywhere: bool) -> Pointer:
         block = self.free.find(size, alignment, tries, anywhere)
@@ -181,11 +176,11 @@ class Heap:
             self.purged.remove(block)
         block.state = HELD
 
-    def commit(self, size: int, most: int, generous: int) -> int:
+    def commit(self, size: int, most: int, most_for_huge_page: int) -> int:
         """Turn the fewest purged pages into a free block of `size`. Return how many bytes that is.
 
         It does nothing if there is no such place, or it would take over `most` bytes. It goes on
-        to the end of a huge page if that takes no more than `generous` bytes in all.
+        to the end of a huge page if that takes no more than `most_for_huge_page` bytes in all.
         """
         if not self.purged.summary:
             return 0
@@ -196,7 +191,8 @@ class Heap:
             if 0 < missing <= ahead + behind:
                 if missing > most:
                     return 0
-                before, ahead, spare = block.before, min(ahead, missing), generous - missing
+                before, ahead = block.before, min(ahead, missing)
+                spare = most_for_huge_page - missing
                 missing -= ahead
                 if ahead:
                     ahead = self._commit(block.after, 0, ahead, spare)
@@ -208,7 +204,7 @@ class Heap:
         block = self.purged.find(missing, 1, FEW, True)
         if not block or missing > most:
             return 0
-        return self._commit(block, 0, missing, generous - missing)
+        return self._commit(block, 0, missing, most_for_huge_page - missing)
 
     def _commit(self, block: Pointer, start: int, wanted: int, spare: int) -> int:
         self.remove(block)
@@ -245,9 +241,7 @@ class Heap:
         """Make a block of what lies past `size` bytes. NULL if nothing does, or with no memory."""
         if block.capacity <= size:
             return cython.NULL
-        rest, self.spare = self.spare, cython.NULL
-        if not rest:
-            rest = cython.cast(cython.pointer[Block], malloc(cython.sizeof(Block)))
+        rest = cython.cast(cython.pointer[Block], malloc(cython.sizeof(Block)))
         if rest:
             rest[0] = block[0]
             rest.address, rest.capacity = block.address + size, block.capacity - size
@@ -270,9 +264,7 @@ class Heap:
         block.after = absorbed.after
         if block.after:
             block.after.before = block
-        if self.spare:
-            free(self.spare)
-        self.spare = absorbed
+        free(absorbed)
 
 
 def _purged_size(block: Pointer) -> int:

@@ -16,7 +16,7 @@ class PluginCalls:
 
     def __init__(self, allocator: ICustomAllocator) -> None:
         self._allocator = allocator
-        self.sharers: list[weakref.ref[Any]] = []
+        self.supplies: list[weakref.ref[Any]] = []
         """The `Supply` of each pool on this plugin."""
         self.reset()
 

@@ -21,9 +21,11 @@ from allocator_core.system.host import HUGE_PAGE, PAGE
 _SMALLEST_SLAB = 64 << 10
 # Below a huge page, so that a few small blocks never keep one resident.
 _LARGEST_SMALL_SLAB = 1 << 20
+# Up to this much in all, small slabs mix any sizes, which saves calls to the plugin.
+_HARMLESS_SMALL_SLABS = 4 << 20
 _ARENA = 512 << 20
 # A block must fill a share of its slab that grows with the slab: 1/256 of 32 MiB, 1/32 of 256 MiB,
-# and 1/8 from 1 GiB on. A fixed share would either waste small slabs or lose large ones.
+# and 1/8 from 1 GiB on. A fixed share would either waste small slabs or retire_block large ones.
 _HOSTAGE_SCALE = 8 << 30
 _HOSTAGE_RATIO = 8
 # The first block in an idle slab of over this size must fill the share.
@@ -57,10 +59,10 @@ class Budget:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._demand = self._shed_bytes = self._served_before = 0
-        self.start_over(_WITHOUT_PURGE)
+        self._demand = self._shrunk_bytes = self._served_before = 0
+        self.reset(_WITHOUT_PURGE)
 
-    def start_over(self, slack: _Slack) -> None:
+    def reset(self, slack: _Slack) -> None:
         self._slack, self._percent = slack, slack.percent
         self._cache.set_bounds(slack_percent=slack.percent, slack_bytes=slack.size)
 
@@ -68,7 +70,7 @@ class Budget:
     def has_risen(self) -> bool:
         return self._percent > self._slack.percent
 
-    def excuse(self, excess: int) -> None:
+    def allow_for_holes(self, excess: int) -> None:
         """Holes too small to purge have left the pool over its budget, if `excess` is positive.
 
         The budget then has some room above them, or every commit would take the slow path.
@@ -76,27 +78,27 @@ class Budget:
         more = excess + _LARGEST_SMALL_SLAB if excess > 0 else 0
         self._cache.set_bounds(slack_bytes=self._slack.size + more)
 
-    def note_shed(self, size: int, requested: int) -> None:
+    def note_shrinking(self, size: int, requested: int) -> None:
         """`size` bytes went back to keep the budget, with `requested` more about to be in use."""
         figures, slack = self._cache.read(), self._slack
         demand = max(figures["demand"], figures["used_bytes"] + requested)
         if demand > self._demand + self._demand // 32:
-            self._demand, self._shed_bytes = demand, 0
+            self._demand, self._shrunk_bytes = demand, 0
             self._served_before = figures["served_bytes"]
             return
         self._demand = min(self._demand, demand)
-        self._shed_bytes += size
-        if self._shed_bytes * (32 if slack is _WITH_PURGE else 2) <= demand:
+        self._shrunk_bytes += size
+        if self._shrunk_bytes * (32 if slack is _WITH_PURGE else 2) <= demand:
             return
         served = figures["served_bytes"] - self._served_before
         if self._percent < slack.most_percent:
             self._percent = min(self._percent * 3 // 2 + 1, slack.most_percent)
-        elif slack is not _WITHOUT_PURGE or self._shed_bytes < 2 * demand:
+        elif slack is not _WITHOUT_PURGE or self._shrunk_bytes < 2 * demand:
             return
-        elif 3 * self._shed_bytes > served:
+        elif 3 * self._shrunk_bytes > served:
             self._percent = min(self._percent + 200, _MOST_PERCENT_FOR_A_CYCLE)
         self._cache.set_bounds(slack_percent=self._percent)
-        self._shed_bytes, self._served_before = 0, figures["served_bytes"]
+        self._shrunk_bytes, self._served_before = 0, figures["served_bytes"]
 
 
 class Ceiling:
@@ -144,25 +146,26 @@ class Policy:
         self.settings, self._cache = settings, cache
         self.budget, self.ceiling = Budget(cache), Ceiling(capacity)
         self.purges = self._was_scarce = False
-        self._much_of_the_limit = max(settings.most_bytes // 8, _LARGEST_SMALL_SLAB)
+        self._large_share_of_limit = max(settings.most_bytes // 8, _LARGEST_SMALL_SLAB)
         self._freed_bytes = 0  # in all, when the last slab was added
-        self._spread = _NARROW_SPREAD
+        self._spread, self._widened_at = _NARROW_SPREAD, 0
         self._magnitudes: dict[Slab, int] = {}  # the bit length of the size that each was added for
         self._bytes_by_magnitude = collections.Counter[int]()
         self._last_sweep = 0  # on the clock of `Slab.idle_since`
+        self._freed_at_drop = self._drops_due = 0
         cache.set_bounds(
             # Purged memory comes back in whole pages, so the last one may be only partly allowed.
             limit=min(settings.most_bytes + -settings.most_bytes % PAGE, UNBOUNDED),
             huge_pages_from=HUGE_PAGE + 1,
             sweep_seconds=settings.cache_seconds,
-            is_tight=settings.limit is not None or not settings.divisible,
+            fills_small_slabs=settings.limit is not None or not settings.divisible,
         )
         self.watch_for_overflow()
 
     def set_purging(self, purges: bool) -> None:
         self.purges = purges
         self._cache.set_bounds(purges=purges)
-        self.budget.start_over(_WITH_PURGE if purges else _WITHOUT_PURGE)
+        self.budget.reset(_WITH_PURGE if purges else _WITHOUT_PURGE)
 
     # How the pool grows
 
@@ -173,20 +176,32 @@ class Policy:
         is_scarce = self._is_scarce(needed)
         if is_scarce != self._was_scarce:
             self._was_scarce = is_scarce
-            self.budget.start_over(_WHEN_SCARCE if is_scarce else _WITHOUT_PURGE)
-            self._cache.set_bounds(is_tight=True)
-            self._admit_anew(self._spread)
+            self.budget.reset(_WHEN_SCARCE if is_scarce else _WITHOUT_PURGE)
+            self._cache.set_bounds(fills_small_slabs=True)
+            self._set_spread(self._spread)
 
-    def widen_spread(self, size: int) -> bool:
-        """If keeping sizes apart now costs memory or plugin calls. Tell whether it did widen."""
-        excess = self._cache.over_budget(size) + size
-        is_costly = excess > 2 * _LARGEST_SMALL_SLAB or self.budget.has_risen
-        if not is_costly or self._spread == _WIDE_SPREAD or self.purges:
+    def adapt_spread(self, size: int) -> bool:
+        """Widen the spread once keeping sizes apart costs memory or plugin calls, and tell if so.
+
+        The spread narrows again once the pool has grown or emptied, as that is a new phase of work.
+        """
+        if self.purges or not self.settings.divisible:
             return False
-        self._admit_anew(_WIDE_SPREAD)
+        figures = self._cache.read()
+        demand, reserved = figures["demand"], figures["reserved_bytes"]
+        if self._spread == _WIDE_SPREAD:
+            if demand > self._widened_at * 5 // 4 or reserved < self._widened_at // 4:
+                self.budget.reset(_WHEN_SCARCE if self._was_scarce else _WITHOUT_PURGE)
+                self._set_spread(_NARROW_SPREAD)
+            return False
+        excess = self._cache.over_budget(size) + size
+        if excess <= 2 * _LARGEST_SMALL_SLAB and not self.budget.has_risen:
+            return False
+        self._widened_at = demand
+        self._set_spread(_WIDE_SPREAD)
         return True
 
-    def _admit_anew(self, spread: int) -> None:
+    def _set_spread(self, spread: int) -> None:
         self._spread = spread
         for slab in list(self._magnitudes):
             slab.restrict(self.admission(slab.size, slab.is_small, purgeable=False))
@@ -235,14 +250,14 @@ class Policy:
         figures = self._cache.read()
         # Small slabs that held only a few blocks each would pack differently in every round.
         least = max(_SMALLEST_SLAB, 16 * needed if is_small and figures["reserved_bytes"] else 0)
-        most = min(most, max(room, least), self._much_of_the_limit)
+        most = min(most, max(room, least), self._large_share_of_limit)
         in_use = figures["reserved_bytes"] - figures["idle_bytes"]
         # A program that is only allocating will soon fill a large slab. One that also frees won't.
         is_filling = figures["served_bytes"] - figures["used_bytes"] == self._freed_bytes
-        if not is_small:
+        if not self.purges:
             # A size that is rare mustn't get a large slab because other sizes are plentiful.
             alike = self._bytes_by_magnitude[needed.bit_length()]
-            most = min(most, max(_LARGEST_SMALL_SLAB, alike))
+            most = min(most, max(least if is_small else _LARGEST_SMALL_SLAB, alike))
         wanted = min(most, max(least, in_use // (5 if is_filling else 32)))
         return max(needed, wanted - wanted % needed, min(replaced, most) & -self.settings.unit)
 
@@ -255,11 +270,18 @@ class Policy:
             least = min(slab_size**2 // _HOSTAGE_SCALE, slab_size // _HOSTAGE_RATIO)
             if self._is_scarce(slab_size):
                 least = slab_size - slab_size // 32
-            elif slab_size > self._much_of_the_limit:
+            elif slab_size > self._large_share_of_limit:
                 least = slab_size // 2
             alone = slab_size // _IDLE_SLAB_RATIO if slab_size > _HARMLESS_SLAB else 0
             spread = self._spread
-        return {"least": least, "least_alone": max(least, alone), "spread": spread}
+        elif not purgeable and self._cache.read()["small_slab_bytes"] > _HARMLESS_SMALL_SLABS:
+            spread = _NARROW_SPREAD
+        return {
+            "least": least,
+            "least_alone": max(least, alone),
+            "spread": spread,
+            "filling_spread": min(spread, _NARROW_SPREAD),
+        }
 
     # What goes back
 
@@ -296,6 +318,21 @@ class Policy:
                     chosen.append(slab)
                     size -= slab.reserved_bytes
         return chosen
+
+    def is_drop_due(self) -> bool:
+        """Whether this sweep drops free pages of slabs that go back only whole.
+
+        Dropped pages leave no record, so each drop visits every gap. It waits until the gaps
+        outweigh the live blocks, and until enough has been freed since the last to pay for it.
+        """
+        figures = self._cache.read()
+        used, freed = figures["used_bytes"], figures["served_bytes"] - figures["used_bytes"]
+        gaps = figures["reserved_bytes"] - figures["idle_bytes"] - used
+        if gaps > used + _LARGEST_SMALL_SLAB and freed - self._freed_at_drop > used // 2:
+            # The first sweep finds the pages, and the second those that have stayed unused.
+            self._freed_at_drop, self._drops_due = freed, 2
+        self._drops_due -= 1
+        return self._drops_due >= 0
 
     def to_sweep(self, idle: list[Slab]) -> list[Slab]:
         """Those that were idle at the last sweep, and have been since.

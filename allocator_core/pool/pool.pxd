@@ -19,7 +19,7 @@ cdef class Reclaimer:
     cdef Progress progress
     cdef Lock lock
     cdef object giving_back
-    cdef list attachments, returned, leaving, unwrapped
+    cdef list attachments, returned, awaiting_commands, awaiting_driver
     cdef bint has_retired
     cdef Py_ssize_t untouched_bytes
 
@@ -46,7 +46,7 @@ cdef class Pool:
     cdef list attachments, observers, checkers
     cdef object __weakref__
 
-    cdef _follow(self, Progress progress)
+    cdef _use_progress(self, Progress progress)
     cdef Block *take(self, Py_ssize_t size) noexcept
     cdef Block *acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner) except NULL
     cdef Block *_acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL
@@ -67,15 +67,15 @@ cdef class Pool:
     cdef void release(self, Block *block, bint pinned, long long ticket, bint was_exposed) noexcept
     @cython.locals(observer=Attachment)
     cdef void _tell_freed(self, Block *block) noexcept
-    cdef int _follow_up(self, int outcome, Block *block, bint was_exposed) except -1
+    cdef int _finish_release(self, int outcome, Block *block, bint was_exposed) except -1
     cdef void mark_as_shared(self, Block *block) noexcept
     cdef int unpinned_after_close(self) except -1
     cdef void expect_work(self) noexcept
     cpdef plan_sweep(self)
     cpdef ask_for_attention(self)
     cpdef int prepare(self) except -1
-    cdef int _admit(self) except -1
+    cdef int _begin_call(self) except -1
     cpdef drain(self)
     cpdef check_access(self, object wrapper, bint is_export)
     cpdef note_copy(self, Py_ssize_t size, str cause)
-    cdef void _sort_attachments(self) noexcept
+    cdef void _list_observers(self) noexcept

@@ -57,7 +57,8 @@ class Reclaimer:
     ) -> None:
         self.slabs, self.giving_back, self.attachments = slabs, giving_back, attachments
         self.cache, self.progress, self.lock = slabs.cache, progress, progress.lock
-        self.leaving, self.unwrapped = giving_back.leaving, giving_back.unwrapped
+        self.awaiting_commands = giving_back.awaiting_commands
+        self.awaiting_driver = giving_back.awaiting_driver
         self.returned: list[HeldBlock] = []
         self.has_retired, self.untouched_bytes = False, 0
 
@@ -68,7 +69,7 @@ class Reclaimer:
             self.reclaim(False)
 
     def reclaim(self, wait: bool) -> None:
-        """With `wait`, little is left to wait for the device."""
+        """Do the work that finalisers have left. With `wait`, also what waits for the device."""
         if self.cache.closed:
             return
         self.cache.set_attention(False)
@@ -82,16 +83,16 @@ class Reclaimer:
             if self.untouched_bytes:
                 size, self.untouched_bytes = self.untouched_bytes, 0
                 self.cache.lower_demand(size)
-                self.giving_back.shed(self.cache.over_budget(0))
+                self.giving_back.shrink(self.cache.over_budget(0))
             if self.has_retired or self.cache.has_overflowed():
                 self.giving_back.enforce_bounds()
                 self.has_retired = False
-            if self.leaving or self.unwrapped:
+            if self.awaiting_commands or self.awaiting_driver:
                 self.giving_back.release_finished(wait)
         except BaseException:
             self.cache.ask_for_attention()
             raise
-        if is_left or self.leaving or self.unwrapped:
+        if is_left or self.awaiting_commands or self.awaiting_driver:
             self.cache.plan_sweep()
 
     def _pass_on_returned(self) -> int:
@@ -132,7 +133,7 @@ class Reclaimer:
             self.cache.unlock(RECYCLED)
         else:
             let_go(cython.address(self.cache.mutex))
-            self.slabs.lose(block)
+            self.slabs.retire_block(block)
             self.has_retired = True
 
     def sweep_when_due(self) -> float | None:
@@ -191,11 +192,11 @@ class Pool:
         self.reclaimer = Reclaimer(slabs, progress, giving_back, self.attachments)
         self.supply = Supply(policy, upstream, self.lock, giving_back, self.reclaimer.reclaim)
         self.shutdown = Shutdown(giving_back, self._end)
-        self._follow(progress)
+        self._use_progress(progress)
         _open_pools.add(self)
         background.add(self.reclaimer.sweep_when_due, float("inf"))
 
-    def _follow(self, progress: Progress) -> None:
+    def _use_progress(self, progress: Progress) -> None:
         self.cache.progress = self.giving_back.progress = self.reclaimer.progress = progress
         self.cache.completed = cython.address(self.reclaimer.progress.completed)
 
@@ -210,7 +211,7 @@ class Pool:
         return self._acquire(size, alignment, owner, self.lock.is_mine())
 
     def _acquire(self, size: int, alignment: int, owner: Owner, is_nested: bool) -> Pointer:
-        self._admit()
+        self._begin_call()
         alignment = max(alignment, self.unit)
         block = self.cache.take(size, alignment) if size <= self.largest else cython.NULL
         if not block:
@@ -237,7 +238,7 @@ class Pool:
         except BaseException:
             if request.block:
                 outcome = self.cache.release(request.block, False, 0, False)
-                self._follow_up(outcome, request.block, False)
+                self._finish_release(outcome, request.block, False)
             raise
         finally:
             request.owner = None  # type: ignore[assignment]
@@ -246,7 +247,7 @@ class Pool:
 
     def _serve(self, request: Request) -> int:
         while not request.block:
-            self._admit()
+            self._begin_call()
             self.reclaimer.catch_up()
             self.supply.serve(request)
             if not request.block and not self.closed:
@@ -274,7 +275,7 @@ class Pool:
         return self.cache.take_pinned(size)
 
     def acquire_pinned(self, size: int, owner: Owner) -> Pointer:
-        """`acquire`, likewise. The block's one holder is a pin."""
+        """`acquire` for a caller that keeps only the address. The block's one holder is a pin."""
         self.refuse_impossible(size)
         is_nested = self.lock.is_mine()
         with self.lock:  # Until it is pinned, `close` would take the block's slab.
@@ -313,21 +314,21 @@ class Pool:
             self._tell_freed(block)
         outcome = self.cache.release(block, pinned, ticket, was_exposed)
         if outcome >= OVERFLOWED:
-            self._follow_up(outcome, block, was_exposed)
+            self._finish_release(outcome, block, was_exposed)
 
     def _tell_freed(self, block: Pointer) -> None:
         with cython.critical_section(self):
             for observer in self.observers:
                 observer.freed(block)
 
-    def _follow_up(self, outcome: int, block: Pointer, was_exposed: bool) -> int:
+    def _finish_release(self, outcome: int, block: Pointer, was_exposed: bool) -> int:
         if outcome == UNPINNED:
             return self.unpinned_after_close()
         if outcome == WITHHELD:
             returned, is_large = self.reclaimer.returned, False
             with cython.critical_section(self):
                 if not self.closed:
-                    is_large = block.fate == INSPECT  # and so it may be past the cache's limit
+                    is_large = block.fate == INSPECT  # It may put the cache over its limit.
                     returned.append(hold_block(block, returned, was_exposed))
             self.cache.ask_for_attention()
             if is_large:  # Last, as it may start the collector, and a `close` frees the block.
@@ -367,13 +368,13 @@ class Pool:
     def prepare(self) -> int:
         """Begin one of the backend's own calls."""
         if self.cache.attention or self.orphaned:
-            self._admit()
+            self._begin_call()
         if self.checkers:
             for checker in self.checkers[:]:
                 checker.check(False)
         return 0
 
-    def _admit(self) -> int:
+    def _begin_call(self) -> int:
         if self.orphaned:
             raise BackendUnavailableError(
                 "this backend was opened before a fork, and its driver doesn't survive one. "
@@ -404,7 +405,7 @@ class Pool:
             for _ in range(2):  # Waiting frees the arrays that only a command still held.
                 self.reclaimer.reclaim(True)
             if not self.closed:
-                self.giving_back.give_all(True)
+                self.giving_back.give_back_all(True)
 
     def refuse_impossible(self, size: int) -> None:
         """Raise `OutOfMemoryError` for a size that not even an empty pool could serve."""
@@ -431,7 +432,7 @@ class Pool:
         return list(self.slabs.members)
 
     def shared_blocks(self) -> dict[Slab, list[BlockInUse]]:
-        """Those that a fork wouldn't copy. Hold the lock."""
+        """The live blocks of each slab that a fork wouldn't copy. Hold the lock."""
         return {slab: self.slabs.blocks_in_use(slab) for slab in forks.shared_slabs(self.slabs)}
 
     def check(self) -> None:
@@ -445,20 +446,20 @@ class Pool:
             raise AssertionError(fault)
 
     def attach(self, attachment: Attachment) -> None:
-        """Those that keep or check blocks attach first and stay, as a held block counts them."""
+        """Attachments that keep or check blocks come first and stay: see `HeldBlock.stage`."""
         self.attachments.append(attachment)
         if attachment.checks:
             self.checkers.append(attachment)
-        self._sort_attachments()
+        self._list_observers()
 
     def detach(self, attachment: Attachment) -> None:
         try:
             self.attachments.remove(attachment)
         except ValueError:
             return
-        self._sort_attachments()
+        self._list_observers()
 
-    def _sort_attachments(self) -> None:
+    def _list_observers(self) -> None:
         """The observers get a new list, so that one can leave in the middle of a call."""
         observed, seen = cython.declare(cython.bint), None
         while seen != self.attachments:  # Another thread may have sorted an older list later.
@@ -509,7 +510,7 @@ class Pool:
         _open_pools.discard(self)
         del self.attachments[:]
 
-    def _keep_apart(self) -> None:
+    def _mark_shared_blocks(self) -> None:
         if not self.closed:
             forks.keep_shared_blocks_apart(self.slabs)
 
@@ -527,16 +528,17 @@ class Pool:
         self.reclaimer.has_retired = self.cache.attention = True
         if not self.lock.is_mine() and not self.closed:
             with self.lock:
-                self.reclaimer.reclaim(False)
-                self.giving_back.give_all(False)
+                # Not `reclaim`, whose `collect` would run before the attachments' own fork hooks.
+                self.reclaimer._pass_on_returned()
+                self.giving_back.give_back_all(False)
 
     def _orphan(self) -> None:
         """The driver is dead here, so drop all that would call it. Freed memory still goes."""
         never_drop((self, self.reclaimer.progress, self.attachments[:]))
         del self.attachments[:], self.checkers[:]
         self.orphaned = True
-        self._sort_attachments()
-        self._follow(Progress())
+        self._list_observers()
+        self._use_progress(Progress())
         self.reclaimer.progress.completed = 1 << 62
 
 
@@ -560,9 +562,9 @@ def _close_all() -> None:
         call_unraisably(pool.release_unpinned)
 
 
-def _keep_all_apart() -> None:
+def _mark_all_shared_blocks() -> None:
     for pool in list(_open_pools):
-        pool._keep_apart()
+        pool._mark_shared_blocks()
 
 
 def _enter_child() -> None:
@@ -572,4 +574,6 @@ def _enter_child() -> None:
 
 lifecycle.at_exit(_close_all)
 # Both before and after, since other threads can allocate between the first call and the fork.
-lifecycle.at_fork(before=_keep_all_apart, in_parent=_keep_all_apart, in_child=_enter_child)
+lifecycle.at_fork(
+    before=_mark_all_shared_blocks, in_parent=_mark_all_shared_blocks, in_child=_enter_child
+)

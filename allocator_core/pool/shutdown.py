@@ -28,7 +28,7 @@ class Shutdown:
             self._leave_to_background()
 
     def release_from_finaliser(self) -> None:
-        """The same, but any long wait is left to the background thread."""
+        """As `release`, but any long wait is left to the background thread."""
         if (
             self._progress.lock.is_mine()
             or self._is_polled
@@ -55,7 +55,7 @@ class Shutdown:
     def _try(self, wait: bool) -> bool:
         lock = self._progress.lock
         if lock.is_mine():
-            # This has interrupted one of the backend's calls, which may go on to use the memory.
+            # A finaliser has interrupted a call of the backend, which may go on to use the memory.
             return False
         try:
             if wait:
@@ -75,10 +75,10 @@ class Shutdown:
         if not is_over(self._progress, self._final_ticket, wait):
             return False
         with uninterrupted:
-            self._giving_back.send_off(unused)
+            self._giving_back.release_slabs(unused)
             are_empty = [attachment.release_unpinned() for attachment in self._attachments[:]]
         self._giving_back.release_finished(wait)
         if not self._slabs.members and all(are_empty):
             self._progress.end()
             self._ended()
-        return not self._giving_back.leaving and not self._giving_back.unwrapped
+        return not self._giving_back.awaiting_commands and not self._giving_back.awaiting_driver

@@ -16,6 +16,8 @@ cdef class Slab:
     cdef public object memory, wrapper, is_shared
     cdef public bint inherited
     cdef readonly long long ticket
+    cdef readonly Py_ssize_t size
+    cdef readonly bint is_small, has_huge_pages
 
     cdef SlabRecord _read(self) noexcept
     cpdef restrict(self, Admission admission)
@@ -44,9 +46,9 @@ cdef class Slabs:
     cdef void _dismantle(self, Slab slab) noexcept
     cdef void _withdraw_leaving(self) noexcept
     cpdef forget(self, Slab slab)
-    cdef void lose(self, Block *block) noexcept
+    cdef void retire_block(self, Block *block) noexcept
     cpdef mark_live_as_shared(self, Slab slab)
-    cpdef disown(self, Slab slab)
+    cpdef stop_reusing(self, Slab slab)
     cpdef make_purgeable(self, Slab slab)
     @cython.locals(found=list)
     cpdef list blocks_in_use(self, Slab slab)

@@ -49,19 +49,22 @@ class Slab:
         wrapper: Wrapper,
         *,
         admission: dict[str, int],
+        is_small: bool,
         divisible: bool,
         purgeable: bool,
         has_huge_pages: bool,
         reusable: bool,
     ) -> None:
-        self.memory, self.wrapper = memory, wrapper
+        self.memory, self.wrapper, self.size = memory, wrapper, memory.size
+        self.is_small = self.record.small = is_small
+        self.has_huge_pages = self.record.has_huge_pages = has_huge_pages
         self.is_shared: bool | None = None  # with a forked child, once that has been asked
         self.inherited = False  # its handle belongs to the parent of this forked process
         self.ticket = 0  # the last command that used any of it, once it is detached
         self.record.slab = cython.cast(cython.p_void, self)
         self.record.wrapper = cython.cast(cython.p_void, wrapper)
         self.record.address, self.record.size = memory.host.address, memory.size
-        self.record.admission, self.record.has_huge_pages = admission, has_huge_pages
+        self.record.admission = admission
         self.record.divisible, self.record.purgeable = divisible, purgeable
         self.record.retired = not reusable
 
@@ -78,14 +81,6 @@ class Slab:
         let_go(cython.address(self.cache.mutex))
 
     @property
-    def has_huge_pages(self) -> bool:
-        return self.record.has_huge_pages  # type: ignore[no-any-return]
-
-    @property
-    def size(self) -> int:
-        return self.record.size  # type: ignore[no-any-return]
-
-    @property
     def reserved_bytes(self) -> int:
         return self.record.size - self._read().purged_bytes  # type: ignore[no-any-return]
 
@@ -94,16 +89,12 @@ class Slab:
         return self._read().idle_since  # type: ignore[no-any-return]
 
     @property
-    def is_small(self) -> bool:
-        return self.record.small  # type: ignore[no-any-return]
-
-    @property
     def retired(self) -> bool:
         return self.record.retired  # type: ignore[no-any-return]
 
 
 class Request:
-    """One miss. It holds the block that was found, so that no exception can lose it."""
+    """One miss. It holds the block that was found, so that no exception can retire_block it."""
 
     if TYPE_CHECKING:
         cache: Cache
@@ -120,15 +111,15 @@ class Request:
         return self.size < SMALL_BLOCK
 
     def take_free(self) -> bool:
-        """Within the budget, and from what is idle if that will do."""
+        """Take a free block, an idle one if possible, or purged pages within the budget."""
         return self._take(QUICK) or self._take(THOROUGH)
 
     def take_purged(self) -> bool:
-        """Over the budget too."""
+        """Take purged pages, even over the budget."""
         return self._take(OVER_BUDGET)
 
     def take_anywhere(self) -> bool:
-        """From a slab for other sizes too."""
+        """Take any free block, even in a slab that is meant for other sizes."""
         return self._take(ANYWHERE)
 
     def _take(self, effort: int) -> bool:
@@ -152,7 +143,6 @@ class Slabs:
     def add(self, slab: Slab, request: Request, margin: int, is_purged: bool) -> None:
         """Serve `request` from a new slab, at least `margin` bytes in."""
         cache, record = self.cache, cython.address(slab.record)
-        record.small = request.size < SMALL_BLOCK
         heap = cache.small if record.small else cache.large
         lead = margin + (-(record.address + margin) & (request.alignment - 1))
         slab.cache, self.members[slab] = cache, None
@@ -187,7 +177,7 @@ class Slabs:
         let_go(cython.address(cache.mutex))
 
     def unused(self) -> list[Slab]:
-        """Those that are idle, or after `close`, that nothing pins."""
+        """The slabs that are idle, or after `close`, that nothing pins."""
         found: list[Slab] = []
         hold(cython.address(self.cache.mutex))
         try:
@@ -248,14 +238,14 @@ class Slabs:
                 free(block)
 
     def forget(self, slab: Slab) -> None:
-        """The plugin has it back."""
+        """The plugin has the slab back."""
         del self.members[slab]
         hold(cython.address(self.cache.mutex))
         self.cache.figures.reserved_bytes -= slab.record.size - slab.record.purged_bytes
         let_go(cython.address(self.cache.mutex))
 
-    def lose(self, block: Pointer) -> None:
-        """A HELD block is never used again, so its slab goes back as soon as it can."""
+    def retire_block(self, block: Pointer) -> None:
+        """Never use this HELD block again, and so give its slab back as soon as that is idle."""
         hold(cython.address(self.cache.mutex))
         block.state, block.slab.retired = LOST, True
         self.cache.leave_slab(block.slab)
@@ -270,8 +260,8 @@ class Slabs:
             block = block.after
         let_go(cython.address(self.cache.mutex))
 
-    def disown(self, slab: Slab) -> None:
-        """Use nothing of it again, as another process does."""
+    def stop_reusing(self, slab: Slab) -> None:
+        """Hand out no more of the slab, as another process uses its pages."""
         hold(cython.address(self.cache.mutex))
         slab.record.retired, slab.record.purgeable = True, False
         self.cache.merge(False)
@@ -316,7 +306,7 @@ class Slabs:
                 slab.record.pins += block.pins
                 block = block.after
             if not slab.record.leaving:
-                self.cache.nominate(cython.address(slab.record))
+                self.cache.list_candidate(cython.address(slab.record))
         let_go(cython.address(self.cache.mutex))
 
     def fault(self, members: list[Slab]) -> str:
@@ -426,7 +416,7 @@ class Purger:
         return purged
 
     def last_ticket(self) -> int:
-        """Once this is over, every block that is free now may be purged."""
+        """Once this ticket is over, every block that is free now may be purged."""
         hold(cython.address(self.cache.mutex))
         self.cache.merge(True)
         ticket = max(_last_ticket(self.cache.small), _last_ticket(self.cache.large))
@@ -458,7 +448,7 @@ class Purger:
                 block.used_start = block.used_stop = 0
                 if used_start < used_stop:
                     self.has_more = True
-                    # The end first, as `block` goes on as what lies before the cut.
+                    # The end first, as `block` keeps the part before the cut.
                     self._cut(heap, block, used_stop, stop)
                     stop = used_start
             elif missing < whole_pages(block):
@@ -471,7 +461,8 @@ class Purger:
     def _cut(self, heap: Heap, block: Pointer, start: int, stop: int) -> None:
         pages = heap.cut_pages(block, start, stop)
         if pages:
-            forbid_huge_pages(pages)
+            if self.cache.bounds.purges or cython.cast(Slab, pages.slab.slab).inherited:
+                forbid_huge_pages(pages)  # Other pages stay in `reserved_bytes`, and may come back.
             self.chosen_bytes += pages.capacity
             self.cache.enter_slab(pages.slab)  # A finaliser mustn't take it for idle meanwhile.
             pages.following, self.chosen = self.chosen, pages

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from allocator_core.contract import MemorySource
 from allocator_core.errors import OutOfMemoryError, format_bytes
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.memory import Memory, Wrapper
+from allocator_core.pool.memory import Memory, Owner, Wrapper
 from allocator_core.pool.policy import Policy
 from allocator_core.pool.slabs import Request, Slab
 from allocator_core.pool.upstream import Upstream
@@ -18,7 +18,10 @@ from allocator_core.system.unraisable import call_unraisably, report_unraisable
 from allocator_core.system.waiting import Lock, wait_until
 
 # Two pools that both run out may each hold the lock that the other asks for.
-_SHARER_PATIENCE_SECONDS = 0.2
+_OTHER_POOL_PATIENCE_SECONDS = 0.2
+# The kernel charges whole pages for a descriptor. Under a limit, the first so many count only their
+# size, so that a limit of some frames holds that many.
+_MANY_SLABS = (2 << 20) // PAGE
 
 
 class _Refused(Exception):
@@ -40,8 +43,8 @@ class Supply:
         self._lock, self._giving_back, self._reclaim = lock, giving_back, reclaim
         self._slabs, self._cache = giving_back.slabs, giving_back.slabs.cache
         self._limit = self._settings.most_bytes
-        self._may_purge = upstream.can_purge and self._settings.divisible
-        upstream.plugin.sharers.append(weakref.ref(self, upstream.plugin.sharers.remove))
+        self._has_asked_backend = self._may_drop_pages = False
+        upstream.plugin.supplies.append(weakref.ref(self, upstream.plugin.supplies.remove))
 
     def serve(self, request: Request) -> None:
         """Fill `request`, unless the pool is closed meanwhile. Raises `OutOfMemoryError`."""
@@ -50,23 +53,23 @@ class Supply:
         refusal = self._grow(request, frugally=False)
         if refusal is None:
             return
-        self._cache.set_bounds(is_tight=True)
-        for _ in self._make_way(request):
+        self._cache.set_bounds(fills_small_slabs=True)
+        for _ in self._ways_to_free_memory(request):
             self._reclaim(True)
             if self._cache.closed or request.take_free():
                 return
-            self._giving_back.give_all(True)
+            self._giving_back.give_back_all(True)
             refusal = self._grow(request, frugally=True)
             if refusal is None or request.take_anywhere():
                 self._cache.note_peak()
                 return
         raise self.exhausted(request.asked, refusal)
 
-    def _make_way(self, request: Request) -> Iterator[None]:
+    def _ways_to_free_memory(self, request: Request) -> Iterator[None]:
         """Ever more costly ways to free memory. The request is tried again at each `yield`."""
         yield
-        for sharer in self._sharers():
-            call_unraisably(sharer._give_way)
+        for other in self._other_supplies():
+            call_unraisably(other._trim_for_other_pool)
         yield
         # A collection stops once it has freed enough bytes, which may not yet lie together.
         while self._collect(request):
@@ -74,7 +77,7 @@ class Supply:
         yield
 
     def _collect(self, request: Request) -> object:
-        """Tell whether that freed as many bytes as the request has."""
+        """Collect garbage, and tell whether that freed as many bytes as the request has."""
         target = self._cache.read()["used_bytes"] - max(request.size, 1)
         collect = functools.partial(
             collect_until, lambda: self._cache.read()["used_bytes"] <= target
@@ -84,9 +87,8 @@ class Supply:
     def _grow(self, request: Request, frugally: bool) -> str | None:
         """Reserve more, for `request`. Or else say what refused."""
         with uninterrupted:
-            if self._may_purge:
-                self._may_purge = False
-                self._policy.set_purging(not request.owner.pins_memory())
+            if not self._has_asked_backend:
+                self._choose_how_pages_go_back(request.owner)
             try:
                 if request.piece_size:
                     self._add_piece(request)
@@ -95,12 +97,20 @@ class Supply:
             except _Refused as refusal:
                 return str(refusal)
             if self._policy.purges:
-                # The new pages are untouched, so the peak doesn't have both them and the old.
-                self._policy.budget.excuse(0)
-                self._shed(self._cache.over_budget(0), 0)
-                self._policy.budget.excuse(self._cache.over_budget(0))
+                # The new pages are untouched, so purging old ones now keeps the resident peak down.
+                self._policy.budget.allow_for_holes(0)
+                self._shrink(self._cache.over_budget(0), 0)
+                self._policy.budget.allow_for_holes(self._cache.over_budget(0))
             self._cache.note_peak()
         return None
+
+    def _choose_how_pages_go_back(self, backend: Owner) -> None:
+        """At the first growth, since the backend may have to try its driver to answer."""
+        self._has_asked_backend = True
+        is_paged = self._settings.divisible and self._upstream.source == MemorySource.Malloc
+        if is_paged and not backend.pins_memory():
+            self._may_drop_pages = not self._upstream.can_purge
+            self._policy.set_purging(self._upstream.can_purge)
 
     def _commit(self, request: Request) -> bool:
         """Use pages that were purged."""
@@ -108,16 +118,18 @@ class Supply:
             return True
         needed = request.size + request.alignment + PAGE
         excess = self._cache.reserved_bytes + needed - self._limit
-        return self._giving_back.shed(excess) > 0 and request.take_purged()
+        return self._giving_back.shrink(excess) > 0 and request.take_purged()
 
-    def _shed(self, excess: int, requested: int) -> int:
-        shed = self._giving_back.shed(excess)
-        self._policy.budget.note_shed(shed, requested)
-        return shed
+    def _shrink(self, excess: int, requested: int) -> int:
+        shrunk = self._giving_back.shrink(excess)
+        self._policy.budget.note_shrinking(shrunk, requested)
+        return shrunk
 
     def _add_slab(self, request: Request, frugally: bool) -> None:
         settings, size = self._settings, max(request.size, 1)
         padding = 0
+        if settings.by_descriptor and settings.pooled and len(self._slabs.members) >= _MANY_SLABS:
+            size += -size % PAGE
         if settings.margin:
             padding = max(request.alignment, settings.margin) + settings.margin
         elif self._upstream.source == MemorySource.Malloc:
@@ -132,7 +144,7 @@ class Supply:
         wanted = (
             least if frugally else self._make_room(request, self._policy.rounded(size) + padding)
         )
-        if self._policy.widen_spread(request.size) and request.take_free():
+        if self._policy.adapt_spread(request.size) and request.take_free():
             return
         room = self._limit - self._cache.reserved_bytes
         if least > room:
@@ -150,15 +162,15 @@ class Supply:
     def _make_room(self, request: Request, needed: int) -> int:
         """Choose the next slab's size, and give back idle slabs that it would make redundant."""
         if not self._settings.divisible:
-            self._giving_back.shed(self._cache.reserved_bytes + needed - self._limit)
+            self._giving_back.shrink(self._cache.reserved_bytes + needed - self._limit)
             return needed
         wanted = self._policy.slab_size(needed, request.is_small)
         if self._policy.purges:
             return wanted
         self._policy.adapt_to_scarcity(needed)
-        shed = self._shed(self._cache.over_budget(request.size) + wanted, request.size)
+        shrunk = self._shrink(self._cache.over_budget(request.size) + wanted, request.size)
         room = -self._cache.over_budget(request.size)
-        return self._policy.slab_size(needed, request.is_small, shed, room)
+        return self._policy.slab_size(needed, request.is_small, shrunk, room)
 
     def _add_arena(self, request: Request) -> bool:
         """A large slab that starts out purged. False where only one of the exact size will do."""
@@ -189,7 +201,7 @@ class Supply:
     def _get(
         self, request: Request, least: int, wanted: int, alignment: int = 1
     ) -> tuple[Memory, Wrapper]:
-        """Ask for less after each refusal."""
+        """Get and wrap a slab of `wanted` bytes, or after each refusal less, down to `least`."""
         owner = request.owner
         while True:
             memory = None
@@ -220,6 +232,7 @@ class Supply:
             memory,
             wrapper,
             admission=self._policy.admission(memory.size, request.is_small, purgeable),
+            is_small=request.is_small,
             divisible=self._settings.divisible and not request.piece_size,
             purgeable=purgeable,
             has_huge_pages=is_huge,
@@ -228,23 +241,25 @@ class Supply:
         self._slabs.add(slab, request, 0 if request.piece_size else self._settings.margin, is_arena)
         if not request.piece_size:
             self._policy.note_slab(slab, self._policy.rounded(request.size))
+        if self._may_drop_pages and wrapper.purgeable and not self._policy.purges:
+            self._giving_back.allow_drops(slab)
         for attachment in self._giving_back.attachments[:]:
             attachment.slab_added(slab)
 
-    def _sharers(self) -> list["Supply"]:
-        """Those of the other pools on the same plugin."""
-        everyone = [alive() for alive in self._upstream.plugin.sharers[:]]
+    def _other_supplies(self) -> list["Supply"]:
+        """The supplies of the other pools on the same plugin."""
+        everyone = [alive() for alive in self._upstream.plugin.supplies[:]]
         return [each for each in everyone if each is not None and each is not self]
 
-    def _give_way(self) -> None:
-        """Another pool on the same plugin has been refused."""
+    def _trim_for_other_pool(self) -> None:
+        """Give back all that is idle, as the plugin has refused another of its pools."""
         lock = self._lock
         if lock.is_mine():
             return
         try:
-            if wait_until(lock.try_enter, _SHARER_PATIENCE_SECONDS) and not self._cache.closed:
+            if wait_until(lock.try_enter, _OTHER_POOL_PATIENCE_SECONDS) and not self._cache.closed:
                 self._reclaim(True)
-                self._giving_back.give_all(True)
+                self._giving_back.give_back_all(True)
         finally:
             if lock.is_mine():
                 lock.leave()
@@ -267,7 +282,7 @@ class Supply:
         reserved = figures["reserved_bytes"]
         if refusal or self._settings.limit is None:
             obstacle, advice = f"no more was to be had ({refusal})", "Free regions."
-            held = reserved + sum(sharer._cache.reserved_bytes for sharer in self._sharers())
+            held = reserved + sum(other._cache.reserved_bytes for other in self._other_supplies())
             room = (self._upstream.capacity or figures["peak_reserved_bytes"]) - held
         else:
             obstacle = f"the limit is {format_bytes(self._limit)}"

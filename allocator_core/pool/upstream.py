@@ -57,7 +57,7 @@ class Upstream:
         give_back = functools.partial(self.plugin.free, handle)
         try:
             return Memory(
-                self.source, handle, size, self._reach(handle, size, alignment), give_back
+                self.source, handle, size, self._host_memory(handle, size, alignment), give_back
             )
         except BaseException as error:
             # The frames of a failed check may still export the handle.
@@ -68,7 +68,7 @@ class Upstream:
     def _margins(self, alignment: int) -> int:
         return alignment + PAGE if self.has_margins else 0
 
-    def _reach(self, handle: Handle, size: int, alignment: int) -> HostMemory:
+    def _host_memory(self, handle: Handle, size: int, alignment: int) -> HostMemory:
         if self.source == MemorySource.OpaqueFd and not handles.is_open_descriptor(handle):
             raise self.wrong_kind(handle)
         if self.source in DEVICE_SOURCES:

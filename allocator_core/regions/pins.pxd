@@ -7,7 +7,7 @@ from allocator_core.regions.manager cimport HostClaim, MemoryManager
 from allocator_core.system.arrays cimport array_on, make_read_only
 from allocator_core.system.atomics cimport Flag
 from allocator_core.system.interrupts cimport call_from_finaliser
-from allocator_core.system.lifecycle cimport fork_count
+from allocator_core.system.waiting cimport fork_count
 
 cdef extern from "Python.h":
     object PyCapsule_New(void *pointer, const char *name, void (*destroy)(PyObject *) noexcept)

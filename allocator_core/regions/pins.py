@@ -31,7 +31,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.access.interface import access_of
     from allocator_core.regions.manager import HostClaim, MemoryManager
     from allocator_core.system.interrupts import call_from_finaliser
-    from allocator_core.system.lifecycle import fork_count
+    from allocator_core.system.waiting import fork_count
 
     PyCapsule_New: Any = None
     capsule_pointer: Any = None

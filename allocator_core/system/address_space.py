@@ -114,7 +114,7 @@ def mapping_around(address: int) -> range:
 
 
 def shared_mappings() -> list[Area]:
-    """Those whose pages a fork doesn't copy."""
+    """The mappings whose pages a fork doesn't copy."""
     return [area for area in _areas() if area.flags & _SHARED]
 
 
@@ -128,11 +128,6 @@ class MappedFile(HostMemory):
             raise cut_short(self.address, self.size)
 
     begin_commands = begin_access
-
-
-def place_of(start: int, size: int) -> Any:
-    """`AddressSpace.survey`, for a caller that keeps no descriptor open."""
-    return AddressSpace().survey(start, size)
 
 
 def name_at(address: int) -> str:

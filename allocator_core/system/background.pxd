@@ -1,8 +1,7 @@
 cimport cython
 
-from allocator_core.system.lifecycle cimport enrol
 from allocator_core.system.mutex cimport Mutex, hold, let_go
-from allocator_core.system.waiting cimport now, sleep_on, wait_until, wake_on
+from allocator_core.system.waiting cimport enrol, now, sleep_on, wait_until, wake_on
 
 cdef struct Schedule:
     Mutex mutex

@@ -33,8 +33,7 @@ from allocator_core.system import lifecycle
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.system.lifecycle import enrol
-    from allocator_core.system.waiting import now, sleep_on, wait_until, wake_on
+    from allocator_core.system.waiting import enrol, now, sleep_on, wait_until, wake_on
 
     _schedule: Any = None
 
@@ -61,7 +60,7 @@ def add(chore: Chore, seconds: float) -> None:
 
 
 def remove(chore: Chore) -> None:
-    """The thread then looks whether it still has a reason to exist."""
+    """Drop a chore, and wake the thread so that it ends if no other has work."""
     if _discard(chore) and is_running():
         wake_within(0)
 
@@ -88,7 +87,7 @@ def call_when(condition: Callable[[], object], action: Callable[[], object]) -> 
 
 
 def wake_within(seconds: float) -> None:
-    """Have the chores run no later than that."""
+    """Have the chores run within `seconds`."""
     _change(now() + seconds, 0)
 
 
@@ -192,7 +191,7 @@ def is_running() -> bool:
 
 
 def _stop() -> None:
-    """The wait is bounded, as a finaliser on that thread may need a lock that this one holds."""
+    """End the thread. The wait is bounded, as a finaliser there may need a lock that we hold."""
     _change(INFINITY, 1)
     hold(cython.address(_schedule.mutex))
     thread_id = _schedule.thread_id
@@ -207,7 +206,7 @@ def _resume_in_parent() -> None:
     if sys.version_info < (3, 12):
         _change(INFINITY, -1)
         return
-    frame = sys._getframe()  # that of `call_unraisably`, as `lifecycle` is compiled
+    frame = sys._getframe()  # that of `lifecycle._run`, as this function is compiled
     frame = frame.f_back or frame
     caller = frame, frame.f_lasti
     Py_INCREF(caller)

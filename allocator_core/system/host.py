@@ -24,7 +24,7 @@ HUGE_PAGE = huge_page_size()
 
 # Some Arm kernels have huge pages of 32 or 512 MiB, too much to make resident at one touch.
 _LARGEST_USEFUL_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 14, 22, 25
+_MADV_FREE, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 8, 14, 22, 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -47,7 +47,7 @@ class HostMemory:
     """`size` bytes at `address`, valid until `close`."""
 
     lead = 0
-    """How many of them come before the descriptor's first byte. Only `debug=True` makes any."""
+    """How many bytes come before the descriptor's first. Only `debug=True` makes any."""
     bracketed = False
     """Whether `begin_access` and `begin_commands` have anything to do."""
     _sync: DmaBufSync | None = None
@@ -189,11 +189,27 @@ def gets_huge_pages(address: int, size: int) -> bool:
     first = address + -address % HUGE_PAGE
     if HUGE_PAGE > _LARGEST_USEFUL_HUGE_PAGE or first + HUGE_PAGE > address + size:
         return False
-    before, after = ctypes.create_string_buffer(1), ctypes.create_string_buffer(1)
-    _libc.mincore(first + HUGE_PAGE - PAGE, PAGE, before)
+    was_resident = _is_resident(first + HUGE_PAGE - PAGE)
     ctypes.string_at(first, 1)
-    _libc.mincore(first + HUGE_PAGE - PAGE, PAGE, after)
-    return after.raw[0] & 1 > before.raw[0] & 1
+    return not was_resident and _is_resident(first + HUGE_PAGE - PAGE)
+
+
+def is_untouched_and_private(address: int, size: int) -> bool:
+    """Whether pages here may be dropped. Those that anyone has pinned are always resident."""
+    middle = (address + size // 2) & -PAGE
+    if middle < address or middle + PAGE > address + size or _is_resident(middle):
+        return False
+    return not _libc.madvise(middle, PAGE, _MADV_FREE)  # only for private anonymous pages
+
+
+def is_mapped(address: int) -> bool:
+    return not _libc.mincore(address & -PAGE, PAGE, ctypes.create_string_buffer(1))
+
+
+def _is_resident(page: int) -> bool:
+    state = ctypes.create_string_buffer(b"\1")
+    _libc.mincore(page, PAGE, state)
+    return bool(state.raw[0] & 1)
 
 
 def drop_pages(address: int, size: int) -> bool:
@@ -208,7 +224,7 @@ def replace_pages(address: int, size: int) -> bool:
 
 
 def is_past_end_of_file(address: int) -> bool:
-    """Whether touching it would raise SIGBUS. Linux before 5.14 can't tell."""
+    """Whether touching the address would raise SIGBUS. Linux before 5.14 can't tell."""
     failed = _libc.madvise(address & -PAGE, PAGE, _MADV_POPULATE_READ)
     return bool(failed) and ctypes.get_errno() == errno.EFAULT
 

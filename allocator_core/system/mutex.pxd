@@ -1,14 +1,9 @@
 # A mutex for C structs, which threads take with or without the GIL. Its holder runs no Python
 # code, takes no other lock and never blocks. So waiting for it is safe anywhere, in a finaliser
-# too, and needs no wake-up. `lifecycle.enrol` has forks wait for it.
+# too, and needs no wake-up. `waiting.enrol` has forks wait for it.
 
 from allocator_core.system cimport atomics
-from allocator_core.system.waiting cimport back_off, now
-
-cdef struct Mutex:
-    unsigned held
-    Mutex *previous  # among those that are enrolled
-    Mutex *following
+from allocator_core.system.waiting cimport Mutex, back_off, now
 
 cdef inline void hold(Mutex *mutex) noexcept nogil:
     if atomics.exchange(&mutex.held, 1, atomics.ACQUIRE):

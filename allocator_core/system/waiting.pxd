@@ -1,5 +1,12 @@
 cimport cython
 
+cdef struct Mutex:
+    unsigned held
+    Mutex *previous  # among those that are enrolled
+    Mutex *following
+
+cdef long _forks
+cdef Mutex _enrolled
 cdef double _SHORTEST_NAP, _LONGEST_NAP, _LONGEST_SLEEP
 
 cdef double now() noexcept nogil
@@ -37,3 +44,10 @@ cdef class Exit:
     cdef Lock lock
     cdef Py_ssize_t depth
     cdef unsigned long thread
+
+cpdef long fork_count() noexcept nogil
+cdef void enrol(Mutex *mutex) noexcept nogil
+cdef void unenrol(Mutex *mutex) noexcept nogil
+cdef void _hold_mutexes() noexcept nogil
+cdef void _release_mutexes() noexcept nogil
+cdef void _count_fork() noexcept nogil

@@ -1,7 +1,8 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
 """The one way to wait, for a time, a condition or a lock.
 
-Each wait spins for a moment, then sleeps, and lets Ctrl-C through.
+Each wait spins for a moment, then sleeps, and lets Ctrl-C through. A fork waits too, for the
+mutexes of mutex.pxd, and is counted, so that a child can tell which locks and objects it inherited.
 """
 
 import sys
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.allocator_core.system import atomics
+from cython.cimports.allocator_core.system.mutex import hold, let_go
 from cython.cimports.allocator_core.system.threads import (
     FUTEX_WAIT_PRIVATE,
     FUTEX_WAKE_PRIVATE,
     SYS_futex,
+    pthread_atfork,
     pthread_self,
     sched_yield,
     syscall,
@@ -24,9 +27,11 @@ from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 
 if not cython.compiled:  # the .pxd has these
     _FREE, _HELD, _CONTENDED = range(3)
+    _enrolled: Any = None  # heads the list of mutexes, and guards it
 
 _SHORTEST_NAP, _LONGEST_NAP = 10e-6, 5e-3
 _LONGEST_SLEEP = 86400.0
+_forks = 0
 # Declared, so that it outlasts the wiping of the module.
 _is_finalizing = cython.declare(object, sys.is_finalizing)
 
@@ -200,3 +205,56 @@ class Exit:
             return
         if lock.is_mine() and lock.depth > self.depth:
             lock.leave()
+
+
+def fork_count() -> int:
+    """Rises in each forked child, before any Python code runs there, finalisers included.
+
+    An object that noted another value was inherited.
+    """
+    return _forks
+
+
+def enrol(mutex: Any) -> None:
+    """Have every fork wait for `mutex`, so that the child finds what it guards in one piece."""
+    head = cython.address(_enrolled)
+    hold(head)
+    mutex.previous, mutex.following = head, head.following
+    if head.following:
+        head.following.previous = mutex
+    head.following = mutex
+    let_go(head)
+
+
+def unenrol(mutex: Any) -> None:
+    hold(cython.address(_enrolled))
+    mutex.previous.following = mutex.following
+    if mutex.following:
+        mutex.following.previous = mutex.previous
+    let_go(cython.address(_enrolled))
+
+
+def _hold_mutexes() -> None:
+    mutex = cython.address(_enrolled)
+    while mutex:
+        hold(mutex)
+        mutex = mutex.following
+
+
+def _release_mutexes() -> None:
+    mutex = _enrolled.following
+    while mutex:
+        let_go(mutex)
+        mutex = mutex.following
+    let_go(cython.address(_enrolled))
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+    _release_mutexes()
+
+
+# Python's hooks won't do for these. Other libraries' hooks may allocate after ours, and a child
+# finalises what the other threads held before it runs any hook.
+pthread_atfork(_hold_mutexes, _release_mutexes, _count_fork)

@@ -94,3 +94,43 @@ def test_a_child_lets_go_of_the_gaps_in_slabs_of_a_plugin_without_purge():
                 os._exit(any((each != 1).any() for each in arrays))
         assert os.wait()[1] == 0
     """)
+
+
+def test_a_child_that_closed_its_descriptors_keeps_the_files_that_took_their_numbers(tmp_path):
+    run_python(f"""
+        backend = ac.open_backend("host", "memfd")
+        regions = [backend.allocate(MIB) for _ in range(4)]
+        if not os.fork():
+            os.closerange(3, 64)
+            logs = [os.open({str(tmp_path / "log")!r}, os.O_CREAT | os.O_WRONLY) for _ in range(30)]
+            del regions
+            backend.trim()
+            os._exit(sum(os.write(log, b"x") for log in logs) != 30)
+        assert os.wait()[1] == 0
+    """)
+
+
+@pytest.mark.parametrize("flags", ["MAP_PRIVATE", "MAP_SHARED"])
+def test_a_child_leaves_alone_the_addresses_of_pages_that_were_kept_out_of_the_fork(flags):
+    run_python(f"""
+        import mmap
+
+        class KeptOut(Ledger):
+            def allocate(self, size, alignment):
+                pages = mmap.mmap(-1, size, flags=mmap.{flags})
+                pages.madvise(mmap.MADV_DONTFORK)
+                return pages
+            def free(self, handle):
+                handle.close()
+
+        backend = ac.open_backend("host", KeptOut())
+        region = backend.allocate(8 * MIB)
+        if not os.fork():
+            others = [mmap.mmap(-1, MIB, flags=mmap.MAP_PRIVATE) for _ in range(64)]
+            for pages in others:
+                pages[0] = 1
+            del region
+            backend.trim()
+            os._exit(not all(pages[0] for pages in others))
+        assert os.wait()[1] == 0
+    """)

@@ -14,8 +14,8 @@ import select
 import sys
 
 import cython
-from cython.cimports.allocator_core.system.lifecycle import fork_count
 from cython.cimports.allocator_core.system.polling import eventfd_read, eventfd_write
+from cython.cimports.allocator_core.system.waiting import fork_count
 from cython.cimports.libc.stdint import uint64_t
 
 from allocator_core.errors import SharingError

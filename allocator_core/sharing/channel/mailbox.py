@@ -55,7 +55,7 @@ from cython.cimports.allocator_core.system.atomics import (
     replace,
     store,
 )
-from cython.cimports.allocator_core.system.lifecycle import fork_count
+from cython.cimports.allocator_core.system.waiting import fork_count
 from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.libc.errno import errno
 from cython.cimports.posix import mman
