@@ -1,6 +1,5 @@
-"""Takes the memory of a caller's DLPack producer or strided array, and watches PyTorch's."""
+"""Takes the memory of a caller's DLPack producer or strided array."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ from numpy.typing import NDArray
 
 from allocator_core.errors import MemoryImportError
 from allocator_core.regions import dlpack
-from allocator_core.regions.pins import Lease
 
 
 def is_on_a_device(memory: Any) -> bool:
@@ -55,30 +53,3 @@ def bytes_around(strided: Any, before: int, size: int) -> NDArray[np.uint8]:
             "Describe the tensor with strides= in place of padding=."
         )
     return np.asarray(dlpack.Addresses(strided, start, size, not strided.flags.writeable))
-
-
-def storage_lease(owner: object) -> Lease | None:
-    """A lease that raises once PyTorch has moved the memory of `owner`, if that is its tensor."""
-    if not isinstance(owner, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return None
-    lease = _StorageLease()
-    lease.storage = storage = owner.untyped_storage()  # type: ignore[attr-defined]
-    lease.address, lease.size = storage.data_ptr(), storage.nbytes()
-    return lease
-
-
-class _StorageLease(Lease):
-    """A DLPack export keeps a PyTorch storage alive, but the storage can swap its memory."""
-
-    __slots__ = ("address", "size", "storage")
-    address: int
-    size: int
-    storage: Any
-
-    def check(self) -> None:
-        if self.storage.data_ptr() != self.address or self.storage.nbytes() < self.size:
-            raise MemoryImportError(
-                "PyTorch has freed the memory of this imported tensor, as it does in resize_(), "
-                "share_memory_() and a multiprocessing queue. Import the tensor again."
-            )
-        super().check()

@@ -1,7 +1,7 @@
 cimport cython
 
 from allocator_core.access.allocation cimport Allocation, Segment
-from allocator_core.imports.cache cimport Import, ImportCache
+from allocator_core.imports.cache cimport Import, ImportCache, ImportLease
 from allocator_core.regions.manager cimport MemoryManager
 from allocator_core.regions.pins cimport Lease, Pin
 from allocator_core.regions.region cimport (
@@ -17,7 +17,7 @@ cdef class Importer(RegionSource):
 cdef class Export:
     cdef Py_buffer view
     cdef Export beneath
-    cdef object base
+    cdef object base, held
     cdef bint is_numpys, is_on_heap
 
     cdef int take(self, object owner, int flags) except -1

@@ -30,7 +30,8 @@ from allocator_core.access import kinds
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError, OutOfMemoryError
 from allocator_core.imports import foreign, wrapping
-from allocator_core.imports.exports import array_of, is_on_a_device, storage_lease
+from allocator_core.imports.exports import array_of, is_on_a_device
+from allocator_core.imports.torch_storage import storage_lease
 from allocator_core.regions.region import RegionSource
 from allocator_core.system import memfd
 from allocator_core.system.address_space import unreadable
@@ -40,7 +41,7 @@ if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
 
     from allocator_core.access.allocation import Allocation, Segment
-    from allocator_core.imports.cache import Import, ImportCache
+    from allocator_core.imports.cache import Import, ImportCache, ImportLease
     from allocator_core.regions.manager import MemoryManager
     from allocator_core.regions.pins import Lease
     from allocator_core.regions.region import (
@@ -153,9 +154,15 @@ def _import(
 
 
 def watch_storage(region: MemoryRegion, owner: object) -> None:
-    """Have a new import's uses raise once PyTorch has moved `owner`, if that is its tensor."""
-    if owner is not None and (lease := storage_lease(owner)) is not None:
-        region._add_lease(lease)
+    """If `owner` is a PyTorch tensor, have its new import keep its memory and notice a move."""
+    if owner is None or (lease := storage_lease(owner)) is None:
+        return
+    if isinstance(region.lease, ImportLease):  # Its export also outlasts the commands.
+        imported = cython.cast(ImportLease, region.lease)
+        export = imported.entry.exports.get(imported.number)
+        if isinstance(export, Export):
+            cython.cast(Export, export).held = lease.held
+    region._add_lease(lease)
 
 
 def require_callable(on_release: object) -> None:
@@ -446,6 +453,7 @@ class Export:
         view: Any
         beneath: Export | None
         base: Any  # the object under all the views
+        held: object  # whatever else keeps that object's memory
         is_numpys: bool  # NumPy allocated the memory
         is_on_heap: bool  # so no file lies under it
 
@@ -458,6 +466,7 @@ class Export:
     def release(self) -> None:
         """End it ahead of its finaliser, which with no GIL may be left to an idle thread."""
         self._release_view()
+        self.held = None
         if self.beneath is not None:
             self.beneath._release_view()
 

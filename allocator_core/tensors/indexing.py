@@ -1,9 +1,8 @@
-"""Where a slice, a reshaped tensor or one of another type lies in its parent, by NumPy's rules.
+"""Where a slice, a box, a reshaped tensor or one of another type lies in its parent.
 
-Each function gives a description, and the offset of its first element in the parent's bytes.
+The rules are NumPy's. Each function gives a description, and its offset in the parent's bytes.
 """
 
-import functools
 import math
 import operator
 from typing import Any
@@ -12,8 +11,7 @@ import numpy as np
 
 from allocator_core.system.arguments import whole_number
 from allocator_core.tensors.geometry import Extents, extents, packed_strides
-from allocator_core.tensors.info import TensorInfo
-from allocator_core.tensors.window import described
+from allocator_core.tensors.info import TensorInfo, remembered_info
 
 _USE_NUMPY = "Index np.asarray(tensor) instead"
 
@@ -46,10 +44,7 @@ def sliced(parent: TensorInfo, key: Any) -> tuple[TensorInfo, int]:
         if axis == parent.scale_axis and isinstance(scale, tuple):
             scale = scale[index]
         axis += 1
-    info = described(
-        tuple(shape), parent.dtype, parent.data_type, layout, tuple(strides), scale,
-        parent.zero_point, scale_axis,
-    )  # fmt: skip
+    info = _like(parent, tuple(shape), tuple(strides), layout, scale, scale_axis)
     return info, offset if info.span else 0
 
 
@@ -79,12 +74,29 @@ def _position(index: Any, axis: int, extent: int) -> int:
     return position % extent
 
 
+def window(parent: TensorInfo, shape: Any, origin: Any) -> tuple[TensorInfo, int]:
+    shape, origin = extents(shape, "shape"), extents(origin, "origin")
+    for name, given in ("shape", shape), ("origin", origin):
+        if len(given) != len(parent.shape):
+            raise ValueError(f"{name} {given} must have one entry for each axis of {parent.shape}")
+    for axis, limit in enumerate(parent.shape):
+        if origin[axis] + shape[axis] > limit:
+            raise ValueError(
+                f"the sub-tensor leaves its parent on axis {axis}: it runs from {origin[axis]} to "
+                f"{origin[axis] + shape[axis]}, and the parent ends at {limit}"
+            )
+    scale, scale_axis = parent.scale, parent.scale_axis
+    if scale_axis is not None and isinstance(scale, tuple):
+        scale = scale[origin[scale_axis] :][: shape[scale_axis]]
+    info = _like(parent, shape, parent.strides, parent.layout, scale, scale_axis)
+    return info, parent.offset + sum(map(operator.mul, origin, parent.strides)) if info.span else 0
+
+
 def reshaped(parent: TensorInfo, shape: Any) -> tuple[TensorInfo, int]:
     shape = _resolved(shape, parent.shape)
-    info = described(
-        shape, parent.dtype, parent.data_type, parent.layout if shape == parent.shape else None,
-        _strides_for(parent, shape), parent.scale, parent.zero_point, _scale_axis_in(parent, shape),
-    )  # fmt: skip
+    layout = parent.layout if shape == parent.shape else None
+    strides, scale_axis = _strides_for(parent, shape), _scale_axis_in(parent, shape)
+    info = _like(parent, shape, strides, layout, parent.scale, scale_axis)
     return info, parent.offset
 
 
@@ -141,19 +153,25 @@ def retyped(parent: TensorInfo, dtype: Any) -> tuple[TensorInfo, int]:
     shape, strides = parent.shape, parent.strides
     old, new = parent.dtype.itemsize, element.dtype.itemsize
     if new != old:
-        refuse = functools.partial(_refusal, parent, element)
+        refusal = f"cannot view a tensor of {parent.dtype} as {element.dtype}"
         if not shape:
-            raise refuse("it has no axis to resize")
+            raise ValueError(f"{refusal}: it has no axis to resize")
         if shape[-1] > 1 and parent.span and strides[-1] != old:
-            raise refuse("its last axis isn't contiguous")
-        if shape[-1] * old % new:
-            raise refuse(f"the {shape[-1] * old} bytes of its last axis aren't a multiple of {new}")
-        shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
+            raise ValueError(f"{refusal}: its last axis isn't contiguous")
+        if (row := shape[-1] * old) % new:
+            raise ValueError(f"{refusal}: its last axis has {row} bytes, not a multiple of {new}")
+        shape, strides = (*shape[:-1], row // new), (*strides[:-1], new)
     if not parent.span:
         strides = packed_strides(shape, new)[0]
-    info = described(shape, element.dtype, element.data_type, parent.layout, strides, None, 0, None)
-    return info, parent.offset
+    return _like(element, shape, strides, parent.layout, None, None), parent.offset
 
 
-def _refusal(parent: TensorInfo, element: TensorInfo, reason: str) -> ValueError:
-    return ValueError(f"cannot view a tensor of {parent.dtype} as {element.dtype}: {reason}")
+def _like(
+    model: TensorInfo, shape: Extents, strides: Extents, layout: Any, scale: Any, axis: int | None
+) -> TensorInfo:
+    """A description with the type and the zero point of `model`."""
+    dtype, zero_point = model.data_type or model.dtype, model.zero_point
+    return remembered_info(
+        shape, dtype, layout=layout, strides=strides, scale=scale, zero_point=zero_point,
+        scale_axis=axis,
+    )  # fmt: skip

@@ -13,7 +13,7 @@ from allocator_core.tensors.data_types import DataLayout, DataType, data_type_of
 from allocator_core.tensors.geometry import NO_PADDING, Extents, Padding, ShapeLike
 from allocator_core.tensors.quantisation import Scale, checked_quantisation
 
-__all__ = ["DataLayout", "DataType", "TensorInfo", "dense_info", "info_from"]
+__all__ = ["DataLayout", "DataType", "TensorInfo", "dense_info", "info_from", "remembered_info"]
 
 
 class TensorInfo:
@@ -151,32 +151,15 @@ def _place(
     return strides_packed, 0, nbytes, nbytes
 
 
-_DENSE_LIMIT = 1024
-_dense: dict[tuple[object, object], TensorInfo] = {}
+remembered_info = functools.lru_cache(1024)(TensorInfo)
+"""For arguments that are checked already. A loop, or the tiles of an image, repeat the same few."""
 
 
 def dense_info(shape: ShapeLike, dtype: DataType | DTypeLike) -> TensorInfo:
-    """`TensorInfo(shape, dtype)`, remembered for programs that ask for the same ones again."""
-    if type(shape) is list:
-        shape = tuple(shape)
-    # 2.0 and True equal ints as keys, so only true ints may find an entry.
-    if type(shape) is tuple:
-        for extent in shape:
-            if type(extent) is not int:
-                return TensorInfo(shape, dtype)
-    elif type(shape) is not int:
-        return TensorInfo(shape, dtype)
-    key = (shape, dtype)
-    try:
-        return _dense[key]
-    except (KeyError, TypeError):
-        pass
-    info = TensorInfo(shape, dtype)
-    if isinstance(dtype, (type, np.dtype, str, DataType)):
-        if len(_dense) >= _DENSE_LIMIT:
-            _dense.clear()
-        _dense[key] = info
-    return info
+    """`TensorInfo(shape, dtype)`, remembered where that is safe."""
+    shape = geometry.extents(shape, "shape")  # 2.0 and True equal ints as keys.
+    is_fixed = isinstance(dtype, (type, np.dtype, str, DataType))
+    return remembered_info(shape, dtype) if is_fixed else TensorInfo(shape, dtype)
 
 
 def info_from(shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None) -> TensorInfo:

@@ -22,7 +22,6 @@ from allocator_core.tensors.geometry import ShapeLike, packed_strides
 from allocator_core.tensors.import_checks import check_source, importable
 from allocator_core.tensors.info import DataType, TensorInfo
 from allocator_core.tensors.quantisation import dequantise
-from allocator_core.tensors.window import window
 
 _NO_SOURCE = MemorySource.Undefined
 _EVERY_SOURCE = ~_NO_SOURCE
@@ -113,7 +112,7 @@ class Tensor(BufferExporter):
 
     def subtensor(self, shape: ShapeLike, origin: ShapeLike) -> "Tensor":
         """The box of `shape` that starts at index `origin`, on the same memory and strides."""
-        return self._part(*window(self.info, shape, origin))
+        return self._part(*indexing.window(self.info, shape, origin))
 
     def __getitem__(self, key: Any) -> "Tensor":
         """NumPy's basic indexing, with no negative step. The result is a sub-tensor."""

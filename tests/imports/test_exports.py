@@ -4,9 +4,11 @@ import weakref
 
 import ml_dtypes
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import allocator_core as ac
+from allocator_core.imports import torch_storage
 from support import kernel, placed, read, write
 
 MALLOC = ac.MemorySource.Malloc
@@ -140,7 +142,7 @@ def test_a_tensor_whose_elements_lie_differently_is_refused(open_backend):
 
 @pytest.mark.parametrize(
     "move",
-    [lambda x: x.share_memory_(), lambda x: x.resize_(100_000), lambda x: x[1:].share_memory_()],
+    [lambda x: x.share_memory_(), lambda x: x[1:].share_memory_()],
 )
 @pytest.mark.parametrize("into_tensor", [False, True])
 def test_an_import_raises_once_pytorch_has_moved_its_storage(open_backend, move, into_tensor):
@@ -164,3 +166,57 @@ def test_so_does_one_of_a_pytorch_tensors_array(open_backend):
     source.share_memory_()
     with pytest.raises(ac.MemoryImportError, match="share_memory_"):
         region.map("r")
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_view_keeps_the_memory_that_pytorch_moves_from(open_backend, as_array):
+    torch = pytest.importorskip("torch")
+    source = torch.ones(10 << 20)  # so large that freeing it unmaps it
+    view = np.asarray(open_backend("host").import_memory(source.numpy() if as_array else source))
+    source.share_memory_()
+    assert view.view(np.float32).min() == source.min() == 1
+
+
+@pytest.mark.guest
+def test_so_does_a_queued_kernel(open_backend):
+    torch = pytest.importorskip("torch")
+    backend, source = open_backend("opencl"), torch.ones(10 << 20, dtype=torch.int32)
+    result, gate = backend.tensor(10 << 20, np.int32), cl.UserEvent(backend.context)
+    cl.enqueue_barrier(backend.queue, [gate])
+    try:
+        kernel(backend, "add")(10 << 20, result, backend.import_memory(source), 1)
+        source.share_memory_()
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    assert result.numpy().min() == 2
+
+
+@pytest.mark.guest
+def test_a_pytorch_tensor_resizes_only_once_its_imports_have_ended(open_backend):
+    source = pytest.importorskip("torch").ones(1000)
+    backend = open_backend("host")
+    regions = [backend.import_memory(source), backend.import_memory(source[500:])]
+    for region in regions:
+        with pytest.raises(RuntimeError, match="not resizable"):
+            source.untyped_storage().resize_(400_000)
+        region.free()
+    assert source.resize_(100_000)[:1000].sum() == 1000
+
+
+@pytest.mark.guest
+def test_a_shared_pytorch_tensor_stays_shared(open_backend):
+    source = pytest.importorskip("torch").ones(1000).share_memory_()
+    region = open_backend("host").import_memory(source)
+    assert source.is_shared()
+    assert np.asarray(region).ctypes.data == source.share_memory_().data_ptr()
+
+
+@pytest.mark.guest
+def test_a_move_is_noticed_where_pytorch_cannot_swap(open_backend, monkeypatch):
+    source = pytest.importorskip("torch").ones(1000)
+    monkeypatch.setattr(torch_storage, "_swapping_works", bool)
+    region = open_backend("host").import_memory(source)
+    source.resize_(100_000)
+    with pytest.raises(ac.MemoryImportError, match="resize_"):
+        region.map()

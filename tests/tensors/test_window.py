@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from allocator_core import DataLayout, DataType, TensorInfo
-from allocator_core.tensors.window import window
+from allocator_core.tensors.indexing import window
 
 PARENT = TensorInfo((224, 224, 1, 1), DataType.Float32, layout=DataLayout.NHWC)
 
