@@ -1,20 +1,23 @@
 """What sharing does at a fork."""
 
 import weakref
+from typing import Protocol
 
 from allocator_core.system import lifecycle
 
 _watched: "weakref.WeakSet[Inheritable]" = weakref.WeakSet()
 
 
-class Inheritable:
+class Inheritable(Protocol):
     """What `watch` takes."""
 
     def retire_held(self) -> None:
         """The child may go on reading the frames that are in hand, so none may be reused."""
+        return
 
     def disown(self) -> None:
         """The child mustn't speak for its parent, or hide the parent's death."""
+        return
 
 
 def watch(inheritable: Inheritable) -> None:

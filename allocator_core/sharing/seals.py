@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from allocator_core.errors import OutOfMemoryError, format_bytes
 from allocator_core.pool.upstream import is_exhaustion
+from allocator_core.sharing.sockets import Descriptor
 from allocator_core.system import host, memfd
 
 
@@ -30,16 +31,12 @@ def new_memfd(size: int, contents: NDArray[np.uint8] | None = None) -> Iterator[
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def sparse_memfd(size: int) -> Iterator[int]:
-    """As `new_memfd`, but a page takes memory only once it is used."""
-    descriptor = memfd.empty_memfd()
-    try:
-        os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def sparse_memfd(size: int) -> Descriptor:
+    """A page of it takes memory only once it is used."""
+    descriptor = Descriptor(memfd.empty_memfd())
+    os.ftruncate(descriptor.fileno(), size)
+    fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_SHRINK | memfd.SEAL_GROW)
+    return descriptor
 
 
 def forbid_shrinking(descriptor: int) -> bool:

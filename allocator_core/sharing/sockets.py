@@ -4,6 +4,7 @@ No thread can then close a descriptor under another, whose next call would reach
 that has been given the same number.
 """
 
+import _socket
 import io
 import math
 import os
@@ -34,7 +35,13 @@ class Socket(socket.socket):
             self.close()
 
 
-def is_same_user(link: socket.socket) -> bool:
+class Link(_socket.socket):
+    """A reader's socket, which the background thread uses too. gevent's belong to one thread."""
+
+    __del__ = _socket.socket.close
+
+
+def is_same_user(link: _socket.socket) -> bool:
     return _credentials(link)[1] == os.geteuid()
 
 
@@ -43,7 +50,7 @@ def peer_process(link: socket.socket) -> int:
     return _credentials(link)[0]
 
 
-def _credentials(link: socket.socket) -> tuple[int, ...]:
+def _credentials(link: _socket.socket) -> tuple[int, ...]:
     size = _CREDENTIALS.size
     return _CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, size))
 

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from allocator_core.regions.lending cimport FrameLease, may_be_busy
 from allocator_core.system.atomics cimport Count, Flag, increase
-from allocator_core.system.lifecycle cimport fork_count
+from allocator_core.system.waiting cimport fork_count
 
 # The starts of GStreamer's public structs.
 cdef struct MiniObject:

@@ -3,6 +3,14 @@ cimport cython
 from allocator_core.system.atomics cimport Count, Flag
 from allocator_core.system.waiting cimport Lock, now
 
+# gevent removes `select.epoll`.
+cdef extern from "<sys/epoll.h>":
+    struct epoll_event:
+        unsigned events
+    int epoll_create1(int flags)
+    int epoll_ctl(int epoll, int operation, int descriptor, epoll_event *event)
+    int EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLIN
+
 @cython.final
 cdef class Bell:
     cdef object descriptor
@@ -14,6 +22,8 @@ cdef class Bell:
 cdef class Waiter:
     cdef readonly Bell bell
     cdef readonly Lock lock
+    cdef object epoll
+    cdef int polled
     cdef long forks
     cdef Count listeners
     cdef int spins_to_skip, failed_spins
@@ -24,7 +34,7 @@ cdef class Waiter:
     cpdef bint is_inherited(self) noexcept
     cpdef int require_open(self) except -1
     cpdef bint wait(self, double deadline) except -1
-    @cython.locals(stop=double)
+    @cython.locals(started=double, waited=double)
     cdef bint _spin(self) except -1
     @cython.locals(started=double, until=double, is_ready=bint)
     cdef bint _sleep(self, double deadline) except -1

@@ -12,10 +12,13 @@ from __future__ import annotations
 import os
 import select
 import sys
+from typing import Any
 
 import cython
 from cython.cimports.allocator_core.system.polling import eventfd_read, eventfd_write
 from cython.cimports.allocator_core.system.waiting import fork_count
+from cython.cimports.allocator_core.system.threads import sched_yield
+from cython.cimports.cpython.exc import PyErr_SetFromErrno
 from cython.cimports.libc.stdint import uint64_t
 
 from allocator_core.errors import SharingError
@@ -24,7 +27,12 @@ from allocator_core.sharing.sockets import Descriptor, poll
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.waiting import Lock, now
 
+    epoll_event: Any = None
+    epoll_create1 = epoll_ctl = epoll_event
+    EPOLL_CLOEXEC = EPOLL_CTL_ADD = EPOLL_CTL_DEL = EPOLLIN = 0
+
 _SPIN_SECONDS = cython.declare(cython.double, 50e-6)
+_YIELD_AFTER_SECONDS = cython.declare(cython.double, 5e-6)
 _MOST_FAILED_SPINS = cython.declare(cython.int, 6)
 HAS_NO_GIL = "t" in sys.abiflags
 
@@ -56,6 +64,8 @@ class Waiter:
 
     def __init__(self) -> None:
         self.bell = Bell()
+        self.polled = self.bell.number  # or an epoll of the bell and of sockets
+        self.epoll: Descriptor | None = None
         self.lock = Lock()
         """Guards all that changes in the end. No finaliser of ours takes it."""
         self.forks = fork_count()
@@ -69,6 +79,20 @@ class Waiter:
     def announce(self) -> int:
         """Tell the other side whether there are listeners, and fence. Hold the lock."""
         return 0
+
+    def watch(self, descriptor: int) -> None:
+        """Also end every wait while that descriptor is readable. Hold the lock."""
+        if self.epoll is None:
+            if (number := epoll_create1(EPOLL_CLOEXEC)) < 0:
+                PyErr_SetFromErrno(OSError)
+            self.epoll, self.polled = Descriptor(number), number
+        event = cython.declare(epoll_event)
+        event.events = EPOLLIN
+        if epoll_ctl(self.polled, EPOLL_CTL_ADD, descriptor, cython.address(event)):
+            PyErr_SetFromErrno(OSError)
+
+    def unwatch(self, descriptor: int) -> None:
+        epoll_ctl(self.polled, EPOLL_CTL_DEL, descriptor, cython.NULL)
 
     def is_inherited(self) -> bool:
         return bool(self.forks != fork_count())
@@ -86,7 +110,7 @@ class Waiter:
         self.bell.ring()
 
     def wait(self, deadline: float) -> bool:
-        """Tell whether the end was ready in time. Raises if it is closed meanwhile."""
+        """Return once the end may be ready, or False at the deadline. Raises if it is closed."""
         if now() >= deadline:
             return False
         if self._spin():
@@ -103,11 +127,14 @@ class Waiter:
             if self.spins_to_skip:
                 self.spins_to_skip -= 1
                 return False
-            stop = now() + _SPIN_SECONDS
-            while now() < stop:
+            started, waited = now(), 0.0
+            while waited < _SPIN_SECONDS:
                 if self.is_ready():
                     self.failed_spins = 0
                     return True
+                if waited > _YIELD_AFTER_SECONDS:
+                    sched_yield()  # The other side may need this core.
+                waited = now() - started
             self.spins_to_skip = (1 << self.failed_spins) - 1
             self.failed_spins = min(self.failed_spins + 1, _MOST_FAILED_SPINS)
         return False
@@ -126,7 +153,9 @@ class Waiter:
             if HAS_NO_GIL:
                 # A frame that this thread got and another dropped ends only when this one runs.
                 until = min(deadline, now() + max(0.001, min((now() - started) / 4, 1.0)))
-            poll({self.bell.number: select.POLLIN}, until)
+            if poll({self.polled: select.POLLIN}, until):
+                self.require_open()
+                return True
 
     def _listen(self, more: int) -> int:
         if not self.is_inherited():  # A signal handler may have forked during the wait.
@@ -144,7 +173,7 @@ class Waiter:
                 self.is_selected = True
                 self._listen(1)
                 self.refresh()
-        return self.bell.number
+        return self.polled
 
     def refresh(self) -> int:
         """Call after a step that may have changed whether the end is ready."""
@@ -152,6 +181,13 @@ class Waiter:
             with self.lock:
                 self._update_bell()
         return 0
+
+    def try_lock(self) -> bool:
+        """Take the lock unless any thread has it, for `unlock` to follow."""
+        return not self.lock.is_mine() and self.lock.try_enter()
+
+    def unlock(self) -> None:
+        self.lock.leave()
 
     def _update_bell(self) -> bool:
         self.bell.clear()

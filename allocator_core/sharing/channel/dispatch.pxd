@@ -3,7 +3,7 @@ cimport cython
 from allocator_core.regions.lending cimport FrameLease
 from allocator_core.sharing.channel.bells cimport Bell, Waiter
 from allocator_core.sharing.channel.mailbox cimport Mailbox
-from allocator_core.system.atomics cimport Count, Flag
+from allocator_core.system.atomics cimport Flag
 from allocator_core.system.waiting cimport nanoseconds, now, pause
 
 cdef class Buffer:
@@ -72,7 +72,6 @@ cdef class Dispatcher(Waiter):
     cdef readonly long long published
     cdef long long leases
     cdef long long surveys
-    cdef Count watchers
 
     @cython.locals(posting=Posting, group=Group, index=Py_ssize_t, finished=Py_ssize_t)
     cpdef int settle(self, bint is_server=*) except -1
@@ -98,7 +97,6 @@ cdef class Dispatcher(Waiter):
     @cython.locals(group=Group)
     cpdef wake_readers(self)
     cpdef Py_ssize_t count_leases(self) except -1
-    cpdef set_watchers(self, int count)
     @cython.locals(group=Group)
     cpdef end_stream(self, bint finished)
 

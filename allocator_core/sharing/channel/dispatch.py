@@ -12,13 +12,11 @@ Ctrl-C can't come in the middle of a step.
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import cython
 from cython.cimports.allocator_core.sharing.channel.layout import (
-    BORROWER,
     DEATHS,
     ENTRIES,
     EXEMPT,
@@ -32,7 +30,6 @@ from cython.cimports.allocator_core.sharing.channel.layout import (
     OFFERED,
     OPEN,
     RETIRED,
-    SERVER,
 )
 from cython.cimports.allocator_core.system.atomics import (
     ACQUIRE,
@@ -49,7 +46,6 @@ from allocator_core.regions.lending import FrameLease
 from allocator_core.sharing import seals
 from allocator_core.sharing.channel.bells import Bell, Waiter
 from allocator_core.sharing.channel.mailbox import MAILBOX_BYTES, Mailbox
-from allocator_core.sharing.sockets import Descriptor
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.waiting import nanoseconds, now, pause
@@ -154,8 +150,6 @@ def _end_borrowing(dispatcher: Dispatcher | None, posting: Posting) -> int:
     fence(SEQUENTIAL)
     if has_slot and dispatcher.listeners > 0:
         dispatcher.bell.ring()
-    if dispatcher.watchers:
-        dispatcher.server_bell.ring()
     return 0
 
 
@@ -165,8 +159,7 @@ class Group(Mailbox):
     """The writer's side of a mailbox. To the writer, its members together are one reader."""
 
     def __init__(self, name: str | None, is_latest: bool, finished: list[Posting]) -> None:
-        with seals.sparse_memfd(MAILBOX_BYTES) as descriptor:
-            self.descriptor = Descriptor(os.dup(descriptor))
+        self.descriptor = seals.sparse_memfd(MAILBOX_BYTES)
         Mailbox.__init__(self, self.descriptor.fileno(), name is not None and not is_latest)
         self.name, self.is_latest, self.finished = name, is_latest, finished
         self.members: dict[int, Bell] = {}
@@ -331,7 +324,6 @@ class Dispatcher(Waiter):
         self.dropped: list[Posting] = []  # those whose lease has ended since the last `settle`
         self.finished: list[Posting] = []  # the foreign ones that are over, for the server to end
         self.published = self.borrowed = self.leases = 0
-        self.watchers = 0  # threads that wait for the server to see a release
         # As of the last `settle`: groups with a member, and the slots that are unread or held.
         self.surveys = self.present = self.occupied = 0
 
@@ -477,6 +469,13 @@ class Dispatcher(Waiter):
                     held.update([buffer for buffer in group.buffers() if buffer.is_foreign])
         return len(held) if has_reader else -1
 
+    def count_most_members(self) -> int:
+        """Of any group that uses slots."""
+        return max(
+            [len(cython.cast(Group, each).members) * (not each.is_latest) for each in self.groups]
+            or [0]
+        )
+
     def group_for(self, name: str | None, is_latest: bool, counts_missed: bool) -> Group:
         """The group that a reader joins, for `add_member` to follow at once.
 
@@ -512,17 +511,11 @@ class Dispatcher(Waiter):
             if group.oldest(OFFERED) >= 0:
                 group.wake()
 
-    def set_watchers(self, count: int) -> None:
-        """While there are any, every release wakes the server."""
-        self.watchers = count
-        self.announce()
-
     def announce(self) -> int:
         group = cython.declare(Group)
-        listeners = (BORROWER if self.listeners else 0) | (SERVER if self.watchers else 0)
         for group in self.groups:
-            wanted = 0 if group.is_latest else listeners
-            store(cython.address(group.page.listeners), wanted, RELEASE)
+            is_listening = self.listeners > 0 and not group.is_latest
+            store(cython.address(group.page.is_writer_listening), is_listening, RELEASE)
         fence(SEQUENTIAL)
         return 0
 

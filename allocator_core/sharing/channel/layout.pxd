@@ -14,16 +14,13 @@ cdef enum:
     RETIRED = 0x100  # Someone may go on reading the buffer, so it must never be reused.
     FORWARDED = 0x200  # Readers of another channel have the frame too.
     EXEMPT = 0x400  # The frame is held, and takes no slot.
+    DONE = 0x800  # Its holder has read on to the stream's end, so it goes to no other member.
     HOLDER = 0xFF  # a member's index, or one of the next two
     NOBODY = 0
     OFFERED = 0xFF
 
 cdef enum:  # how the writer or a member has ended
     OPEN, FINISHED, FAILED
-
-cdef enum:  # who in the writer's process wants to hear of released frames
-    BORROWER = 1
-    SERVER = 2
 
 cdef struct Entry:  # one frame, in one cache line
     long long state
@@ -39,7 +36,7 @@ cdef struct Notes:  # an entry's meta, and then its description
 cdef struct Page:
     # The writer's words.
     long long used  # No entry from this one on has a frame.
-    long long ending, listeners
+    long long ending, is_writer_listening
     long long[13] gap
     # Each member's own.
     char[2 * MEMBERS] is_listening, endings

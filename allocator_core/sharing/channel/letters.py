@@ -13,7 +13,7 @@ from typing import NamedTuple
 from allocator_core.errors import SharingError
 from allocator_core.sharing import wire
 from allocator_core.sharing.channel.dispatch import Buffer, Group
-from allocator_core.sharing.sockets import Descriptor, Socket, peer_process
+from allocator_core.sharing.sockets import Descriptor, Link, Socket, peer_process
 
 VERSION = 3
 LATEST, RETURNING = 1, 2  # the flags of a reader's request to join
@@ -38,7 +38,7 @@ class Letter(NamedTuple):
     descriptors: list[Descriptor]
 
 
-def read_letter(link: Socket) -> Letter | None:
+def read_letter(link: Link) -> Letter | None:
     """The next one, if any has come. Raises `EOFError` once the writer will send no more.
 
     A letter is taken only once its descriptors are safe, so that a failure loses nothing.
@@ -65,7 +65,7 @@ def read_letter(link: Socket) -> Letter | None:
     return Letter(subject, number, size, descriptors)
 
 
-def discard_letter(link: Socket) -> None:
+def discard_letter(link: Link) -> None:
     """Take the letter that `read_letter` showed."""
     link.recv(_LETTER.size, socket.MSG_DONTWAIT)
 

@@ -23,7 +23,10 @@ cdef class Mailbox:
 @cython.final
 cdef class Inbox(Mailbox):
     cdef readonly int member
-    cdef object link
+    cdef object link, __weakref__
+    cdef list doubtful
+    cdef double doubted_at
+    cdef public bint awaits_others
     cdef public object life_sign
     cdef long forks
     cdef long long leases
@@ -32,6 +35,8 @@ cdef class Inbox(Mailbox):
 
     @cython.locals(index=int, state=cython.longlong, hold=Hold, may_come=bint)
     cpdef Hold take(self, dict buffers)
+    cpdef confirm_drops(self, double age)
+    cpdef bint exempt_oldest(self, int most) except -1
     cpdef bint has_ended(self) noexcept
     cpdef bint has_offer(self) noexcept
     cpdef long long count_leases(self) noexcept
@@ -56,4 +61,5 @@ cdef class FrameWaiter(Waiter):
     cdef Inbox inbox
     cdef bint has_news
 
+cdef bint _may_be_dying() except -1
 cdef bytes _note(char *text, long long size)

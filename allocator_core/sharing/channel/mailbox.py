@@ -9,8 +9,8 @@ entry in its mailbox. The entry's state says who holds it:
        ^------writer withdraws--'  ^--it dies holding the frame--'
 
 The writer fills in an entry that nobody holds, and then stores its state with release. Every other
-step is one compare-and-swap of the state, which is a full fence and includes the frame's number. So
-one side wins each race, a late step can't hit a later frame, and a process may die anywhere.
+step is one sequentially consistent compare-and-swap of the state, which includes the frame's number.
+So one side wins each race, a late step can't hit a later frame, and a process may die anywhere.
 
 The writer may also take an entry from a member that holds too many, and retires its buffer then.
 It trusts nothing in a mailbox, so a reader that scribbles there spoils only its own group's frames.
@@ -20,12 +20,14 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
+import time
 from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.allocator_core.sharing.channel.layout import (
-    BORROWER,
     DEATHS,
+    DONE,
     ENTRIES,
     EXEMPT,
     FAILED,
@@ -41,7 +43,6 @@ from cython.cimports.allocator_core.sharing.channel.layout import (
     ONE_DEATH,
     OPEN,
     RETIRED,
-    SERVER,
     Page,
 )
 from cython.cimports.allocator_core.system.atomics import (
@@ -56,9 +57,10 @@ from cython.cimports.allocator_core.system.atomics import (
     store,
 )
 from cython.cimports.allocator_core.system.waiting import fork_count
+from cython.cimports.allocator_core.system.threads import SYS_gettid, syscall
 from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.libc.errno import errno
-from cython.cimports.posix import mman
+from cython.cimports.posix import mman, unistd
 
 from allocator_core.regions.lending import FrameLease
 from allocator_core.sharing.channel.bells import Waiter
@@ -71,6 +73,10 @@ if not cython.compiled:  # the .pxd imports these
 MAILBOX_BYTES: int = cython.sizeof(Page)
 MOST_MEMBERS: int = MEMBERS
 MOST_NOTE_BYTES: int = NOTE_BYTES
+# Declared, so that they outlast the wiping of the module.
+_get_frame = cython.declare(object, sys._getframe)
+_is_finalizing = cython.declare(object, sys.is_finalizing)
+_monotonic = cython.declare(object, time.monotonic)
 
 
 @cython.no_gc
@@ -104,7 +110,7 @@ class Mailbox:
         """Change bits of an entry's state, unless its frame or holder differ from `state`'s."""
         while True:
             found = self.state(index)
-            if (found ^ state) & ~(DEATHS | RETIRED | FORWARDED | EXEMPT):
+            if (found ^ state) & ~(DEATHS | RETIRED | FORWARDED | EXEMPT | DONE):
                 return False
             word = cython.address(self.page.entries[index].state)
             if replace(word, found, found & ~remove | put):
@@ -116,7 +122,7 @@ class Mailbox:
         if state & HOLDER != member:
             return False
         put = RETIRED if state & FORWARDED else 0
-        if self.redelivers and self.ending_of(member) != FINISHED:
+        if self.redelivers and self.ending_of(member) != FINISHED and not state & DONE:
             deaths = (state & DEATHS) + ONE_DEATH
             put |= MOST_DEATHS if deaths >= MOST_DEATHS else deaths | OFFERED
         return self.change(index, state, DEATHS | FORWARDED | EXEMPT | HOLDER, put)
@@ -137,18 +143,22 @@ class Inbox(Mailbox):
     """A member's side. The writer counts its holds while `link` is open, so each keeps this."""
 
     def __init__(
-        self, descriptor: int, redelivers: bool, member: int, link: object, bells: list[Bell]
+        self, descriptor: int, redelivers: bool, member: int, link: Any, bells: list[Bell]
     ) -> None:
         Mailbox.__init__(self, descriptor, redelivers)
         self.member, self.link, self.forks = member, link, fork_count()
         self.borrower_bell, self.server_bell = bells
-        self.life_sign: object = None  # shows the other members that this one is alive
+        self.life_sign: Any = None  # shows the other members that this one is alive
         self.has_lost_writer = False  # The link has ended.
+        self.awaits_others = False  # The stream has ended, but another member may yet die.
+        self.doubtful: list[tuple[int, int, bool]] = []  # dropped as if by this process's death
+        self.doubted_at = 0.0
         self.leases = 0  # the `Hold`s that exist, other than those of forwarded frames
 
     def take(self, buffers: dict[int, Any]) -> Hold | None:
         """Hold the oldest frame on offer. None if there is none, or its buffer is yet to come."""
         may_come = not self.has_lost_writer
+        self.confirm_drops(0)
         while self.oldest(OFFERED) >= 0:
             # The first search may have passed an entry just before an older frame was put there.
             index = self.oldest(OFFERED)
@@ -176,8 +186,21 @@ class Inbox(Mailbox):
             hold.description = _note(text + len(hold.meta), entry.description_size)
             # The writer may have taken the entry for another frame meanwhile.
             if self.change(index, hold.state, 0, 0):
+                self.awaits_others = False
                 return hold
+        if self.redelivers:
+            # Each member's loop holds its last frame, so enough members would take every slot.
+            self.exempt_oldest(1)
         return None
+
+    def confirm_drops(self, age: float) -> None:
+        """Release the doubtful frames if this process has outlived the last by `age` seconds."""
+        while self.doubtful and _monotonic() >= self.doubted_at + age:
+            try:
+                index, state, is_foreign = self.doubtful.pop()
+            except IndexError:  # Another thread was first.
+                return
+            self.release(index, state, is_foreign)
 
     def is_finished(self) -> bool:
         """Whether the writer has closed cleanly."""
@@ -215,18 +238,28 @@ class Inbox(Mailbox):
         self.tell_writer(False)
         return True
 
-    def retire_held(self) -> None:
+    def mark_held(self, mark: int = DONE) -> None:
         for index in range(self.used()):
-            self.change(index, self.state(index) & ~HOLDER | self.member, 0, RETIRED)
+            self.change(index, self.state(index) & ~HOLDER | self.member, 0, mark)
+
+    def retire_held(self) -> None:
+        if self.forks == fork_count():
+            self.mark_held(RETIRED)
+
+    def disown(self) -> None:
+        self.link.close()
+        if self.life_sign is not None:
+            self.life_sign.close()
 
     def frames_of_others(self) -> list[tuple[int, int, int]]:
-        """The index, holder and buffer of each frame that is on offer or with another member."""
+        """The index, holder and buffer of each frame that this member may yet get."""
         frames = []
         for index in range(self.used()):
             holder = self.state(index) & HOLDER
             if holder not in (NOBODY, self.member):
                 member = holder if holder <= MEMBERS else NOBODY
-                frames.append((index, member, self.page.entries[index].buffer))
+                if not self.state(index) & DONE and self.ending_of(member) != FINISHED:
+                    frames.append((index, member, self.page.entries[index].buffer))
         return frames
 
     def release(self, index: int, state: int, is_foreign: bool) -> None:
@@ -238,11 +271,10 @@ class Inbox(Mailbox):
             self.tell_writer(is_foreign)
 
     def tell_writer(self, needs_server: bool) -> None:
-        """Call after a fence."""
-        listeners = load(cython.address(self.page.listeners), ACQUIRE)
-        if listeners & BORROWER:
+        """Call after a fence or a compare-and-swap. On arm64 a weaker load may pass the latter."""
+        if load(cython.address(self.page.is_writer_listening), SEQUENTIAL):
             self.borrower_bell.ring()
-        if needs_server or listeners & SERVER:
+        if needs_server:
             self.server_bell.ring()
 
     def close(self, finished: bool) -> None:
@@ -251,7 +283,17 @@ class Inbox(Mailbox):
             ending = FINISHED if finished else FAILED
             store(cython.address(self.page.endings[self.member]), ending, RELEASE)
             fence(SEQUENTIAL)
+            self.confirm_drops(0)
             self.tell_writer(True)
+
+
+def _may_be_dying() -> bool:
+    """Whether the caller is where Python drops the traceback of an exception that nobody caught."""
+    try:
+        caller = _get_frame().f_code.co_qualname
+    except ValueError:  # No Python code is running.
+        return bool(syscall(SYS_gettid) == unistd.getpid())
+    return caller in ("BaseProcess._bootstrap", "Thread._bootstrap_inner") or bool(_is_finalizing())
 
 
 def _note(text: bytes, size: int) -> bytes:
@@ -307,14 +349,21 @@ class Hold(FrameLease):
             self.inbox.change(self.index, self.state, 0, RETIRED)
         else:
             add(cython.address(self.inbox.leases), -1, RELAXED)
-        if self.whole is None or not may_be_busy(self.whole):
-            self.inbox.release(self.index, self.state, self.is_foreign)
-        else:
+        if self.whole is not None and may_be_busy(self.whole):
             # The reader may be waiting for the very frame that needs this slot.
             background.call_when(
                 functools.partial(_are_commands_over, self.whole, self.buffer),
                 functools.partial(self.inbox.release, self.index, self.state, self.is_foreign),
             )
+        elif (
+            self.inbox.redelivers
+            and not self.inbox.ending_of(self.inbox.member)
+            and _may_be_dying()
+        ):
+            self.inbox.doubted_at = _monotonic()
+            self.inbox.doubtful.append((self.index, self.state, self.is_foreign))
+        else:
+            self.inbox.release(self.index, self.state, self.is_foreign)
 
 
 def _are_commands_over(whole: Any, buffer: object) -> bool:
@@ -340,7 +389,7 @@ class FrameWaiter(Waiter):
     def is_ready(self) -> bool:
         if self.inbox is None:
             return self.has_news
-        return self.inbox.has_offer() or self.inbox.has_ended()
+        return self.inbox.has_offer() or (self.inbox.has_ended() and not self.inbox.awaits_others)
 
     def announce(self) -> int:
         if self.inbox is not None:

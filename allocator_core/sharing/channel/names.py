@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from allocator_core.errors import SharingError
-from allocator_core.sharing.sockets import Socket, is_same_user, poll
+from allocator_core.sharing.sockets import Link, Socket, is_same_user, poll
 from allocator_core.system.waiting import deadline_after, wait_until
 
 Name: TypeAlias = str | os.PathLike[str]
@@ -51,18 +51,16 @@ def address_of(name: str) -> bytes:
     return encoded if name.startswith("/") else b"\0allocator-core/%d/%s" % (os.geteuid(), encoded)
 
 
-def connect(name: str) -> Socket | None:
+def connect(name: str) -> Link | None:
     """A link to whoever listens under the name, or None if nobody does just now."""
-    with contextlib.ExitStack() as on_failure:
-        link = on_failure.enter_context(Socket())
-        code = link.connect_ex(address_of(name))
-        if code in (errno.ECONNREFUSED, errno.ENOENT, errno.EAGAIN):
-            return None
-        if code:
-            raise OSError(code, os.strerror(code), name)
-        if not is_same_user(link):
-            raise SharingError(f"the name {name!r} is held by another user's process.")
-        on_failure.pop_all()
+    link = Link(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    code = link.connect_ex(address_of(name))
+    if code in (errno.ECONNREFUSED, errno.ENOENT, errno.EAGAIN):
+        return None
+    if code:
+        raise OSError(code, os.strerror(code), name)
+    if not is_same_user(link):
+        raise SharingError(f"the name {name!r} is held by another user's process.")
     return link
 
 

@@ -1,8 +1,6 @@
 """The writer's calls: `borrow`, `publish`, and its other waits."""
 
-import contextlib
 import os
-import queue
 import time
 from collections.abc import Callable
 
@@ -26,7 +24,7 @@ from allocator_core.system.waiting import deadline_after
 from allocator_core.tensors.info import TensorInfo
 from allocator_core.tensors.tensor import Tensor
 
-_LONGEST_WAIT_SECONDS = 86400.0
+_SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 1e-5, 0.02
 
 
 class Publisher(forks.Inheritable):
@@ -41,8 +39,8 @@ class Publisher(forks.Inheritable):
         dispatcher.announce_buffer = self.links.announce
         self.buffers = Buffers(backend, dispatcher, self.links, self._is_sealed)
         self.foreign = ForeignBuffers(dispatcher, self.links, self._is_sealed)
-        self.watchers: list[queue.SimpleQueue[None]] = []
-        """Threads in `wait_until`, which the server wakes whenever something may have changed."""
+        self.has_waited = False
+        """Whether any thread has been in `wait_until` since the server cleared this."""
         self._garbage = GarbageWatch()
         self._last_described: tuple[TensorInfo | None, bytes] = None, b""
         forks.watch(self)
@@ -183,7 +181,7 @@ class Publisher(forks.Inheritable):
             # Another writer's unpublished frame may yet change.
             if not isinstance(owner, Borrowing) and self.foreign.take(lease, tensor, hold):
                 description, for_latest = self._describe(tensor.info), lease
-                if self._would_starve_owner(hold):
+                if self._would_starve_owner(tensor, hold):
                     for_latest = self._copy(tensor, "for `latest` readers that hold many frames")
             else:
                 lease.end()
@@ -197,15 +195,20 @@ class Publisher(forks.Inheritable):
             lease.end()
             self.dispatcher.count_readers()  # It notices a frame that no reader got.
 
-    def _would_starve_owner(self, hold: Hold | None) -> bool:
-        """`latest` readers may keep frames for good, so they get at most half the slots' worth."""
+    def _would_starve_owner(self, tensor: Tensor, hold: Hold | None) -> bool:
+        """`latest` readers may keep frames for good, so they get at most half the owner's."""
         held = self.dispatcher.withdraw_from_latest()
         if held < 0:
             return False
-        most = (self.dispatcher.slots + 1) // 2
-        if hold is not None:
-            # The first writer needs one slot for the relay's loop variable, and one to go on.
-            most = min(most, (hold.buffer.slots + 1) // 2, hold.buffer.slots - 2)
+        supply = self.dispatcher.slots if hold is None else hold.buffer.slots
+        # The owner needs a buffer to go on with, and a relay's loop holds another.
+        needed = 1 + (hold is not None)
+        most = min((min(supply, self.dispatcher.slots) + 1) // 2, supply - needed)
+        if tensor.region.imported if hold is None else hold.is_foreign:
+            # A camera has only the buffers that it has shown. Each other reader's loop holds one.
+            with self.dispatcher.lock:
+                needed += self.dispatcher.count_most_members()
+                most = min(most, len(self.foreign.all) - needed)
         return held >= most
 
     def _describe(self, info: TensorInfo) -> bytes:
@@ -216,27 +219,19 @@ class Publisher(forks.Inheritable):
 
     def wait_until(self, condition: Callable[[], object], deadline: float) -> bool:
         """Tell whether `condition`, which is called under the lock, came true in time."""
-        dispatcher = self.dispatcher
-        news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        dispatcher.require_open()
-        try:
-            with dispatcher.lock:
-                self.watchers.append(news)
-                dispatcher.set_watchers(len(self.watchers))
-            while True:
-                dispatcher.require_open()
-                with dispatcher.lock:
-                    dispatcher.settle()
-                    if condition():
-                        return True
-                if (left := deadline - time.monotonic()) <= 0:
-                    return False
-                with contextlib.suppress(queue.Empty):
-                    news.get(timeout=min(left, _LONGEST_WAIT_SECONDS))
-        finally:
-            with dispatcher.lock:
-                self.watchers = [other for other in self.watchers if other is not news]
-                dispatcher.set_watchers(len(self.watchers))
+        started = time.monotonic()
+        while True:
+            self.dispatcher.require_open()
+            with self.dispatcher.lock:
+                self.dispatcher.settle()
+                if condition():
+                    return True
+            if (now := time.monotonic()) >= deadline:
+                return False
+            self.has_waited = True
+            # A nap adds about 3% to the wait. gevent patches this sleep.
+            nap = min((now - started) / 32, _LONGEST_NAP_SECONDS, deadline - now)
+            time.sleep(max(nap, _SHORTEST_NAP_SECONDS))
 
     def has_unread(self) -> bool:
         """Whether any frame that takes a slot is yet to be read. Hold the lock."""

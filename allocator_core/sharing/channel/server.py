@@ -96,7 +96,6 @@ class Server(forks.Inheritable):
                     tick = deadline_after(_TICK_SECONDS)
         finally:
             self._dispatcher.close()
-            self._wake_watchers()
             self._stop_listening()
             with self._dispatcher.lock:
                 while self._links:
@@ -130,7 +129,6 @@ class Server(forks.Inheritable):
             dispatcher.wake_readers()
         publisher.foreign.end_finished()
         publisher.foreign.end_retired(ready)
-        self._wake_watchers()
         if is_closed:
             self._stop_listening()
             with dispatcher.lock:
@@ -138,10 +136,6 @@ class Server(forks.Inheritable):
         if self._listener is not None and self._listener.socket.fileno() in ready:
             self._accept(self._listener)
         return True
-
-    def _wake_watchers(self) -> None:
-        for watcher in self.publisher.watchers[:]:
-            watcher.put(None)
 
     def _stop_listening(self) -> None:
         listener, self._listener = self._listener, None
@@ -222,10 +216,10 @@ class Server(forks.Inheritable):
         with dispatcher.lock:
             publisher.foreign.forget_unused()
             is_waited_for = (
-                dispatcher.is_full() or publisher.watchers or publisher.foreign.is_with_readers()
+                dispatcher.is_full() or publisher.has_waited or publisher.foreign.is_with_readers()
             )
             is_idle = dispatcher.published == self._published_at_tick and not publisher.has_unread()
-            self._published_at_tick = dispatcher.published
+            self._published_at_tick, publisher.has_waited = dispatcher.published, False
             if not (is_waited_for and is_idle) or self._has_ended_stream:
                 return
             for link in publisher.links:

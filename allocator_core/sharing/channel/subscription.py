@@ -1,30 +1,36 @@
 """A reader's connection to one writer: joining it, and the buffers that it has sent."""
 
 import fcntl
+import math
 import os
-import select
+import socket
 import struct
+import time
+import weakref
 from typing import Literal, NamedTuple
 
 from allocator_core.backends.base import Backend
 from allocator_core.errors import SharingError
 from allocator_core.regions import lending
 from allocator_core.regions.region import MemoryRegion
-from allocator_core.sharing.channel import letters, names
+from allocator_core.sharing import forks
+from allocator_core.sharing.channel import letters
 from allocator_core.sharing.channel.bells import HAS_NO_GIL, Bell
 from allocator_core.sharing.channel.dispatch import MOST_SLOTS
 from allocator_core.sharing.channel.letters import Letter, Subject
 from allocator_core.sharing.channel.mailbox import MAILBOX_BYTES, MOST_MEMBERS, Inbox
 from allocator_core.sharing.description import understand
-from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, as_sharing_error
 from allocator_core.sharing.payload import import_arrival
-from allocator_core.sharing.sockets import Descriptor, Socket, poll
+from allocator_core.sharing.sockets import Descriptor, Link
 from allocator_core.sharing.wire import Kind, Message, Wire
-from allocator_core.system.waiting import deadline_after
+from allocator_core.tensors.info import TensorInfo
 
 # Python lacks these two if it was built against an old C library, as conda's is.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
+# How long a stuck member can put off the end of the stream for the others.
+_PATIENCE_SECONDS = 5.0
+_members_here: weakref.WeakValueDictionary[object, Descriptor] = weakref.WeakValueDictionary()
 
 
 class Terms(NamedTuple):
@@ -61,45 +67,58 @@ class SharedBuffer:
             self.region.free()  # Any frame that is left keeps the memory.
 
 
-class Subscription:
-    """The reader's lock guards it, but a single call on `buffers` or `inbox` needs none."""
+class Subscription(forks.Inheritable):
+    """It never waits. The reader's lock guards it, but one call on `buffers` or `inbox` needs none."""
 
-    inbox: Inbox
+    inbox: Inbox  # once it is welcome
 
-    def __init__(self, link: Socket, terms: Terms, bell: Bell, flags: int, deadline: float) -> None:
+    def __init__(self, link: Link, terms: Terms, bell: Bell, is_returning: bool) -> None:
+        """The first frame of a reader that `is_returning` counts the earlier ones as missed."""
         self.link, self._terms = link, terms
         self.buffers: dict[int, SharedBuffer] = {}
-        self.has_hung_up = self._is_welcome = False
-        self._life_sign: Descriptor | None = None
-        with Wire(link, letters.VERSION) as wire:
-            greeting = wire.read(deadline)
-            self.slots = greeting.size
-            if greeting.kind != Kind.GREETING or not 2 <= self.slots <= MOST_SLOTS:
-                raise SharingError(f"what answers to the name {terms.name!r} is no channel.")
-            self.info = understand(greeting.description) if greeting.description else None
-            group = (terms.group or "").encode("utf-8", "surrogatepass")
-            wire.write(Message(Kind.JOIN, flags, group, [bell.number]), deadline)
-        while not self._is_welcome:
-            if self.has_hung_up:
-                raise EndOfStreamError
-            if not poll({link.fileno(): select.POLLIN}, deadline):
-                raise TimedOutError(f"the writer of {terms.name!r} didn't answer in time.")
-            self.read_letters()
+        self.has_hung_up = self.is_welcome = False
+        self.slots = 0  # until the greeting
+        self.info: TensorInfo | None = None
+        self._patience_ends = math.inf
+        forks.watch(self)
+        flags = letters.LATEST * terms.latest | letters.RETURNING * is_returning
+        group = (terms.group or "").encode("utf-8", "surrogatepass")
+        try:
+            with Wire(link, letters.VERSION) as wire:
+                wire.write(Message(Kind.JOIN, flags, group, [bell.number]), 0)
+        except SharingError as error:
+            # If the writer has hung up, its greeting may say why.
+            if not isinstance(error.__cause__, ConnectionError):
+                raise
 
     def read_letters(self) -> set[int]:
         """Act on all that has come, and return the subjects."""
         subjects = set()
         try:
+            if not self.slots:
+                self.link.recv(1, socket.MSG_PEEK)  # It raises if the greeting is yet to come.
+                self._read_greeting()
             while not self.has_hung_up and (letter := letters.read_letter(self.link)) is not None:
                 self._act_on(letter)
                 letters.discard_letter(self.link)
                 subjects.add(letter.subject)
-        except EOFError:
-            self.has_hung_up = True
-            if self._is_welcome:
+        except BlockingIOError:
+            pass
+        except (EOFError, ConnectionError):
+            if self.is_welcome:
                 self.inbox.note_hang_up()
                 self.forget_unneeded()
+            self.has_hung_up = True
+            subjects.add(Subject.FORGET)
         return subjects
+
+    def _read_greeting(self) -> None:
+        with Wire(self.link, letters.VERSION) as wire:
+            greeting = wire.read(0)
+        if greeting.kind != Kind.GREETING or not 2 <= greeting.size <= MOST_SLOTS:
+            raise SharingError(f"what answers to the name {self._terms.name!r} is no channel.")
+        self.info = understand(greeting.description) if greeting.description else None
+        self.slots = greeting.size
 
     def _act_on(self, letter: Letter) -> None:
         """Ctrl-C may make this come twice for one letter."""
@@ -110,7 +129,7 @@ class Subscription:
             buffer = self.buffers.pop(letter.number, None)
             if HAS_NO_GIL and buffer is not None:
                 buffer.let_go()
-        elif letter.subject == Subject.WELCOME and not self._is_welcome:
+        elif letter.subject == Subject.WELCOME and not self.is_welcome:
             self._open_mailbox(letter)
         elif letter.subject == Subject.GROUP_IS_FULL:
             raise SharingError(
@@ -131,16 +150,20 @@ class Subscription:
         self.inbox = Inbox(
             mailbox.fileno(), redelivers, letter.number, self.link, list(map(Bell, bells))
         )
+        forks.watch(self.inbox)
         if redelivers:
             # A lock belongs to one opening of a file, and goes when its process dies.
-            self._life_sign = self.inbox.life_sign = Descriptor(f"/proc/self/fd/{mailbox.fileno()}")
+            life_sign = self.inbox.life_sign = Descriptor(f"/proc/self/fd/{mailbox.fileno()}")
             self._lock_byte(_F_OFD_SETLK, fcntl.F_RDLCK, letter.number)
-        self._is_welcome = True
+            _members_here[self._key_of(letter.number)] = life_sign
+        self.is_welcome = True
 
     def _lock_byte(self, command: int, kind: int, member: int) -> int:
-        assert self._life_sign is not None
         request = _FLOCK.pack(kind, os.SEEK_SET, member, 1, 0)
-        return int(_FLOCK.unpack(fcntl.fcntl(self._life_sign, command, request))[0])
+        return int(_FLOCK.unpack(fcntl.fcntl(self.inbox.life_sign, command, request))[0])
+
+    def _key_of(self, member: int) -> tuple[int, int, int]:
+        return os.getpid(), os.fstat(self.inbox.life_sign.fileno()).st_ino, member
 
     def awaits_buffers(self) -> bool:
         """Whether a frame is on offer whose buffer the writer has yet to send."""
@@ -149,11 +172,18 @@ class Subscription:
         }
         return not self.has_hung_up and not offered <= self.buffers.keys()
 
-    def reclaim_from_dead(self) -> None:
-        """Once the writer is gone, the members themselves offer a dead one's frames again."""
+    def watch_others(self) -> None:
+        """With the writer gone, offer dead members' frames again, and note any that may yet die.
+
+        Members in this process don't count, as one thread may be reading for both.
+        """
+        self._patience_ends = min(self._patience_ends, time.monotonic() + _PATIENCE_SECONDS)
+        are_busy = False
         for index, member, _ in self.inbox.frames_of_others() if self.inbox.redelivers else ():
             if member and self._lock_byte(_F_OFD_GETLK, fcntl.F_WRLCK, member) == fcntl.F_UNLCK:
                 self.inbox.reclaim(index, member)
+            are_busy = are_busy or self._key_of(member) not in _members_here
+        self.inbox.awaits_others = are_busy and time.monotonic() < self._patience_ends
 
     def forget_unneeded(self) -> None:
         """Once the writer is gone, keep only the buffers whose frames this reader may yet get."""
@@ -163,31 +193,10 @@ class Subscription:
 
     def close(self, finished: bool) -> None:
         """A finaliser may call this."""
-        self.inbox.close(finished)
+        if self.is_welcome:
+            self.inbox.close(finished)
         self.buffers.clear()
 
     def disown(self) -> None:
         self.link.close()
-        if self._life_sign is not None:
-            self._life_sign.close()
         self.buffers.clear()
-
-
-def subscribe(terms: Terms, bell: Bell, is_returning: bool, deadline: float) -> Subscription | None:
-    """None if no writer is there. One that is has until `deadline` to answer, or a second.
-
-    The first frame of a reader that `is_returning` counts the earlier ones as missed.
-    """
-    deadline = max(deadline, deadline_after(letters.GREETING_SECONDS))
-    flags = letters.LATEST * terms.latest | letters.RETURNING * is_returning
-    with as_sharing_error("open a channel"):
-        if (link := names.connect(terms.name)) is None:
-            return None
-        try:
-            return Subscription(link, terms, bell, flags, deadline)
-        except BaseException as error:
-            link.close()
-            # A writer that goes away in the middle of the greeting doesn't count.
-            if isinstance(error, EOFError) or isinstance(error.__cause__, ConnectionError):
-                return None
-            raise
