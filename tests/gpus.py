@@ -50,6 +50,8 @@ def _gl_version():
 
 
 LATE_SECONDS = 0.15
+ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)
+FREE = ctypes.CFUNCTYPE(None, ctypes.c_size_t, *ALLOCATE._argtypes_)
 _CPU, _CUDA = 1, 2
 
 
@@ -109,23 +111,23 @@ class StandInLibrary:
 
 
 class _StandInPool:
-    """Calls the two C functions as PyTorch does, and caches nothing."""
+    """Calls the two C functions as a `MemPool` does, and caches nothing."""
 
     exhaustion = MemoryError
 
     def __init__(self, backend):
-        from allocator_core.interop.cuda_malloc import ALLOCATE, CudaMalloc
+        pytest.importorskip("torch")
+        from allocator_core.interop.torch import pools
 
-        allocate, free = CudaMalloc(backend, "a test").functions
-        self._allocate = ALLOCATE(allocate)
-        self._free = ctypes.CFUNCTYPE(None, ctypes.c_size_t, *ALLOCATE._argtypes_)(free)
+        allocate, free = pools.functions_for_mem_pool(backend)
+        self._allocate, self._free = ALLOCATE(allocate), FREE(free)
 
     def array(self, values):
-        address = self._allocate(values.nbytes, 0, None)
+        address = self._allocate(values.nbytes, 0, 0)
         if not address:
             raise MemoryError
         memory = (ctypes.c_char * values.nbytes).from_address(address)
-        weakref.finalize(memory, self._free, address, values.nbytes, 0, None)
+        weakref.finalize(memory, self._free, address, values.nbytes, 0, 0)
         array = np.frombuffer(memory, values.dtype).reshape(values.shape)
         array[...] = values
         return _Relabelled(array, _CUDA)

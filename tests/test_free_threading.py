@@ -33,8 +33,8 @@ with ac.use_for_numpy(backend):
 tracer.snapshot()
 """
 DEVICE_MODULES = (
-    r"pyopencl|OpenGL|allocator_core\.(backends\.(opencl|gles)"
-    r"|interop\.(opencl_arrays|cuda_malloc))"
+    r"pyopencl|OpenGL|allocator_core\.(backends\.(opencl|gles|cuda)"
+    r"|interop\.opencl_arrays)"
 )
 
 

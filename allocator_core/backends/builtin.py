@@ -30,6 +30,12 @@ def _gles(*arguments: Any, **options: Any) -> Backend:
     return GLESBackend(*arguments, **options)
 
 
+def _cuda(*arguments: Any, **options: Any) -> Backend:
+    from allocator_core.backends.cuda_backend import CudaBackend
+
+    return CudaBackend(*arguments, **options)
+
+
 @hookimpl
 def allocator_core_backends() -> dict[str, Callable[..., Backend]]:
-    return {"host": _host, "opencl": _opencl, "gles": _gles}
+    return {"host": _host, "opencl": _opencl, "gles": _gles, "cuda": _cuda}

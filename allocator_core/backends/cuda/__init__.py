@@ -1,1 +1,1 @@
-"""CUDA as a second user of a backend's `OpaqueFd` memory. It is no backend, and runs no kernel."""
+"""CUDA's libraries as users of any backend's `OpaqueFd` memory."""

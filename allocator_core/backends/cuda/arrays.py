@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from allocator_core.access.allocation import Allocation
 from allocator_core.backends.cuda.gpu import find_gpu
 from allocator_core.backends.cuda.loans import Loan, Loans
+from allocator_core.backends.cuda.stream_pool import StreamPool
 from allocator_core.errors import MemoryImportError, format_bytes
 from allocator_core.imports.exports import device_array_of
 from allocator_core.regions import dlpack
@@ -21,6 +23,16 @@ class CudaArrays:
         self.gpu = find_gpu(uuid)
         self.device = dlpack.CUDA, self.gpu.index
         self.loans = Loans(manager, self.gpu)
+        self._stream_pool: StreamPool | None = None
+
+    def stream_pool(self, backend: Any) -> StreamPool:
+        """Another API imports each piece by itself, so an array that spans two would be copied."""
+        pool = self._manager.pool
+        with pool.lock:
+            if self._stream_pool is None:
+                joins = backend.name == "cuda" and not self._manager.copies.are_forbidden
+                self._stream_pool = StreamPool(pool, self.gpu, joins)
+            return self._stream_pool
 
     def export(
         self,
@@ -64,7 +76,11 @@ class CudaArrays:
             )
         if not count:
             return backend.allocate(0)  # type: ignore[no-any-return]
-        region = self.loans.region_at(backend, array.address + offset, count, array)
+        address = array.address + offset
+        with self._manager.lock:
+            self._manager.prepare()
+            place = self.loans.find(address, count) or self._find_in_piece(backend, address, count)
+            region = place and self.loans.import_in_place(backend, *place, count, array)
         if self._manager.copies.are_forbidden and (region is None or region._lead()):
             raise MemoryImportError(
                 f"require_zero_copy=True forbids importing {format_bytes(count)} by copy: it isn't "
@@ -72,5 +88,14 @@ class CudaArrays:
             )
         if region is None:
             region = backend.allocate(count)
-            self.loans.mirror(region, array.address + offset, array)
+            self.loans.mirror(region, address, array)
         return region
+
+    def _find_in_piece(
+        self, backend: Any, address: int, size: int
+    ) -> tuple[Allocation, int] | None:
+        """The import keeps its array, and the array keeps the piece."""
+        piece = self._stream_pool and self._stream_pool.piece_at(address)
+        if not piece or address + size > piece.stop:
+            return None
+        return piece.for_regions(backend), address - piece.start

@@ -39,13 +39,6 @@ class Loan(Lease):
     address: int
     lent: LentRange
 
-    def end_idle(self) -> None:
-        """For a holder who knows that CUDA's work on the memory is over."""
-        self.lent.is_marked = True
-        take_back, self.at_end = self.at_end, None
-        if take_back is not None:
-            take_back()
-
 
 class Loans(Attachment):
     """One backend's. An ended loan keeps its memory until CUDA's work up to then is over."""
@@ -83,19 +76,20 @@ class Loans(Attachment):
             loan.at_end = functools.partial(self._take_back, lent)
         return loan
 
-    def region_at(
-        self, backend: Any, address: int, size: int, source: DeviceArray
-    ) -> MemoryRegion | None:
-        """A region on the bytes of CUDA's array `source`, if a loan holds them all."""
-        with self._manager.lock:
-            self._manager.prepare()
-            for lent in self._by_address.overlapping(address, address + size):
-                if lent.start <= address and address + size <= lent.stop:
-                    start = lent.offset + address - lent.start
-                    region = lending.region_on(backend, lent.allocation, start, size)
-                    self._make_import(region, source)
-                    return region
+    def find(self, address: int, size: int) -> tuple[Allocation, int] | None:
+        """The allocation and the start in it of bytes that one loan holds. Hold the lock."""
+        for lent in self._by_address.overlapping(address, address + size):
+            if lent.start <= address and address + size <= lent.stop:
+                return lent.allocation, lent.offset + address - lent.start
         return None
+
+    def import_in_place(
+        self, backend: Any, allocation: Allocation, start: int, size: int, source: DeviceArray
+    ) -> MemoryRegion:
+        """A region on the bytes of CUDA's array `source`. Hold the lock."""
+        region = lending.region_on(backend, allocation, start, size)
+        self._make_import(region, source)
+        return region
 
     def mirror(self, region: MemoryRegion, address: int, source: DeviceArray) -> None:
         """Make a new region stand for other memory, by a copy around each use."""

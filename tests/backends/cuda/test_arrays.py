@@ -1,10 +1,7 @@
 """Regions as CUDA arrays and back. `fill_late` and `copy_late` run on a stalled side stream."""
 
 import os
-import runpy
-import sys
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -314,20 +311,3 @@ def test_opencl_releases_the_memory_while_it_is_cudas_turn(gpu, library, profile
     del view
     kernel(gpu, "fill")(WORDS, tensor.region, 3)
     assert imports.held
-
-
-def test_cupys_pool_hears_of_exhaustion_in_its_own_terms(open_gpu, library, monkeypatch):
-    if gpus.has_cuda():
-        pytest.skip("the real CuPy is tested above")
-    cupy = mock.Mock(**{"cuda.runtime.getDevice.return_value": 0})
-    cupy.cuda.runtime.CUDARuntimeError = RuntimeError
-    cupy.cuda.UnownedMemory = lambda address, size, owner, device: (address, owner)
-    cupy.cuda.MemoryPool = cupy.cuda.MemoryPointer = lambda first, *_: first
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    gpu = open_gpu(limit=2 * MIB)
-    allocate = runpy.run_path(f"{ac.__path__[0]}/interop/cupy.py")["memory_pool"](gpu)
-    address, owner = allocate(2 * MIB)
-    with pytest.raises(RuntimeError, match=r"^2$"):
-        allocate(512)
-    del owner
-    assert allocate(2 * MIB)[0] == address
