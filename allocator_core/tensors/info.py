@@ -159,7 +159,8 @@ def dense_info(shape: ShapeLike, dtype: DataType | DTypeLike) -> TensorInfo:
     """`TensorInfo(shape, dtype)`, remembered where that is safe."""
     shape = geometry.extents(shape, "shape")  # 2.0 and True equal ints as keys.
     is_fixed = isinstance(dtype, (type, np.dtype, str, DataType))
-    return remembered_info(shape, dtype) if is_fixed else TensorInfo(shape, dtype)
+    describe: Any = remembered_info if is_fixed else TensorInfo
+    return describe(shape, dtype)  # type: ignore[no-any-return]
 
 
 def info_from(shape: ShapeLike | TensorInfo, dtype: DataType | DTypeLike | None) -> TensorInfo:

@@ -16,8 +16,8 @@ from typing import Any
 
 import cython
 from cython.cimports.allocator_core.system.polling import eventfd_read, eventfd_write
-from cython.cimports.allocator_core.system.waiting import fork_count
 from cython.cimports.allocator_core.system.threads import sched_yield
+from cython.cimports.allocator_core.system.waiting import fork_count
 from cython.cimports.cpython.exc import PyErr_SetFromErrno
 from cython.cimports.libc.stdint import uint64_t
 

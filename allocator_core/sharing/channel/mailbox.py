@@ -9,7 +9,7 @@ entry in its mailbox. The entry's state says who holds it:
        ^------writer withdraws--'  ^--it dies holding the frame--'
 
 The writer fills in an entry that nobody holds, and then stores its state with release. Every other
-step is one sequentially consistent compare-and-swap of the state, which includes the frame's number.
+step is one sequentially consistent compare-and-swap of the state, which has the frame's number.
 So one side wins each race, a late step can't hit a later frame, and a process may die anywhere.
 
 The writer may also take an entry from a member that holds too many, and retires its buffer then.
@@ -56,8 +56,8 @@ from cython.cimports.allocator_core.system.atomics import (
     replace,
     store,
 )
-from cython.cimports.allocator_core.system.waiting import fork_count
 from cython.cimports.allocator_core.system.threads import SYS_gettid, syscall
+from cython.cimports.allocator_core.system.waiting import fork_count
 from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.libc.errno import errno
 from cython.cimports.posix import mman, unistd

@@ -201,7 +201,7 @@ class Subscriber:
             self._garbage.collect(inbox.count_leases)
 
     def _read_letters(self) -> set[int]:
-        """Also join each new writer at once, so that a busy reader loses the least. Hold the lock."""
+        """Also join each new writer at once, so that a busy reader loses least. Hold the lock."""
         subjects: set[int] = set()
         for subscription in self._subscriptions:
             subjects |= subscription.read_letters()

@@ -68,7 +68,7 @@ class SharedBuffer:
 
 
 class Subscription(forks.Inheritable):
-    """It never waits. The reader's lock guards it, but one call on `buffers` or `inbox` needs none."""
+    """It never waits. The reader's lock guards it, but for one call on `buffers` or `inbox`."""
 
     inbox: Inbox  # once it is welcome
 
