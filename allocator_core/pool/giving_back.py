@@ -36,16 +36,6 @@ class GivingBack:
         self.awaiting_commands: list[Slab] = []
         self.awaiting_driver: list[Slab] = []
         self._untrimmed_bytes = 0
-        self._drops_pages = False
-
-    def allow_drops(self, slab: Slab) -> None:
-        """Where the plugin has no `purge`, give a new slab's free pages to the kernel directly.
-
-        The plugin still has the whole slab out, so those pages stay in `reserved_bytes`.
-        """
-        if host.is_untouched_and_private(slab.memory.host.address, slab.size):
-            self.slabs.make_purgeable(slab)
-            self._drops_pages = True
 
     @property
     def _purges(self) -> bool:
@@ -82,9 +72,9 @@ class GivingBack:
             return self._purger.purge(self._purge_pages, size, only_stale)
 
     def _purge_pages(self, slab: Slab, offset: int, size: int) -> bool:
-        if self._policy.purges and not slab.inherited:
-            return self._plugin.purge(slab.memory.handle, offset, size)
-        return host.drop_pages(slab.memory.host.address + offset, size) and slab.inherited
+        if slab.inherited:
+            return host.drop_pages(slab.memory.host.address + offset, size)
+        return self._plugin.purge(slab.memory.handle, offset, size)
 
     def sweep(self) -> None:
         """Give back what nobody has used since the last sweep. Plan another if more may follow."""
@@ -92,10 +82,9 @@ class GivingBack:
         expired = self._policy.to_sweep(idle)
         self.release_slabs(expired)
         self._trim_heap()
-        purges = self._purges or (self._drops_pages and self._policy.is_drop_due())
-        if purges:
+        if self._purges:
             self._purge(UNBOUNDED, only_stale=True)
-        have_more = [len(expired) < len(idle), purges and self._purger.has_more]
+        have_more = [len(expired) < len(idle), self._purges and self._purger.has_more]
         self._cache.lower_demand(max(0, before - self._cache.reserved_bytes))
         self._policy.watch_for_overflow()
         if any(have_more + [attachment.sweep() for attachment in self.attachments[:]]):
@@ -106,7 +95,7 @@ class GivingBack:
         self.evict(UNBOUNDED)
         self.release_finished(wait)
         self._trim_heap()
-        if self._purges or self._drops_pages:
+        if self._purges:
             is_over(self.progress, self._purger.last_ticket(), wait)
             self._purge(UNBOUNDED)
             self._policy.watch_for_overflow()

@@ -11,7 +11,7 @@ cdef enum:
 cdef Py_ssize_t _PAGE, _HUGE_PAGE
 
 cdef Py_ssize_t whole_pages(Block *block) noexcept nogil
-cdef inline bint _admits(SlabRecord *slab, Py_ssize_t size) noexcept nogil
+cdef bint _admits(SlabRecord *slab, Py_ssize_t size) noexcept nogil
 
 @cython.final
 cdef class FreeLists:

@@ -25,7 +25,7 @@ _LARGEST_SMALL_SLAB = 1 << 20
 _HARMLESS_SMALL_SLABS = 4 << 20
 _ARENA = 512 << 20
 # A block must fill a share of its slab that grows with the slab: 1/256 of 32 MiB, 1/32 of 256 MiB,
-# and 1/8 from 1 GiB on. A fixed share would either waste small slabs or retire_block large ones.
+# and 1/8 from 1 GiB on. A fixed share would either waste small slabs or lose large ones.
 _HOSTAGE_SCALE = 8 << 30
 _HOSTAGE_RATIO = 8
 # The first block in an idle slab of over this size must fill the share.
@@ -152,7 +152,6 @@ class Policy:
         self._magnitudes: dict[Slab, int] = {}  # the bit length of the size that each was added for
         self._bytes_by_magnitude = collections.Counter[int]()
         self._last_sweep = 0  # on the clock of `Slab.idle_since`
-        self._freed_at_drop = self._drops_due = 0
         cache.set_bounds(
             # Purged memory comes back in whole pages, so the last one may be only partly allowed.
             limit=min(settings.most_bytes + -settings.most_bytes % PAGE, UNBOUNDED),
@@ -183,14 +182,13 @@ class Policy:
     def adapt_spread(self, size: int) -> bool:
         """Widen the spread once keeping sizes apart costs memory or plugin calls, and tell if so.
 
-        The spread narrows again once the pool has grown or emptied, as that is a new phase of work.
+        The spread narrows again once the demand has risen or fallen, as that is a new phase of work.
         """
         if self.purges or not self.settings.divisible:
             return False
-        figures = self._cache.read()
-        demand, reserved = figures["demand"], figures["reserved_bytes"]
+        demand = self._cache.read()["demand"]
         if self._spread == _WIDE_SPREAD:
-            if demand > self._widened_at * 5 // 4 or reserved < self._widened_at // 4:
+            if not self._widened_at // 4 <= demand <= self._widened_at * 5 // 4:
                 self.budget.reset(_WHEN_SCARCE if self._was_scarce else _WITHOUT_PURGE)
                 self._set_spread(_NARROW_SPREAD)
             return False
@@ -318,21 +316,6 @@ class Policy:
                     chosen.append(slab)
                     size -= slab.reserved_bytes
         return chosen
-
-    def is_drop_due(self) -> bool:
-        """Whether this sweep drops free pages of slabs that go back only whole.
-
-        Dropped pages leave no record, so each drop visits every gap. It waits until the gaps
-        outweigh the live blocks, and until enough has been freed since the last to pay for it.
-        """
-        figures = self._cache.read()
-        used, freed = figures["used_bytes"], figures["served_bytes"] - figures["used_bytes"]
-        gaps = figures["reserved_bytes"] - figures["idle_bytes"] - used
-        if gaps > used + _LARGEST_SMALL_SLAB and freed - self._freed_at_drop > used // 2:
-            # The first sweep finds the pages, and the second those that have stayed unused.
-            self._freed_at_drop, self._drops_due = freed, 2
-        self._drops_due -= 1
-        return self._drops_due >= 0
 
     def to_sweep(self, idle: list[Slab]) -> list[Slab]:
         """Those that were idle at the last sweep, and have been since.

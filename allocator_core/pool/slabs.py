@@ -94,7 +94,7 @@ class Slab:
 
 
 class Request:
-    """One miss. It holds the block that was found, so that no exception can retire_block it."""
+    """One miss. It holds the block that was found, so that no exception can lose it."""
 
     if TYPE_CHECKING:
         cache: Cache
@@ -461,8 +461,7 @@ class Purger:
     def _cut(self, heap: Heap, block: Pointer, start: int, stop: int) -> None:
         pages = heap.cut_pages(block, start, stop)
         if pages:
-            if self.cache.bounds.purges or cython.cast(Slab, pages.slab.slab).inherited:
-                forbid_huge_pages(pages)  # Other pages stay in `reserved_bytes`, and may come back.
+            forbid_huge_pages(pages)
             self.chosen_bytes += pages.capacity
             self.cache.enter_slab(pages.slab)  # A finaliser mustn't take it for idle meanwhile.
             pages.following, self.chosen = self.chosen, pages

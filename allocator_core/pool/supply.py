@@ -43,7 +43,7 @@ class Supply:
         self._lock, self._giving_back, self._reclaim = lock, giving_back, reclaim
         self._slabs, self._cache = giving_back.slabs, giving_back.slabs.cache
         self._limit = self._settings.most_bytes
-        self._has_asked_backend = self._may_drop_pages = False
+        self._may_purge = upstream.can_purge and self._settings.divisible
         upstream.plugin.supplies.append(weakref.ref(self, upstream.plugin.supplies.remove))
 
     def serve(self, request: Request) -> None:
@@ -87,8 +87,9 @@ class Supply:
     def _grow(self, request: Request, frugally: bool) -> str | None:
         """Reserve more, for `request`. Or else say what refused."""
         with uninterrupted:
-            if not self._has_asked_backend:
-                self._choose_how_pages_go_back(request.owner)
+            if self._may_purge:  # Asked only now, since the backend may have to try its driver.
+                self._may_purge = False
+                self._policy.set_purging(not request.owner.pins_memory())
             try:
                 if request.piece_size:
                     self._add_piece(request)
@@ -103,14 +104,6 @@ class Supply:
                 self._policy.budget.allow_for_holes(self._cache.over_budget(0))
             self._cache.note_peak()
         return None
-
-    def _choose_how_pages_go_back(self, backend: Owner) -> None:
-        """At the first growth, since the backend may have to try its driver to answer."""
-        self._has_asked_backend = True
-        is_paged = self._settings.divisible and self._upstream.source == MemorySource.Malloc
-        if is_paged and not backend.pins_memory():
-            self._may_drop_pages = not self._upstream.can_purge
-            self._policy.set_purging(self._upstream.can_purge)
 
     def _commit(self, request: Request) -> bool:
         """Use pages that were purged."""
@@ -241,8 +234,6 @@ class Supply:
         self._slabs.add(slab, request, 0 if request.piece_size else self._settings.margin, is_arena)
         if not request.piece_size:
             self._policy.note_slab(slab, self._policy.rounded(request.size))
-        if self._may_drop_pages and wrapper.purgeable and not self._policy.purges:
-            self._giving_back.allow_drops(slab)
         for attachment in self._giving_back.attachments[:]:
             attachment.slab_added(slab)
 

@@ -350,4 +350,4 @@ def _end_if_unwinding(capsule: Any) -> None:
     claim = cython.cast(HostClaim, capsule_pointer(capsule, cython.NULL))
     Py_DECREF(claim)
     if claim.is_open and not claim.is_in_bare_use and PyErr_Occurred():
-        call_from_finaliser(claim.end)
+        call_from_finaliser(cython.cast(object, claim).end)

@@ -24,7 +24,7 @@ HUGE_PAGE = huge_page_size()
 
 # Some Arm kernels have huge pages of 32 or 512 MiB, too much to make resident at one touch.
 _LARGEST_USEFUL_HUGE_PAGE = 2 << 20
-_MADV_FREE, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 8, 14, 22, 25
+_MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 14, 22, 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -192,14 +192,6 @@ def gets_huge_pages(address: int, size: int) -> bool:
     was_resident = _is_resident(first + HUGE_PAGE - PAGE)
     ctypes.string_at(first, 1)
     return not was_resident and _is_resident(first + HUGE_PAGE - PAGE)
-
-
-def is_untouched_and_private(address: int, size: int) -> bool:
-    """Whether pages here may be dropped. Those that anyone has pinned are always resident."""
-    middle = (address + size // 2) & -PAGE
-    if middle < address or middle + PAGE > address + size or _is_resident(middle):
-        return False
-    return not _libc.madvise(middle, PAGE, _MADV_FREE)  # only for private anonymous pages
 
 
 def is_mapped(address: int) -> bool:

@@ -42,7 +42,7 @@ class Deferral:
         self.depth = 0
         self.first_signal_at = 0.0
         self.handlers: dict[int, Any] = {}
-        self.pending: dict[int, None] = {}
+        self.pending: dict[int, bool] = {}
 
     def adopt_thread(self) -> None:
         """The thread that forks is the child's main one."""
@@ -55,7 +55,7 @@ class Deferral:
         if not self.pending:
             self.first_signal_at = now()
         if now() - self.first_signal_at < _PATIENCE_SECONDS:
-            self.pending[number] = None  # Its frame would keep locals alive that the step drops.
+            self.pending[number] = True  # Its frame would keep locals alive that the step drops.
         else:
             self.pending.pop(number, None)
             self.handlers[number](number, frame)
@@ -83,19 +83,20 @@ class Deferral:
         return 0 if self.depth else self._restore()
 
     def _restore(self) -> int:
-        """Setting a handler also runs those that are due, so any step here may raise."""
+        """Setting a handler also runs those that are due, so any step here may raise.
+
+        A finaliser may also come in at any step, and finish the job in a block of its own.
+        """
         interrupt = None
         while self.handlers or self.pending:
             try:
-                if self.handlers:
-                    number = next(iter(self.handlers))
+                for number, handler in self.handlers.copy().items():
                     if get_signal_handler(number) is self:
-                        _set_handler(number, self.handlers[number])
+                        _set_handler(number, handler)
                     self.handlers.pop(number, None)
-                else:
-                    number, _ = self.pending.popitem()
+                for number in self.pending.copy():
                     handler = get_signal_handler(number)
-                    if callable(handler):
+                    if self.pending.pop(number, False) and callable(handler):
                         handler(number, sys._getframe())
             except BaseException as error:
                 interrupt = interrupt or error

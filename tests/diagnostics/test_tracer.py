@@ -61,12 +61,12 @@ def installed(tmp_path, monkeypatch):
     """A package that allocates two calls down, the inner in generated code."""
     folder = tmp_path / "site-packages"
     folder.mkdir()
-    (folder / "tables.py").write_text(
+    (folder / "installed_reader.py").write_text(
         "def load(allocate, keep): keep(eval('lambda f: f(100)', {})(allocate))\n"
     )
     monkeypatch.syspath_prepend(folder)
-    yield importlib.import_module("tables")
-    del sys.modules["tables"]
+    yield importlib.import_module("installed_reader")
+    del sys.modules["installed_reader"]
 
 
 def test_an_installed_packages_allocation_names_the_users_line(host, installed):

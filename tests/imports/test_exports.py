@@ -185,7 +185,7 @@ def test_so_does_a_queued_kernel(open_backend):
     result, gate = backend.tensor(10 << 20, np.int32), cl.UserEvent(backend.context)
     cl.enqueue_barrier(backend.queue, [gate])
     try:
-        kernel(backend, "add")(10 << 20, result, backend.import_memory(source), 1)
+        kernel(backend, "add")(10 << 20, backend.import_memory(source), result, 1)
         source.share_memory_()
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)

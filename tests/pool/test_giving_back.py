@@ -520,41 +520,6 @@ def test_without_purge_sizes_stay_apart_at_any_scale_and_after_other_work(
     assert backend.stats().reserved_bytes <= 3 * backend.stats().live_bytes + 2 * MIB
 
 
-PRIVATE_PAGES = """
-        import mmap
-        class Pages(Ledger):
-            def allocate(self, size, alignment):
-                return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | {flags})
-            def free(self, handle):
-                handle.close()
-        backend, before = ac.open_backend("host", Pages(), cache_seconds={seconds}), resident()
-        with ac.use_for_numpy(backend):
-            kept = [np.ones(200 * KIB, np.uint8) for _ in range(320)][::16]
-"""
-
-
-@pytest.mark.parametrize("seconds", [None, 0.02])
-def test_without_purge_a_scattered_few_blocks_keep_only_their_own_pages(seconds):
-    run(
-        PRIVATE_PAGES.format(flags=0, seconds=seconds)
-        + f"""
-        {seconds} or backend.trim()
-        eventually(lambda: resident() - before < 12 * MIB)
-        assert all(each.all() for each in kept)
-        """
-    )
-
-
-def test_without_purge_pages_that_the_plugin_may_have_pinned_stay():
-    run(
-        PRIVATE_PAGES.format(flags="mmap.MAP_POPULATE", seconds=None)
-        + """
-        backend.trim()
-        assert resident() - before > backend.stats().reserved_bytes - 2 * MIB > 20 * MIB
-        """
-    )
-
-
 def test_the_limit_counts_the_whole_pages_of_many_small_descriptors(open_backend, monkeypatch):
     monkeypatch.setattr("allocator_core.pool.supply._MANY_SLABS", 8)
     backend, live = open_backend("host-memfd", limit=16 * PAGE), []

@@ -78,3 +78,24 @@ def test_ctrl_c_in_a_finaliser_reaches_the_program():
             for _ in range(1000):
                 time.sleep(0.01)
     """)
+
+
+def test_a_finaliser_may_use_a_block_while_another_is_ending():
+    run_python("""
+        import gc, signal
+        from allocator_core.system.interrupts import uninterrupted
+
+        class Cycle:
+            def __init__(self):
+                self.itself = self
+            def __del__(self):
+                with uninterrupted:
+                    pass
+
+        for threshold in range(1, 30):  # One of these starts a collection as the block ends.
+            gc.set_threshold(threshold)
+            with uninterrupted:
+                gc.collect(0)
+                Cycle()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    """)

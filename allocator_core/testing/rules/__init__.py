@@ -29,6 +29,7 @@ _PLAIN = (
 
 def rules_for(subject: Subject) -> dict[str, Rule]:
     backends = {each.name for each in registry.list_plugins() if each.kind == "backend"}
+    backends.discard("cuda")  # It runs no kernels.
     if subject.needs_opencl:
         backends = {"opencl"}
     return {
