@@ -53,10 +53,13 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"`[^`]*`", "", prose_of(page))
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    prose, broken = re.sub(r"`[^`]*`", "", prose_of(page)), []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
 
 
 def test_the_api_reference_matches_the_docstrings():

@@ -130,7 +130,6 @@ class Claims:
 
 
 @cython.no_gc
-@cython.freelist(16)
 @cython.cclass
 class Allocation(Interval):
     """The bytes behind a region and its subregions: a block of the pool, or a whole import.

@@ -22,7 +22,6 @@ _MOST_SPARE_MAPS = cython.declare(cython.Py_ssize_t, 16)  # A driver may search 
 
 
 @cython.no_gc
-@cython.freelist(8)
 @cython.cclass
 class DriverMap(Interval):
     """One call of `Storage.map` that has not been undone."""

@@ -77,9 +77,8 @@ class EventLog(Attachment):
                 if not self.is_stopped:
                     if new:
                         place = origin_of(new)
-                        slab = cython.cast(object, place.slab)
                         # A CUDA library's array may go on into the next slab.
-                        end = min(place.offset + size, slab.size)
+                        end = min(place.offset + size, new.slab.size)
                         detail = detail, cython.cast(cython.size_t, place.slab), place.offset, end
                     now = nanoseconds() - self.origin
                     live, reserved = figures.live_bytes, figures.reserved_bytes

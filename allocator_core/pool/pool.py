@@ -278,9 +278,12 @@ class Pool:
         """`acquire` for a caller that keeps only the address. The block's one holder is a pin."""
         self.refuse_impossible(size)
         is_nested = self.lock.is_mine()
-        with self.lock:  # Until it is pinned, `close` would take the block's slab.
+        self.lock.enter()  # Until it is pinned, `close` would take the block's slab.
+        try:
             block = self._acquire(size, 1, owner, is_nested)
             self.cache.hand_to_pin(block)
+        finally:
+            self.lock.leave()
         return block
 
     def block_at(self, address: int) -> Pointer:

@@ -1,12 +1,12 @@
-"""The buffer protocol of regions and tensors, and the two requests that it can't serve rightly.
+"""The buffer protocol of regions and tensors, and the two consumers that it can't serve rightly.
 
-Both are for a writable buffer with no format. `np.ndarray(buffer=...)` asks for any contiguous one,
-and releases it at once. `torch.asarray` asks for a plain one, and reads it as float32.
+`np.ndarray(buffer=...)` releases its buffer at once, and `torch.asarray` reads any as float32.
+Their requests look just like pyopencl's and `readinto`'s, so only the caller tells them apart.
 """
 
-import copy
+import ctypes
 import functools
-import inspect
+import os
 import sys
 import threading
 import warnings
@@ -14,44 +14,33 @@ import weakref
 from typing import Any
 
 _WRITABLE, _ANY_CONTIGUOUS = 0x1, 0x98
-_ENDS_ITS_VIEW = (
-    "np.ndarray(buffer=...) ends its view at once, and without one the host and the device don't "
-    "see each other's writes to this memory. Pass np.asarray(tensor) in place of the tensor."
-)
-_LOSES_ITS_TYPE = (
-    "once PyTorch is imported, a tensor gives no writable buffer without its type, as "
-    "torch.asarray would read that as float32. Use torch.from_dlpack(tensor), or for its bytes, "
-    "as in readinto and torch.frombuffer, pass memoryview(tensor) or tensor.region."
-)
+_MOST_FRAMES = 64
+_libc = ctypes.CDLL(None)
 
 _kept: dict[int, tuple[object, dict[int, object]]] = {}
 failures = threading.local()
-"""Its `last` is the exporter, the caller and the exception of this thread's request that failed."""
+"""Its `last` is the exporter and the exception of this thread's last request, if that failed."""
 
 
 def array_for_bytes(exporter: Any, flags: int) -> Any:
     """The view that fills in a buffer for a consumer that asks for no format."""
-    last = getattr(failures, "last", None)
-    if last is not None and not flags & _WRITABLE and last[:2] == (id(exporter), _caller()):
-        raise last[2]  # Both libraries ask again, for a read-only buffer.
-    if flags == _WRITABLE and hasattr(exporter, "dtype") and "torch" in sys.modules:
-        warnings.warn(_LOSES_ITS_TYPE, stacklevel=2)  # The consumer raises words of its own.
-        raise BufferError(_LOSES_ITS_TYPE)
+    if hasattr(exporter, "dtype") and "torch" in sys.modules:
+        _refuse_pytorch()
     array = exporter.__array__()
-    if flags == _WRITABLE | _ANY_CONTIGUOUS:
-        address, pin = array.ctypes.data, array.base._without_view()
-        if pin is None:
+    if flags & ~_WRITABLE != _ANY_CONTIGUOUS:
+        return array
+    pin = array.base._without_view()
+    if pin is not None and flags & _WRITABLE:  # NumPy asks for that first.
+        _keep_with(exporter, array.ctypes.data, pin)
+    elif pin is None:
+        consumer = _consumer()
+        if not consumer or "_multiarray_umath" in consumer:
             del array  # The traceback would keep its view open.
-            raise BufferError(_ENDS_ITS_VIEW)
-        _keep_with(exporter, address, pin)
+            raise BufferError(
+                "np.ndarray(buffer=...) ends its view at once, and without one the host and the "
+                "device don't see each other's writes to this memory. Pass buffer=np.asarray(...)."
+            )
     return array
-
-
-def note_failure(exporter: Any, error: BaseException, flags: int) -> None:
-    """A read-only request for bytes is a consumer's last try, so its failure isn't repeated."""
-    caller = _caller() if flags & _WRITABLE else None
-    # A copy, as the traceback would keep the caller's variables.
-    failures.last = id(exporter), caller, copy.copy(error)
 
 
 def repeat_failure(exporter: Any) -> Any:
@@ -61,16 +50,18 @@ def repeat_failure(exporter: Any) -> Any:
     """
     last, failures.last = getattr(failures, "last", None), None
     if last is not None and last[0] == id(exporter):
-        raise last[2]
+        raise last[1]
     raise AttributeError("__array_struct__")
 
 
-def _caller() -> tuple[int, int]:
-    """The program's call that led to this module's, which tells a second try from a new request."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals is globals():
-        frame = frame.f_back
-    return (0, 0) if frame is None else (id(frame.f_code), frame.f_lasti)
+def _refuse_pytorch() -> None:
+    if "libtorch" in _consumer():
+        reason = (
+            "PyTorch would take this tensor as raw bytes, with neither its type nor its shape. "
+            "Use torch.from_dlpack(tensor), or torch.frombuffer(tensor.region, ...) for its bytes."
+        )
+        warnings.warn(reason, stacklevel=3)  # PyTorch raises words of its own in place of ours.
+        raise BufferError(reason)
 
 
 def _keep_with(exporter: Any, address: int, pin: object) -> None:
@@ -79,3 +70,22 @@ def _keep_with(exporter: Any, address: int, pin: object) -> None:
     if key not in _kept:
         _kept.setdefault(key, (weakref.ref(exporter, functools.partial(_kept.pop, key)), {}))
     _kept[key][1][address] = pin
+
+
+def _consumer() -> str:
+    """The files of the native code that asked for this buffer. Empty where there is no telling."""
+    if not hasattr(_libc, "backtrace"):
+        return ""
+    frames = (ctypes.c_void_p * _MOST_FRAMES)()
+    files = list(map(_file_at, frames[: _libc.backtrace(frames, _MOST_FRAMES)]))
+    ours = [file.startswith(os.path.dirname(__file__)) for file in files]
+    if True not in ours or False not in ours[ours.index(True) :]:
+        return ""
+    # The first may be `PyObject_GetBuffer`, unless the compiler has made a jump of its call.
+    return " ".join(map(os.path.basename, files[ours.index(False, ours.index(True)) :][:2]))
+
+
+@functools.lru_cache(1024)
+def _file_at(address: int) -> str:
+    names = (ctypes.c_char_p * 4)()  # `Dl_info`, whose first field is the file's name
+    return os.fsdecode(names[0] or b"") if _libc.dladdr(ctypes.c_void_p(address), names) else ""

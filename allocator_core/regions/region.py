@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -512,7 +513,8 @@ def _export_buffer(exporter: Any, buffer: Any, flags: int) -> int:
         is_typed = flags & PyBUF_FORMAT
         array = exporter.__array__() if is_typed else buffers.array_for_bytes(exporter, flags)
     except BaseException as error:
-        buffers.note_failure(exporter, error, flags)
+        # A copy, as the traceback would keep the caller's variables.
+        buffers.failures.last = id(exporter), copy.copy(error)
         raise
     buffers.failures.last = None
     return PyObject_GetBuffer(array, buffer, flags)  # type: ignore[no-any-return]

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import sys
 
 import numpy as np
 import pyopencl as cl
@@ -20,7 +19,7 @@ def test_an_array_that_ends_its_view_at_once_is_right_or_refused(backend):
         array = np.ndarray(4, np.uint32, buffer=tensor)
     except BufferError as error:
         assert backend.name != "host"
-        assert "Pass np.asarray" in str(error)  # noqa: PT017
+        assert "buffer=np.asarray" in str(error)  # noqa: PT017
     else:
         array[:] = 50
         kernel(backend, "add")(4, tensor, tensor, 1)
@@ -28,36 +27,22 @@ def test_an_array_that_ends_its_view_at_once_is_right_or_refused(backend):
     kernel(backend, "fill")(4, tensor, 1)
 
 
-def test_pyopencl_reads_a_staged_tensor_and_writes_its_view(open_backend):
+def test_pyopencl_holds_its_buffer_and_so_gets_one(open_backend):
     backend = open_backend("opencl-cl_mem")
     tensor = backend.tensor(4, np.uint32)
-    buffer = cl.Buffer(backend.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ones(4, np.uint32))
-    with pytest.raises(BufferError, match=r"Pass np\.asarray"):
-        cl.enqueue_copy(backend.queue, tensor, buffer)
-    cl.enqueue_copy(backend.queue, np.asarray(tensor), buffer)
+    source = cl.Buffer(backend.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ones(4, np.uint32))
+    cl.enqueue_copy(backend.queue, tensor, source)
     kernel(backend, "add")(4, tensor, tensor, 1)
-    cl.enqueue_copy(backend.queue, buffer, tensor)
-    cl.enqueue_copy(backend.queue, result := np.zeros(4, np.uint32), buffer)
-    assert set(result) == {2}
-
-
-def test_a_file_is_read_into_a_tensor_where_there_is_no_pytorch(backend, monkeypatch):
-    monkeypatch.delitem(sys.modules, "torch", raising=False)
-    tensor = backend.tensor(2, np.uint32)
-    assert io.BytesIO(b"abcdefgh").readinto(tensor) == 8
-    assert tensor.tobytes() == b"abcdefgh"
+    assert set(tensor.numpy()) == {2}
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int32])
-def test_pytorch_gets_no_raw_bytes_of_a_tensor_but_hashes_do(open_backend, dtype):
+def test_pytorch_gets_no_raw_bytes_of_a_tensor_but_files_and_hashes_do(open_backend, dtype):
     torch = pytest.importorskip("torch")
     tensor = open_backend("host").tensor(8 // np.dtype(dtype).itemsize, dtype)
     with pytest.warns(UserWarning, match="from_dlpack"), pytest.raises((RuntimeError, BufferError)):
         torch.asarray(tensor)
-    with pytest.warns(UserWarning, match="memoryview"), pytest.raises(TypeError):
-        io.BytesIO(b"abcdefgh").readinto(tensor)
-    hashlib.sha256(tensor)  # This is no second try of the request that failed.
-    assert io.BytesIO(b"abcdefgh").readinto(memoryview(tensor)) == 8
+    assert io.BytesIO(b"abcdefgh").readinto(tensor) == 8
     assert hashlib.sha256(tensor).digest() == hashlib.sha256(b"abcdefgh").digest()
     assert torch.frombuffer(tensor.region, dtype=torch.uint8).tolist() == list(b"abcdefgh")
     assert torch.as_tensor(tensor).tolist() == tensor.numpy().tolist()

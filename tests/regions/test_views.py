@@ -118,7 +118,7 @@ def test_a_capsule_that_nobody_takes_ends_its_view(backend):
 
 def test_files_and_hashes_take_a_tensor(backend):
     tensor = words(backend, [0, 0])
-    assert io.BytesIO(b"abcdefgh").readinto(memoryview(tensor)) == 8
+    assert io.BytesIO(b"abcdefgh").readinto(tensor) == 8
     assert hashlib.sha256(tensor).digest() == hashlib.sha256(b"abcdefgh").digest()
     assert bytes(tensor.region) == tensor.tobytes() == b"abcdefgh"
     with pytest.raises(ValueError, match="contiguous"):
