@@ -57,6 +57,9 @@ def leave_handles_to_parent(slabs: Slabs) -> None:
             slab.inherited, file = True, _file_of(memory)
             never_drop(memory.give_back)
             memory.give_back = functools.partial(_abandon, memory, slab.is_shared, is_mapped, file)
+            if memory.source == MemorySource.OpaqueFd:
+                # No driver works here, and the GPU gets no memory back while a descriptor holds it.
+                _let_go_of_file(memory.handle)
 
 
 def _abandon(memory: Memory, is_shared: bool | None, is_mapped: bool, file: object) -> None:
@@ -71,9 +74,13 @@ def _abandon(memory: Memory, is_shared: bool | None, is_mapped: bool, file: obje
         (host.replace_pages if is_shared else host.drop_pages)(first, last - first)
     # A daemon closes all that it inherits, and the number may be one of its own files by now.
     if file is not None and _file_of(memory) == file:
-        # The plugin may still close this number, so no other file may come to have it.
-        with contextlib.suppress(OSError), open(os.devnull, "rb") as placeholder:
-            os.dup2(placeholder.fileno(), memory.handle, inheritable=False)
+        _let_go_of_file(memory.handle)
+
+
+def _let_go_of_file(descriptor: int) -> None:
+    """The plugin may still close this number, so no other file may come to have it."""
+    with contextlib.suppress(OSError), open(os.devnull, "rb") as placeholder:
+        os.dup2(placeholder.fileno(), descriptor, inheritable=False)
 
 
 def _file_of(memory: Memory) -> tuple[int, int] | None:
