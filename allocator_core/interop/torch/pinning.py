@@ -11,6 +11,7 @@ import ctypes
 import functools
 import math
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
@@ -25,7 +26,9 @@ from allocator_core.system import background, lifecycle
 from allocator_core.system.interrupts import call_from_finaliser
 
 _PORTABLE, _WITHOUT_TIMING, _RELAXED, _NOT_READY = 1, 2, 2, 600
-_MOST_MARKS = 8  # How many dropped frames the host may be ahead of the device.
+_MOST_FRAMES_AHEAD = 8  # How many dropped frames the host may be ahead of the device.
+# A mark asks 32 streams and covers every stream, so frames that go in quick succession share one.
+_FRAMES_PER_MARK, _SHARING_SECONDS = 4, 0.003
 _POLL_SECONDS = 0.1
 
 
@@ -153,13 +156,15 @@ class PendingCopies:
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self._fork_count = driver, lifecycle.fork_count()
-        self._unmarked = collections.deque[object]()
+        self._in_use: set[int] = set()  # the ids of the frames that are yet to be dropped
+        self._unmarked, self._marked_at = collections.deque[object](), -math.inf
         self._marks = collections.deque[tuple[list[c_void_p], list[object]]]()
         self._is_polled = False
 
     def guard(self, frame: NDArray[np.uint8]) -> memoryview:
         """The same bytes. The frame comes here when the last view of them goes."""
         view = frame[:]
+        self._in_use.add(id(frame))
         weakref.finalize(view, call_from_finaliser, lambda: self._add(frame)).atexit = False
         return view.data
 
@@ -167,12 +172,17 @@ class PendingCopies:
         """On PyTorch's thread for pinning, whose own calls then spoil no capture either."""
         if threading.current_thread() is not threading.main_thread():
             self.driver.set_capture_mode(_RELAXED)
-        self._release(_MOST_MARKS)
+        self._release(_MOST_FRAMES_AHEAD)
 
     def _add(self, frame: object) -> None:
         if self._fork_count != lifecycle.fork_count():
             return
-        frames = [frame]
+        self._unmarked.append(frame)
+        self._in_use.discard(id(frame))
+        is_soon = time.monotonic() < self._marked_at + _SHARING_SECONDS
+        if is_soon and self._in_use and len(self._unmarked) < _FRAMES_PER_MARK:
+            return  # A later drop marks this frame too.
+        frames, self._marked_at = [], time.monotonic()
         with contextlib.suppress(IndexError):
             while True:
                 frames.append(self._unmarked.popleft())
@@ -196,13 +206,14 @@ class PendingCopies:
         self._is_polled = True
         return _POLL_SECONDS
 
-    def _release(self, most_marks: float = math.inf) -> None:
-        """Let go of the frames whose marks have passed, waiting for any beyond `most_marks`."""
+    def _release(self, most_frames: float = math.inf) -> None:
+        """Let go of the frames whose marks have passed, waiting for any beyond `most_frames`."""
         with contextlib.suppress(IndexError):
             while True:
+                count = len(self._unmarked) + sum(len(each[1]) for each in self._marks.copy())
                 oldest = self._marks.popleft()
                 try:
-                    if not self.driver.has_passed(oldest[0], len(self._marks) >= most_marks):
+                    if not self.driver.has_passed(oldest[0], count > most_frames):
                         return
                 finally:
                     if oldest[0]:

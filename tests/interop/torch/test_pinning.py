@@ -27,6 +27,7 @@ class LazyDevice:
     """It makes each copy as late as the rules allow: when someone waits for it."""
 
     is_capturing = is_idle = False
+    marks = 0
 
     def __init__(self):
         self.pinned, self.pins, self.queued, self.copied = {}, 0, [], []
@@ -48,6 +49,7 @@ class LazyDevice:
         pass
 
     def mark(self):
+        self.marks += 1
         return None if self.is_capturing else [len(self.queued)]
 
     def has_passed(self, events, wait):
@@ -79,6 +81,19 @@ def test_memory_is_pinned_once_and_reused_only_after_its_copies(device, persiste
         device.copy_later(batch)
     del batch, loader
     gc.collect()
+    assert device.pins <= 20
+    device.is_idle = True
+    eventually(lambda: not device.pinned)
+    assert device.copied == list(range(0, 400, 4))
+
+
+@pytest.mark.parametrize(("seconds", "marks"), [(0, 100), (1e9, 26)])
+def test_batches_that_go_in_quick_succession_share_a_mark(device, monkeypatch, seconds, marks):
+    monkeypatch.setattr(pinning, "_SHARING_SECONDS", seconds)
+    for batch in loader_of(400):
+        device.copy_later(batch)
+    del batch
+    assert device.marks == marks
     assert device.pins <= 20
     device.is_idle = True
     eventually(lambda: not device.pinned)
