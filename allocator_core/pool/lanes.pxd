@@ -10,15 +10,17 @@ from allocator_core.system.background cimport wake_within
 from allocator_core.system.mutex cimport hold, let_go
 
 cdef class Bundle
+cdef class Lane
 
 cdef struct LaneRecord:
     SlabRecord slab  # First, as a block's `slab` points here. `live` is 1 more than its blocks.
     void *heap
+    void *owner  # the `Lane` around it
     LaneRecord *following  # among those that hits may use
     size_t stream
     int band
     Py_ssize_t used_bytes
-    bint is_active, is_routed
+    bint is_active
 
 ctypedef LaneRecord *LanePointer
 ctypedef Block *BlockPointer
@@ -42,9 +44,12 @@ cdef class Lanes:
     cpdef int band_of(self, size_t size) noexcept nogil
     @cython.locals(address=size_t)
     cpdef size_t take(self, size_t size, size_t stream) noexcept nogil
+    cdef bint _would_pass_budget(self, Py_ssize_t size) noexcept nogil
+    cdef size_t _hit(self, size_t size, size_t stream, int band) noexcept nogil
     cdef Block *_carve(self, LaneRecord *lane, Py_ssize_t size, Py_ssize_t capacity, Py_ssize_t tries) noexcept nogil
     @cython.locals(found=bint)
-    cpdef bint has(self, size_t address, bint only_routed) noexcept nogil
+    cpdef bint has(self, size_t address) noexcept nogil
+    cpdef Lane lane_at(self, size_t address)
     cpdef void note_use(self, size_t address, size_t stream) noexcept nogil
     @cython.locals(is_news=bint)
     cpdef bint release(self, size_t address) noexcept nogil
@@ -83,5 +88,5 @@ cdef class Bundle:
     cpdef give_to(self, Lane target)
     cpdef give_back(self, Lanes lanes)
 
-cdef inline LaneRecord *_lane_of(Block *block) noexcept nogil
+cdef LaneRecord *_lane_of(Block *block) noexcept nogil
 cdef void _return_to_lane(Block *block) noexcept nogil

@@ -66,13 +66,22 @@ class Lanes:
         band, address = self.band_of(size), 0
         hold(cython.address(self.cache.mutex))
         if self.reuses and not (self.cache.observed or self.cache.closed or size >> 56):
-            lane = self.routes
-            while lane and (lane.stream != stream or lane.band != band):
-                lane = lane.following
-            block = self._carve(lane, size, size, FEW) if lane else cython.NULL
-            address = block.address if block else 0
+            address = self._hit(size, stream, band)
+            # Rather than pass the budget, a block of 32 MiB or more may lie among the next larger.
+            if not address and band >= 2 and self._would_pass_budget(size):
+                address = self._hit(size, stream, band + 1)
         let_go(cython.address(self.cache.mutex))
         return address
+
+    def _would_pass_budget(self, size: int) -> bool:
+        return bool(self.cache.figures.reserved_bytes + size > self.cache._budget(size))
+
+    def _hit(self, size: int, stream: int, band: int) -> int:
+        lane = self.routes
+        while lane and (lane.stream != stream or lane.band != band):
+            lane = lane.following
+        block = self._carve(lane, size, size, FEW) if lane else cython.NULL
+        return block.address if block else 0
 
     def _carve(self, lane: Pointer, size: int, capacity: int, tries: int) -> Pointer:
         block = cython.cast(Heap, lane.heap).take(capacity, 1, tries, True)
@@ -86,13 +95,19 @@ class Lanes:
             self.slabs.in_lanes.used_bytes += block.capacity
         return block
 
-    def has(self, address: int, only_routed: bool) -> bool:
-        """Whether a live block is there, and if asked, in a lane that hits use."""
+    def has(self, address: int) -> bool:
+        """Whether a live block is there."""
         hold(cython.address(self.cache.mutex))
-        block = self.table.find(address)
-        found = block != cython.NULL and (_lane_of(block).is_routed or not only_routed)
+        found = self.table.find(address) != cython.NULL
         let_go(cython.address(self.cache.mutex))
         return bool(found)
+
+    def lane_at(self, address: int) -> Lane | None:
+        """That of the caller's live block, if it is one of ours."""
+        hold(cython.address(self.cache.mutex))
+        block = self.table.find(address)
+        let_go(cython.address(self.cache.mutex))
+        return cython.cast(Lane, _lane_of(block).owner) if block else None
 
     def note_use(self, address: int, stream: int) -> None:
         """`stream` uses the block too, if that is one of ours."""
@@ -217,7 +232,8 @@ class Lane:
     def __init__(self, lanes: Lanes, band: int, stream: int = 0, is_routed: bool = False) -> None:
         self.lanes, self.heap = lanes, Heap(UNIT)
         self.record.heap = cython.cast(cython.p_void, self.heap)
-        self.record.band, self.record.stream, self.record.is_routed = band, stream, is_routed
+        self.record.owner = cython.cast(cython.p_void, self)
+        self.record.band, self.record.stream = band, stream
         self.record.slab.live = self.record.slab.divisible = 1
         if is_routed:
             hold(cython.address(self.lanes.cache.mutex))

@@ -43,10 +43,12 @@ class CudaAllocator(ICustomAllocator):
         memory = _checked(*self._cuda.cuMemCreate(size + -size % self._granule, self._kind, 0))
         try:
             export = self._cuda.cuMemExportToShareableHandle(memory, self._descriptor, 0)
-            return int(_checked(*export))
+            descriptor = int(_checked(*export))
         finally:
             # From here on the descriptor keeps the memory.
             self._cuda.cuMemRelease(memory)
+        os.set_inheritable(descriptor, False)
+        return descriptor
 
     def free(self, handle: int) -> None:
         os.close(handle)

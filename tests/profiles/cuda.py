@@ -57,6 +57,8 @@ class Graph:
 class Stream:
     """Its work runs in order on a thread, and never before `held` lets it."""
 
+    device = 0
+
     def __init__(self, cuda, handle, blocks_on_legacy):
         self._cuda, self.ptr, self.blocks_on_legacy = cuda, handle, blocks_on_legacy
         self.thread, self.work, self.graph = ThreadPoolExecutor(1), {}, None
@@ -152,8 +154,9 @@ class Cuda:
         self.streams[handle] = kind(self, handle, blocks_on_legacy)
         return self.streams[handle]
 
-    def own_streams(self):
-        return [handle for handle, each in list(self.streams.items()) if type(each) is Stream]
+    def own_streams(self, device):
+        streams = list(self.streams.values())
+        return [each.ptr for each in streams if type(each) is Stream and each.device == device]
 
     def enqueue(self, function, *arguments):
         self.streams[0].enqueue(function, *arguments)
@@ -167,7 +170,8 @@ class Cuda:
 
     def _running(self, streams=None):
         with self.lock:
-            work = [each.work for each in streams or [*self.streams.values(), *self.destroyed]]
+            streams = [*self.streams.values(), *self.destroyed] if streams is None else streams
+            work = [each.work for each in streams]
             return {key: span for each in work for key, span in each.items() if not key.done()}
 
     def cuInit(self, flags):
@@ -192,7 +196,7 @@ class Cuda:
         return _OK, self.capacity
 
     def cuDevicePrimaryCtxRetain(self, device):
-        return _OK, 1
+        return _OK, 1 + device
 
     def cuCtxPushCurrent(self, context):
         self._thread.depth = getattr(self._thread, "depth", 0) + 1
@@ -222,7 +226,7 @@ class Cuda:
         descriptor, length = -1, HEADER + memory.size + _TAIL
         try:
             # A conda build of `os` lacks this call.
-            descriptor = ctypes.CDLL(None).memfd_create(b"device", 1)  # MFD_CLOEXEC
+            descriptor = ctypes.CDLL(None).memfd_create(b"device", 0)
             if descriptor < 0:
                 raise OSError("no memfd could be made")
             os.ftruncate(descriptor, length)
@@ -292,7 +296,7 @@ class Cuda:
         return (_OK,)
 
     def cuStreamGetCtx(self, stream):
-        return _OK, self.streams[stream] and 1
+        return _OK, 1 + self.streams[stream].device
 
     def cuStreamWaitEvent(self, stream, event, flags):
         if self.cuStreamIsCapturing(stream) != (_OK, 0):
@@ -345,7 +349,8 @@ class Cuda:
     def cuCtxRecordEvent(self, context, event):
         if any(each.graph for each in list(self.streams.values())):
             self.broken.append("mark no whole context during a capture")
-        self._events[event] = list(self._running())
+        streams = [*self.streams.values(), *self.destroyed]
+        self._events[event] = list(self._running([s for s in streams if s.device == context - 1]))
         return (_OK,)
 
     def cuEventQuery(self, event):

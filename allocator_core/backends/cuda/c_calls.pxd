@@ -24,7 +24,7 @@ cdef struct Client:
 
 ctypedef Client *ClientPointer
 
-cdef Count _first_client, _captures, _capturing_thread
+cdef Count _first_client, _captures, _capturing_thread, _capturing_stream
 cdef object _handler
 
 cpdef size_t key_of(size_t stream) noexcept
@@ -33,6 +33,7 @@ cdef Client *_client_of(int device) noexcept nogil
 cdef size_t _miss(size_t size, int device, size_t stream) noexcept nogil
 @cython.locals(address=size_t)
 cdef size_t _allocate(size_t size, int device, size_t stream) noexcept nogil
+cdef bint _may_be_in_a_capture(size_t stream) noexcept nogil
 @cython.locals(is_kept=bint)
 cdef void _free(size_t address, size_t size, int device, size_t stream) noexcept nogil
 cdef void _record_stream(size_t address, size_t stream) noexcept nogil

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import cython
 from cython.cimports.libc.stdlib import calloc
 
+from allocator_core.system import lifecycle
 from allocator_core.system.cpython import never_drop
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import report_unraisable
@@ -27,7 +28,8 @@ if not cython.compiled:  # the .pxd has these
 
     Pointer = Any
     Client = ClientPointer = increase = pthread_self = syscall = SYS_gettid = Pointer
-    _CAPTURE_IMPLICIT = _KNOWN_STREAMS = _first_client = _captures = _capturing_thread = 0
+    _CAPTURE_IMPLICIT = _KNOWN_STREAMS = _first_client = 0
+    _captures = _capturing_thread = _capturing_stream = 0
     _handler: Any = None
 
 # Declared, so that it outlasts the wiping of the module.
@@ -53,12 +55,17 @@ def set_handler(handler: object) -> None:
     _handler = handler
 
 
-def set_captures(count: int, is_on_this_thread: bool) -> None:
-    """While graphs are captured, only the handler can tell which allocations are theirs."""
-    global _captures, _capturing_thread
-    _captures = cython.cast(cython.longlong, count)
-    if is_on_this_thread or not count:
-        _capturing_thread = pthread_self() if count else 0
+def set_captures(by_thread: dict[int, Any]) -> None:
+    """While graphs are captured, only the handler can tell which blocks are theirs."""
+    global _captures, _capturing_thread, _capturing_stream
+    for thread, capture in by_thread.items():
+        _capturing_thread = cython.cast(cython.size_t, thread)
+        _capturing_stream = cython.cast(cython.size_t, capture.stream)
+    _captures = len(by_thread)
+
+
+# A capture that failed is never ended, and PyTorch frees some tensors once there is no GIL to take.
+lifecycle.at_exit(functools.partial(set_captures, {}))
 
 
 def key_of(stream: int) -> int:
@@ -93,17 +100,26 @@ def _miss(size: int, device: int, stream: int) -> int:
         )
     if throw:
         cython.cast("Throw", throw)(exception, kind, destructor)
-    return address
+    return address  # type: ignore[no-any-return]
+
+
+def _may_be_in_a_capture(stream: int) -> bool:
+    """For a block of `stream` that this thread frees. Autograd's thread works in captures too."""
+    if _captures != 1:
+        return _captures > 0
+    if stream == cython.cast(cython.size_t, _capturing_stream):
+        return True
+    return bool(pthread_self() == cython.cast(cython.size_t, _capturing_thread))
 
 
 def _free(address: int, size: int, device: int, stream: int) -> None:
     is_kept = False
-    if address and cython.cast(cython.size_t, _capturing_thread) == pthread_self():
+    if address and _may_be_in_a_capture(stream):
         with cython.gil:
-            is_kept = _ask("keep", (address, device))
+            is_kept = _ask("keep", (address, device, stream))
     client = cython.cast(ClientPointer, cython.cast(cython.size_t, _first_client))
     while client and not is_kept:
-        if client.event and cython.cast(Lanes, client.lanes).has(address, False):
+        if client.event and cython.cast(Lanes, client.lanes).has(address):
             # A `MemPool` counts on this wait, which `cudaFree` makes.
             cython.cast("DriverCall", client.record)(client.context, client.event)
             cython.cast("WaitForEvent", client.wait)(client.event)
@@ -115,10 +131,10 @@ def _free(address: int, size: int, device: int, stream: int) -> None:
 def _record_stream(address: int, stream: int) -> None:
     client = cython.cast(ClientPointer, cython.cast(cython.size_t, _first_client))
     while client:
-        if client.device >= 0 and cython.cast(Lanes, client.lanes).has(address, False):
+        if client.device >= 0 and cython.cast(Lanes, client.lanes).has(address):
             if stream and client.known[stream % _KNOWN_STREAMS] != stream:
                 with cython.gil:
-                    if _ask("note_stream", (client.device, stream)):
+                    if _ask("note_stream", (address, stream)):
                         client.known[stream % _KNOWN_STREAMS] = stream
             # Work on the default streams is all covered by an event on stream 0.
             cython.cast(Lanes, client.lanes).note_use(address, stream if stream > 2 else 0)
@@ -206,12 +222,14 @@ class CupyBlock:
         pool.used += size
 
     def __dealloc__(self) -> None:
-        if not self.address or _is_finalizing():
+        if not self.address or self.lanes.pool.orphaned or _is_finalizing():
             return
         self.pool.used -= self.size
         stream: Any = call_from_finaliser(self.current_stream)
         key = 0 if stream is None else key_of(stream.ptr)
-        if key and (key != self.key or call_from_finaliser(stream.is_capturing)):
+        if not key:
+            self.lanes.note_use(self.address, 0)
+        elif key != self.key or call_from_finaliser(stream.is_capturing):
             step = functools.partial(call_whole, self.pool.drop_on, self.address, stream)
             if call_from_finaliser(step):
                 return

@@ -85,16 +85,16 @@ class StreamPool(Attachment):
             raise
         return address
 
-    def drop_on(self, address: int, handle: int, holder: object) -> bool:
+    def drop_on(self, address: int, handle: int, holder: object, shared: Hashable = None) -> bool:
         """Ahead of a release while that stream is current. True if a graph keeps the block instead.
 
         Safe in a finaliser.
         """
         stream = self.streams.named(handle, holder)
-        graph = self.streams.graph_on(stream)
+        graph, lane = self.streams.graph_on(stream, shared), self.lanes.lane_at(address)
         if graph is None:
             self.lanes.note_use(address, stream.key)
-        elif self.lanes.has(address, True):
+        elif isinstance(lane, StreamLane) and lane.graph is not graph:
             graph.kept.append(address)
             return True
         return False

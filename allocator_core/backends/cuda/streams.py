@@ -111,9 +111,15 @@ class Streams:
 
     def mark(self, streams: list[Stream]) -> Marks | None:
         """None if a capture is in the way."""
-        if any(stream.holder is FOREIGN for stream in streams):
-            return None if self.is_capturing() else Marks([self._gpu.mark()])
-        return self._gpu.mark_streams({stream.marked for stream in streams})
+        owned = [stream for stream in streams if stream.holder is not FOREIGN]
+        has_foreign = len(owned) < len(streams)
+        if has_foreign and self.is_capturing():
+            return None
+        # The context's event would leave out the streams of other GPUs.
+        marks = self._gpu.mark_streams({stream.marked for stream in owned})
+        if has_foreign and marks is not None:
+            marks.events.append(self._gpu.mark())
+        return marks
 
     def is_capturing(self) -> bool:
         return any(
@@ -128,7 +134,8 @@ class Streams:
         for key, graph in list(self.graphs.items()):
             if not graph.count:
                 del self.graphs[key]
-                yield from graph.kept
+                kept, graph.kept = graph.kept, []  # A finaliser may yet bring the graph back.
+                yield from kept
 
     def prune(self) -> bool:
         """Let go of empty lanes, and of streams that were unused since the last call.

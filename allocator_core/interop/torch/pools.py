@@ -59,6 +59,7 @@ class _Allocator:
             raise BackendUnavailableError("this build of PyTorch has no CUDA.")
         self._errors = CppErrors()
         self._pools: dict[int, tuple[Backend, StreamPool]] = {}
+        self._ever_used: list[StreamPool] = []  # A closed backend's tensors may live on.
         self._captures: dict[int, _Capture] = {}  # by thread
         allocator = torch._C._cuda_customAllocator(c_calls.ALLOCATE, c_calls.FREE)
         allocator.set_record_stream_fn(c_calls.RECORD_STREAM)
@@ -82,6 +83,7 @@ class _Allocator:
             raise BackendUnavailableError(f"PyTorch already uses {earlier} for GPU {device}.")
         if earlier is not backend:
             self._pools[device] = backend, streams
+            self._ever_used.append(streams)
             c_calls.add_client(streams.lanes, device)
 
     def miss(self, size: int, device: int, stream: int) -> tuple[int, ...]:
@@ -91,31 +93,39 @@ class _Allocator:
                 raise BackendUnavailableError(
                     f"GPU {device} has no pool. Call use_for_torch with a backend for each GPU."
                 )
-            streams = self._pools[device][1]
-            # Of two captures at once, neither can be told from the other, so neither shares.
-            captures = list(self._captures.values())
-            pool = captures[0].pool if len(captures) == 1 else None
             self._forget_failed_capture()
-            return streams.allocate(size, stream, _holder_of(stream, device), pool), 0, 0, 0, 0
+            streams, holder = self._pools[device][1], _holder_of(stream, device)
+            return streams.allocate(size, stream, holder, self._shared_pool()), 0, 0, 0, 0
         except OutOfMemoryError as error:
             # Libraries that lower their batch size look for these words.
             return 0, *self._errors.make(f"CUDA out of memory. {error}", True)
         except BaseException as error:
             return 0, *self._errors.make(f"{type(error).__name__}: {error}", False)
 
-    def keep(self, address: int, device: int) -> bool:
-        """A block is freed on a thread that has begun a capture."""
+    def keep(self, address: int, device: int, stream: int) -> bool:
+        """Whether a graph keeps a block that its thread frees, or that belongs to its stream."""
         self._forget_failed_capture()
-        capture = self._captures.get(threading.get_ident())
+        captures = self._captures.copy()
+        on_stream = (each for each in captures.values() if each.stream == stream)
+        capture = captures.get(threading.get_ident()) or next(on_stream, None)
         if capture is None or capture.device != device:
             return False
-        return self._pools[device][1].drop_on(
-            address, capture.stream, _holder_of(capture.stream, device)
-        )
+        holder = _holder_of(capture.stream, device)
+        return self._pool_of(address).drop_on(address, capture.stream, holder, self._shared_pool())
 
-    def note_stream(self, device: int, stream: int) -> bool:
-        self._pools[device][1].streams.named(stream, _holder_of(stream, device))
+    def note_stream(self, address: int, stream: int) -> bool:
+        """For `record_stream`, whose stream may be another GPU's."""
+        pool = self._pool_of(address)
+        pool.streams.named(stream, _holder_of(stream, pool.gpu.index, *self._pools))
         return True
+
+    def _pool_of(self, address: int) -> "StreamPool":
+        return next(pool for pool in self._ever_used if pool.lanes.has(address))
+
+    def _shared_pool(self) -> tuple[int, int] | None:
+        """Of two captures at once, neither can be told from the other, so neither shares."""
+        captures = list(self._captures.values())
+        return captures[0].pool if len(captures) == 1 else None
 
     def _begin_capture(self, device: int, *pool: int) -> None:
         if device not in self._pools:
@@ -132,7 +142,7 @@ class _Allocator:
             self._note_capture(capture, False)
 
     def _note_capture(self, capture: _Capture, is_on: bool) -> None:
-        c_calls.set_captures(len(self._captures), is_on)
+        c_calls.set_captures(self._captures)
         streams = self._pools[capture.device][1].streams
         holder = _holder_of(capture.stream, capture.device)
         streams.note_capture(streams.named(capture.stream, holder), is_on)
@@ -156,12 +166,12 @@ def _warn_of_fraction() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def _holder_of(stream: int, device: int) -> object:
+def _holder_of(stream: int, *devices: int) -> object:
     """PyTorch never destroys the streams that it makes, but an `ExternalStream` is not its own."""
     from allocator_core.backends.cuda.streams import FOREIGN, LASTING  # It needs cuda-bindings.
 
-    is_own = stream <= 2 or any(stream in _own_streams(device, -level) for level in range(4))
-    return LASTING if is_own else FOREIGN
+    own = (_own_streams(device, -level) for device in devices for level in range(4))
+    return LASTING if stream <= 2 or any(stream in each for each in own) else FOREIGN
 
 
 @functools.cache

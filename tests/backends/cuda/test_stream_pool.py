@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +12,8 @@ import allocator_core as ac
 import gpus
 from allocator_core_cuda import CudaAllocator
 from cuda_clients import CupyClient, TorchClient, ends_while_we_keep_the_gil
-from profiles.cuda import ExternalStream, Stream
-from support import MIB, eventually, interrupt, soon
+from profiles.cuda import ExternalStream, Stream, size_of
+from support import MIB, eventually, interrupt, run_python, soon
 
 GIB = 1 << 30
 only_torch = pytest.mark.parametrize("kind", [TorchClient])
@@ -119,6 +120,32 @@ def test_a_block_that_another_stream_used_waits_for_that_too(cuda, client, start
     late.synchronize()
     assert home.read(*second.span).result() == {2}
     assert second.overlaps(first) == bool(limit)
+
+
+def test_a_block_that_the_default_stream_used_waits_for_that(cuda, client, start):
+    start()
+    home, late = cuda.new_stream(), cuda.streams[0]
+    with late.held():
+        first = client.allocate(8 * MIB, home)
+        late.fill(*first.span, 1)
+        client.free_after_use_on(first, late)
+        assert not client.allocate(8 * MIB, home).overlaps(first)
+
+
+@only_torch
+@pytest.mark.parametrize("has_foreign_stream", [False, True])
+def test_a_block_waits_for_a_stream_of_another_gpu(cuda, client, start, has_foreign_stream):
+    cuda.gpus, late = 2, cuda.new_stream()
+    late.device = 1
+    backend, _ = start(cache_seconds=0.01), start(CudaAllocator(1))
+    with late.held():
+        array = client.allocate(8 * MIB)
+        if has_foreign_stream:
+            client.hooks["record_stream"](array.address, cuda.new_stream(kind=ExternalStream).ptr)
+        late.fill(*array.span, 1)
+        client.free_after_use_on(array, late)
+        time.sleep(0.1)
+        assert reserved(backend) == 8 * MIB
 
 
 def test_a_region_gets_a_librarys_memory_only_after_its_work(cuda, client, start):
@@ -246,6 +273,49 @@ def test_a_graphs_memory_is_its_own_until_it_has_gone(cuda, client, start):
     eventually(lambda: reserved(backend) == 0)
 
 
+def test_a_graph_keeps_an_earlier_graphs_result_that_it_frees(cuda, client, start):
+    backend, stream = start(), cuda.new_stream()
+    with client.capture(stream) as earlier:
+        result = client.allocate(4 * MIB)
+    with client.capture(stream) as later:
+        stream.fill(*result.span, 1)
+        result.free()
+    earlier.destroy()
+    backend.trim()
+    stream.launch(later)
+    later.destroy()
+    assert not cuda.broken
+
+
+@only_torch
+def test_a_graph_keeps_what_autograds_thread_frees_for_it(cuda, client, start):
+    _, stream = start(), cuda.new_stream()
+    saved, unrelated = client.allocate(4 * MIB, stream), client.allocate(4 * MIB)
+    with client.capture(stream) as graph, ThreadPoolExecutor(1) as autograd:
+        autograd.submit(lambda: (saved.free(), unrelated.free())).result()
+    later = [client.allocate(4 * MIB, each) for each in (stream, cuda.streams[0])]
+    graph.destroy()
+    assert not later[0].overlaps(saved)
+    assert later[1].overlaps(unrelated)
+
+
+@only_torch
+def test_captures_on_two_threads_each_keep_what_they_free(cuda, client, start):
+    start()
+    older, graphs = client.allocate(4 * MIB), []
+
+    def capture():
+        with client.capture(cuda.new_stream()) as graph:
+            graphs.append(graph)
+
+    with client.capture(cuda.new_stream()) as graph, ThreadPoolExecutor(1) as other:
+        other.submit(capture).result()
+        older.free()
+    later = client.allocate(4 * MIB)
+    graph.destroy()
+    assert not later.overlaps(older)
+
+
 @pytest.mark.parametrize("limit", [8 * MIB, None])
 def test_a_capture_takes_another_streams_memory_only_after_its_work(cuda, client, start, limit):
     start(limit=limit)
@@ -287,6 +357,22 @@ def test_hits_return_after_a_capture_that_failed(cuda, client, start, monkeypatc
     assert cuda.calls == calls
 
 
+@only_torch
+def test_pytorch_may_free_after_python_has_ended_with_a_capture_open(client):
+    run_python("""
+        import ctypes, pytest
+        from cuda_clients import TorchClient
+        from profiles.cuda import Cuda
+
+        client = TorchClient(cuda := Cuda(patch := pytest.MonkeyPatch()), patch)
+        client.use(ac.open_backend("cuda"))
+        address = client._allocate(100, 0, 0)
+        with client.on(cuda.new_stream()):
+            client.hooks["begin"](0, 1, 0)
+        ctypes.CDLL(None).__cxa_atexit(client._free, ctypes.c_size_t(address), None)
+    """)
+
+
 @pytest.mark.parametrize("blocks_on_legacy", [False, True])
 def test_giving_back_spoils_no_capture_that_nobody_announced(cuda, client, start, blocks_on_legacy):
     backend = start(cache_seconds=0.01)
@@ -314,7 +400,8 @@ def test_an_external_stream_may_be_destroyed_at_any_time(cuda, client, start):
     eventually(lambda: reserved(backend) == 0)
 
 
-def test_an_array_outlives_close(cuda, client, start):
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_array_outlives_close(cuda, client, start, is_replaced):
     backend, late = start(), cuda.new_stream()
     array = client.allocate(4 * MIB)
     client.allocate(64 * MIB).free()
@@ -322,6 +409,8 @@ def test_an_array_outlives_close(cuda, client, start):
     assert (backend.stats().live_bytes, backend.stats().reserved_bytes) == (4 * MIB, 4 * MIB)
     with pytest.raises((RuntimeError, ac.BackendUnavailableError), match="closed"):
         client.allocate(100)
+    if is_replaced:
+        start()
     with late.held():
         late.fill(*array.span, 1)
         client.free_after_use_on(array, late)
@@ -475,6 +564,31 @@ def test_a_forked_child_leaves_the_parents_memory_alone(cuda, client, start):
     assert cuda.streams[0].read(*array.span).result() == {3}
 
 
+def test_a_forked_child_holds_none_of_the_gpus_memory(client, start):
+    """Or else a loader's workers would keep all that the parent gives back."""
+    backend = start()
+    kept = client.allocate(40 * MIB), backend.allocate(MIB)
+    client.allocate(40 * MIB).free()
+    exports = list(filter(size_of, map(int, os.listdir("/proc/self/fd"))))
+    if not (child := os.fork()):
+        os._exit(any(map(size_of, exports)))
+    assert os.waitpid(child, 0)[1] == 0
+    assert sum(map(size_of, exports)) == reserved(backend) > kept[0].size
+    assert not any(map(os.get_inheritable, exports))
+
+
+@only_cupy
+def test_a_forked_child_drops_an_array_with_no_call_to_cuda(cuda, client, start):
+    start()
+    array = client.allocate(MIB)
+    if not (child := os.fork()):
+        sys.unraisablehook = lambda _: os._exit(1)
+        del client._default  # CuPy can't name its stream there.
+        array.free()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def training(client, seed, steps, streams):
     """Large arrays on one stream and a training step on another, at a new size each time."""
     sizes, kept = random.Random(seed), []
@@ -509,6 +623,16 @@ def test_varying_sizes_need_little_more_than_is_live_and_few_calls(
     assert calls[-1] - calls[19] <= 40
     backend.trim()
     assert reserved(backend) <= 2 * backend.stats().live_bytes
+
+
+@only_torch
+def test_unjoined_pieces_serve_the_next_smaller_sizes_rather_than_grow(client, start):
+    backend = start(cache_seconds=None, require_zero_copy=True)
+    for size, count in [(GIB, 4), (64 * MIB, 64)] * 2:
+        for _ in range(count):
+            client.allocate(size)
+        client.free_all()
+    assert backend.stats().peak_reserved_bytes <= 5 * GIB
 
 
 @pytest.mark.parametrize("limit", [None, 24 * MIB])
