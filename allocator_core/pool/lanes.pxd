@@ -42,6 +42,7 @@ cdef class Lanes:
 
     @cython.locals(band=int, bound=size_t)
     cpdef int band_of(self, size_t size) noexcept nogil
+    cpdef bint spills(self, int band) noexcept nogil
     @cython.locals(address=size_t)
     cpdef size_t take(self, size_t size, size_t stream) noexcept nogil
     cdef bint _would_pass_budget(self, Py_ssize_t size) noexcept nogil

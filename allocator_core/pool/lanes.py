@@ -57,9 +57,13 @@ class Lanes:
     def band_of(self, size: int) -> int:
         """Sizes of different bands share no piece, so that no small block holds a large one."""
         band, bound = 0, 1 << 20
-        while size >= bound and band < (1 if self.joins else 6):
+        while size >= bound and band < (2 if self.joins else 6):
             band, bound = band + 1, bound << (3 if band else 5)
         return band
+
+    def spills(self, band: int) -> bool:
+        """Whether its sizes use the next band's free blocks rather than pass the budget."""
+        return band >= (1 if self.joins else 2)
 
     def take(self, size: int, stream: int) -> int:
         """The hit: an address, or 0. `size` isn't 0."""
@@ -67,8 +71,7 @@ class Lanes:
         hold(cython.address(self.cache.mutex))
         if self.reuses and not (self.cache.observed or self.cache.closed or size >> 56):
             address = self._hit(size, stream, band)
-            # Rather than pass the budget, a block of 32 MiB or more may lie among the next larger.
-            if not address and band >= 2 and self._would_pass_budget(size):
+            if not address and self.spills(band) and self._would_pass_budget(size):
                 address = self._hit(size, stream, band + 1)
         let_go(cython.address(self.cache.mutex))
         return address

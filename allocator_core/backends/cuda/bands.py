@@ -24,7 +24,7 @@ GRANULE = OPAQUE_GRANULE
 # Larger pieces need fewer calls, but long-lived blocks then keep more when the program is idle.
 _PIECE = 8 << 20
 _SHARED_PIECE = 128 << 20
-# Each piece costs a descriptor. So past this many, pieces grow with the band.
+# Each piece costs a descriptor. So past this many, pieces grow with the pool.
 _PIECES_PER_DOUBLING = 128
 
 
@@ -139,7 +139,8 @@ class Band:
     def _largest_piece(self, coming: int) -> int:
         usual = min(_PIECE if self._number else GRANULE, self._pool.settings.most_bytes // 32)
         count = min(_PIECES_PER_DOUBLING, most_cached_descriptors() // 2) or 1
-        size = max(GRANULE, usual, (self.mapped_bytes + coming) // count)
+        total = self._pool.reserved_bytes if self._number else self.mapped_bytes + coming
+        size = max(GRANULE, usual, total // count)
         return 1 << size.bit_length() - 1
 
     def _map(self, held: HeldBlock, start: int, lane: Lane) -> int:

@@ -108,22 +108,38 @@ class StreamPool(Attachment):
         band, lane = self._bands[number], self.streams.lane(number, stream, graph)
         capacity = size + -size % (UNIT if self.lanes.reuses else GRANULE)
         try:
-            for make_way in (self._take_idle, self._take_if_over_budget, self._shed):
+            for make_way in (self._take_idle, self._take_if_over_budget):
                 if address := lane.take(size, capacity):
                     return address
                 make_way(band, lane, capacity)
+            if address := lane.take(size, capacity):
+                return address
+            may_spill = self.lanes.spills(number) and number + 1 in self._bands
+            if may_spill and self._excess(band, lane, capacity) > 0:
+                if address := self._take_in(number + 1, size, capacity, stream, graph):
+                    return address
+            self._shed(band, lane, capacity)
             while not (address := lane.take(size, capacity)):
                 band.grow(lane, size)
             return address
         except OutOfMemoryError:
             # The gaps between live blocks are idle by now, unless a capture was in the way.
-            for number, band in list(self._bands.items()):
-                self._take_idle(band, lane := self.streams.lane(number, stream, graph), capacity)
-                self._take_from_others(band, lane, capacity)
-                if address := lane.take(size, capacity):
+            for number in list(self._bands):
+                if address := self._take_in(number, size, capacity, stream, graph):
                     return address
             self._pool.catch_up()
             raise
+
+    def _take_in(
+        self, number: int, size: int, capacity: int, stream: Stream, graph: Graph | None
+    ) -> int:
+        """Any free block of that band, or 0."""
+        band, lane = self._bands[number], self.streams.lane(number, stream, graph)
+        for make_way in (self._take_idle, self._take_from_others):
+            if address := lane.take(size, capacity):
+                return address
+            make_way(band, lane, capacity)
+        return lane.take(size, capacity)
 
     def _excess(self, band: Band, lane: StreamLane, size: int) -> int:
         """How much must go back, if the lane is to grow for `size`."""
@@ -187,7 +203,11 @@ class StreamPool(Attachment):
             for piece in reversed(band.pieces_within(start, stop) if stop != growing_at else []):
                 if blocks.size < excess:
                     blocks.take_range(lane, piece.start, piece.stop)
-        if self._send_off(blocks, band):
+        shed = self._send_off(blocks, band)
+        if self.lanes.spills(lane.band - 1):  # Those sizes can use what this band gains.
+            smaller = [each for each in self.streams.lanes() if each.band == lane.band - 1]
+            shed += self._retire(smaller, excess - shed)
+        if shed:
             self._end_waits(_PATIENCE_SECONDS)
             self._pool.catch_up()
 

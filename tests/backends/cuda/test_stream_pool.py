@@ -205,6 +205,18 @@ def test_small_live_blocks_hold_little(cuda, client, start):
     eventually(lambda: reserved(backend) <= 4 * MIB)
 
 
+@only_torch
+def test_blocks_of_a_few_mib_hold_none_of_a_large_pools_pieces(client, start):
+    backend, large = start(), []
+    for _ in range(100):
+        large.append(client.allocate(200 * MIB))
+        client.allocate(2 * MIB)
+    for array in large:
+        array.free()
+    backend.trim()
+    assert reserved(backend) <= 300 * MIB
+
+
 def test_an_unpooled_backend_reuses_nothing(client, start):
     backend = start(pool=False)
     kept = client.allocate(100)
@@ -626,13 +638,21 @@ def test_varying_sizes_need_little_more_than_is_live_and_few_calls(
 
 
 @only_torch
-def test_unjoined_pieces_serve_the_next_smaller_sizes_rather_than_grow(client, start):
-    backend = start(cache_seconds=None, require_zero_copy=True)
-    for size, count in [(GIB, 4), (64 * MIB, 64)] * 2:
-        for _ in range(count):
-            client.allocate(size)
-        client.free_all()
-    assert backend.stats().peak_reserved_bytes <= 5 * GIB
+@pytest.mark.parametrize("stream_count", [1, 2])
+@pytest.mark.parametrize(("joins", "smaller"), [(True, 16 * MIB), (False, 64 * MIB)])
+def test_sizes_that_take_turns_share_their_memory(
+    cuda, client, start, joins, smaller, stream_count
+):
+    backend = start(cache_seconds=None, require_zero_copy=not joins)
+    streams, calls = [cuda.new_stream() for _ in range(stream_count)], []
+    for _ in range(3):
+        for size, stream in (smaller, streams[0]), (GIB, streams[-1]):
+            for _ in range(4 * GIB // size):
+                client.allocate(size, stream)
+            client.free_all()
+        calls.append(backend.stats().upstream_allocations)
+    assert backend.stats().peak_reserved_bytes <= 5.5 * GIB
+    assert calls[2] == calls[1]
 
 
 @pytest.mark.parametrize("limit", [None, 24 * MIB])
