@@ -1,6 +1,7 @@
 """The time that a batch takes from a `DataLoader`, against PyTorch's own at its best settings."""
 
 import collections
+import functools
 import io
 import itertools
 import os
@@ -165,15 +166,14 @@ def host_rows() -> Iterator[Row | str]:
     yield row("a batch of 8 x 512 tokens", Stored((512,), torch.int64), 8, look_at)
 
 
-def gpu_rows() -> Iterator[Row | str]:
+def gpu_rows(dtype, name) -> Iterator[Row | str]:
     if not torch.cuda.is_available():
         yield "There is no CUDA device."
         return
     yield f"On {torch.cuda.get_device_name()}."
-    for dtype, name in (torch.float32, "float"), (torch.uint8, "uint8"):
-        work, dataset = f"a batch of 128 {name} images, to the GPU", Stored(IMAGE, dtype)
-        yield row(work, dataset, 128, send_to_gpu, pins=True, rounds=3)
-        yield row("the same", dataset, 128, send_to_gpu, pins=True, threads=True, rounds=3)
+    work, dataset = f"a batch of 128 {name} images, to the GPU", Stored(IMAGE, dtype)
+    yield row(work, dataset, 128, send_to_gpu, pins=True, rounds=3)
+    yield row("the same", dataset, 128, send_to_gpu, pins=True, threads=True, rounds=3)
 
 
 def training_rows() -> Iterator[Row]:
@@ -184,7 +184,12 @@ def training_rows() -> Iterator[Row]:
         yield row(work, Photographs(), count, step, pins=on_gpu, rounds=3, workers=workers)
 
 
-PARTS = {"host": host_rows, "gpu": gpu_rows, "training": training_rows}
+PARTS = {
+    "host": host_rows,
+    "gpu_float": functools.partial(gpu_rows, torch.float32, "float"),
+    "gpu_uint8": functools.partial(gpu_rows, torch.uint8, "uint8"),
+    "training": training_rows,
+}
 
 
 def run() -> Iterator[Row | str]:
