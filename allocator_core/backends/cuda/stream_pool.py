@@ -114,10 +114,10 @@ class StreamPool(Attachment):
                 make_way(band, lane, capacity)
             if address := lane.take(size, capacity):
                 return address
-            may_spill = self.lanes.spills(number) and number + 1 in self._bands
-            if may_spill and self._excess(band, lane, capacity) > 0:
-                if address := self._take_in(number + 1, size, capacity, stream, graph):
-                    return address
+            if self._should_spill(band, lane, capacity) and (
+                address := self._take_in(number + 1, size, capacity, stream, graph)
+            ):
+                return address
             self._shed(band, lane, capacity)
             while not (address := lane.take(size, capacity)):
                 band.grow(lane, size)
@@ -146,6 +146,10 @@ class StreamPool(Attachment):
         missing, reserved = band.place(lane, size)[0], self._pool.reserved_bytes
         over_budget = self.lanes.over_budget(size) - _SLACK_BYTES - reserved // _SLACK_SHARE
         return missing + min(0, max(over_budget, reserved - self._pool.settings.most_bytes))
+
+    def _should_spill(self, band: Band, lane: StreamLane, size: int) -> bool:
+        may_spill = self.lanes.spills(lane.band) and lane.band + 1 in self._bands
+        return may_spill and self._excess(band, lane, size) > 0
 
     def _take_idle(self, band: Band, lane: StreamLane, size: int) -> None:
         blocks = Bundle()

@@ -50,6 +50,13 @@ class _Capture(NamedTuple):
     pool: tuple[int, int]
     began: float
 
+    def can_be_asked(self) -> bool:
+        """An `ExternalStream` that isn't current may have been destroyed, after a failure."""
+        return (
+            _is_own(self.stream, self.device)
+            or torch.cuda.current_stream(self.device).cuda_stream == self.stream
+        )
+
 
 class _Allocator:
     """PyTorch's allocator for the rest of the process, and the handler of `c_calls`."""
@@ -108,7 +115,7 @@ class _Allocator:
         captures = self._captures.copy()
         on_stream = (each for each in captures.values() if each.stream == stream)
         capture = captures.get(threading.get_ident()) or next(on_stream, None)
-        if capture is None or capture.device != device:
+        if capture is None or capture.device != device or not capture.can_be_asked():
             return False
         holder = _holder_of(capture.stream, device)
         return self._pool_of(address).drop_on(address, capture.stream, holder, self._shared_pool())
@@ -152,7 +159,8 @@ class _Allocator:
         capture = self._captures.get(threading.get_ident())
         if capture is None or time.monotonic() < capture.began + _CAPTURE_STARTS_WITHIN_SECONDS:
             return
-        if not self._pools[capture.device][1].gpu.is_capturing(capture.stream):
+        gpu = self._pools[capture.device][1].gpu
+        if capture.can_be_asked() and not gpu.is_capturing(capture.stream):
             self._end_capture(capture.device, *capture.pool)
 
     def _empty_cache(self) -> None:
@@ -167,11 +175,14 @@ def _warn_of_fraction() -> None:
 
 
 def _holder_of(stream: int, *devices: int) -> object:
-    """PyTorch never destroys the streams that it makes, but an `ExternalStream` is not its own."""
     from allocator_core.backends.cuda.streams import FOREIGN, LASTING  # It needs cuda-bindings.
 
-    own = (_own_streams(device, -level) for device in devices for level in range(4))
-    return LASTING if stream <= 2 or any(stream in each for each in own) else FOREIGN
+    return LASTING if any(_is_own(stream, device) for device in devices) else FOREIGN
+
+
+def _is_own(stream: int, device: int) -> bool:
+    """PyTorch never destroys the streams that it makes, but an `ExternalStream` is not its own."""
+    return stream <= 2 or any(stream in _own_streams(device, -level) for level in range(4))
 
 
 @functools.cache

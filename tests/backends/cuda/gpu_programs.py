@@ -271,6 +271,51 @@ def cupy_graph_and_streams():
     eventually(lambda: backend._pool.reserved_bytes == 0)
 
 
+def a_graph_keeps_what_it_frees():
+    start(cache_seconds=0.02)
+    earlier, later, side = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        weights = torch.zeros(2 * MIB, device="cuda", requires_grad=True)
+        weights.exp().sum().backward()
+        weights.grad, loss = None, weights.exp().sum()  # Autograd's thread frees the exponentials.
+    with torch.cuda.graph(earlier):
+        result = bytes_of(1)
+    with torch.cuda.graph(later, stream=side):
+        result.fill_(2)
+        del result
+        loss.backward()
+    del earlier
+    time.sleep(0.2)
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(side):
+        others = [bytes_of(7) for _ in range(8)]
+        later.replay()
+        assert all((each == 7).all() for each in others)
+        assert (weights.grad == 1).all()
+
+
+def a_forked_child_holds_no_memory():
+    """So much memory, since other tests' processes come and go meanwhile."""
+    start()
+    tensor, (reader, writer) = bytes_of(1, 24 << 30), os.pipe()
+    if not (child := os.fork()):
+        os.close(writer)
+        os._exit(len(os.read(reader, 1)))
+    free = torch.cuda.mem_get_info()[0]
+    del tensor
+    torch.cuda.empty_cache()
+    eventually(lambda: torch.cuda.mem_get_info()[0] > free + (12 << 30))
+    assert bytes_of(1).all()
+    os.close(writer)
+    os.waitpid(child, 0)
+
+
+def cudnn_search():
+    start()
+    torch.backends.cudnn.benchmark = True
+    assert step(*network(), torch.randn(64, 3, 32, 32, device="cuda")).isfinite()
+
+
 def nothing_is_unmapped_under_running_work():
     backend, side = start(cache_seconds=0.01), torch.cuda.Stream()
     bytes_of(1).sum()

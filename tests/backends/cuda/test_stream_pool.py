@@ -370,6 +370,20 @@ def test_hits_return_after_a_capture_that_failed(cuda, client, start, monkeypatc
 
 
 @only_torch
+def test_an_external_stream_may_be_destroyed_after_a_capture_that_failed(
+    cuda, client, start, monkeypatch
+):
+    backend, stream = start(), cuda.new_stream(kind=ExternalStream)
+    monkeypatch.setattr("allocator_core.interop.torch.pools._CAPTURE_STARTS_WITHIN_SECONDS", 0)
+    monkeypatch.setattr("allocator_core.backends.cuda.streams._CAPTURE_SECONDS", 0)
+    with pytest.raises(KeyError), client.capture(stream):
+        raise KeyError
+    stream.destroy()
+    client.allocate(100).free()
+    assert backend.stats().live_bytes == 0
+
+
+@only_torch
 def test_pytorch_may_free_after_python_has_ended_with_a_capture_open(client):
     run_python("""
         import ctypes, pytest
@@ -578,10 +592,10 @@ def test_a_forked_child_leaves_the_parents_memory_alone(cuda, client, start):
 
 def test_a_forked_child_holds_none_of_the_gpus_memory(client, start):
     """Or else a loader's workers would keep all that the parent gives back."""
-    backend = start()
+    backend = start(cache_seconds=None)
     kept = client.allocate(40 * MIB), backend.allocate(MIB)
     client.allocate(40 * MIB).free()
-    exports = list(filter(size_of, map(int, os.listdir("/proc/self/fd"))))
+    exports = [slab.memory.handle for slab in backend._pool.all_slabs()]
     if not (child := os.fork()):
         os._exit(any(map(size_of, exports)))
     assert os.waitpid(child, 0)[1] == 0
