@@ -100,7 +100,7 @@ cdef class Cache:
 
     cdef inline int class_of(self, Py_ssize_t size) noexcept nogil
     cdef bint is_idle(self, Block *block) noexcept nogil
-    cdef Block *take(self, Py_ssize_t size, Py_ssize_t alignment) noexcept nogil
+    cdef Block *take(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
     cdef Block *take_pinned(self, Py_ssize_t size) noexcept nogil
     cdef inline Block *find(self, Py_ssize_t size, Py_ssize_t alignment, int effort) noexcept nogil
     @cython.locals(small=bint)

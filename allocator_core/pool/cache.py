@@ -168,10 +168,10 @@ class Cache:
     def is_idle(self, block: Pointer) -> bool:
         return block.ticket <= self.completed[0]  # type: ignore[no-any-return]
 
-    def take(self, size: int, alignment: int) -> Pointer:
+    def take(self, size: int, alignment: int, effort: int) -> Pointer:
         """A block that may still be busy, or NULL. `alignment` is a power of two."""
         hold(cython.address(self.mutex))
-        block = cython.NULL if self.attention else self.find(size, alignment, QUICK)
+        block = cython.NULL if self.attention else self.find(size, alignment, effort)
         let_go(cython.address(self.mutex))
         return block
 

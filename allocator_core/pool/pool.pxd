@@ -2,7 +2,7 @@ cimport cython
 
 from allocator_core.pool.attachment cimport Attachment, HeldBlock, Progress, hold_block
 from allocator_core.pool.blocks cimport INSPECT, RECYCLE, SHARED, Block
-from allocator_core.pool.cache cimport OVERFLOWED, RECYCLED, UNPINNED, WITHHELD, Cache
+from allocator_core.pool.cache cimport OVERFLOWED, QUICK, RECYCLED, THOROUGH, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.slabs cimport Request, Slabs
 from allocator_core.system.atomics cimport Flag
 from allocator_core.system.interrupts cimport call_from_finaliser
@@ -48,6 +48,7 @@ cdef class Pool:
 
     cdef _use_progress(self, Progress progress)
     cdef Block *take(self, Py_ssize_t size) noexcept
+    cdef Block *take_for_device(self, Py_ssize_t size) noexcept
     cdef Block *acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner) except NULL
     cdef Block *_acquire(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL
     @cython.locals(request=Request, held=HeldBlock)

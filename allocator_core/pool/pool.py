@@ -32,7 +32,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.system.interrupts import call_from_finaliser
 
     Pointer = Any
-    INSPECT = RECYCLE = SHARED = 0
+    INSPECT = RECYCLE = SHARED = QUICK = THOROUGH = 0
 
 _RETRY_SECONDS = 0.01
 _last_module = lifecycle.last_module
@@ -204,7 +204,13 @@ class Pool:
         """The hit path: a block, or NULL if it takes `acquire`."""
         if size > self.largest or self.cache.observed or self.orphaned:
             return cython.NULL
-        return self.cache.take(size, 1)
+        return self.cache.take(size, 1, QUICK)
+
+    def take_for_device(self, size: int) -> Pointer:
+        """`take` for work on the in-order queue, to which a busy block is as good as any."""
+        if size > self.largest or self.cache.observed or self.orphaned:
+            return cython.NULL
+        return self.cache.take(size, 1, THOROUGH)
 
     def acquire(self, size: int, alignment: int, owner: Owner) -> Pointer:
         """A block, by any means. `alignment` is a power of two."""
@@ -213,7 +219,7 @@ class Pool:
     def _acquire(self, size: int, alignment: int, owner: Owner, is_nested: bool) -> Pointer:
         self._begin_call()
         alignment = max(alignment, self.unit)
-        block = self.cache.take(size, alignment) if size <= self.largest else cython.NULL
+        block = self.cache.take(size, alignment, QUICK) if size <= self.largest else cython.NULL
         if not block:
             block = self._miss(size, alignment, owner, is_nested)
         if self.cache.observed:
