@@ -11,7 +11,6 @@ from pathlib import Path
 import platformdirs
 import pyopencl as cl
 
-from allocator_core.errors import BackendUnavailableError
 from allocator_core.system import icd, unwinder
 
 _loading = threading.Lock()
@@ -37,8 +36,6 @@ def load_platforms() -> list[cl.Platform]:
 
 @functools.cache
 def _platforms() -> tuple[cl.Platform, ...]:
-    if unwinder.fault is not None:
-        raise BackendUnavailableError(f"OpenCL can't be loaded safely: {unwinder.fault}")
     link = driver_link()
     with visible(link.resolve()) if link.exists() else contextlib.nullcontext():
         unwinder.preload(icd.drivers())

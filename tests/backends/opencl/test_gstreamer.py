@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes.util
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -27,6 +28,7 @@ import ctypes
 ctypes.CDLL("libgstreamer-1.0.so.0", ctypes.RTLD_GLOBAL).gst_init(None, None)
 """
 IMPORTS = "import allocator_core as ac, numpy as np\n"
+HELPERS = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})\n"
 WORK = """
 import pyopencl as cl
 SOURCE = '''
@@ -94,8 +96,7 @@ def test_work_and_errors_survive_gstreamer(start, first):
 @pytest.mark.parametrize("first", FIRST)
 def test_a_session_and_its_errors_survive_gstreamer(start, first):
     pytest.importorskip("onnxruntime")
-    helpers = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})\n"
-    result = run(sys.executable, "-c", helpers + FIRST[first] + start + IMPORTS + A_SESSION)
+    result = run(sys.executable, "-c", HELPERS + FIRST[first] + start + IMPORTS + A_SESSION)
     assert result.returncode == 0, result.stderr
 
 
@@ -116,12 +117,20 @@ def test_a_program_may_start_the_drivers_itself(start):
 
 
 @pytest.mark.parametrize("first", FIRST)
-def test_with_a_preloaded_malloc_the_one_unsafe_order_is_refused(start, monkeypatch, first):
+def test_every_order_works_with_a_preloaded_malloc(start, monkeypatch, first):
     malloc = ctypes.util.find_library("mimalloc") or pytest.skip("no mimalloc")
     monkeypatch.setenv("LD_PRELOAD", malloc)
-    result = run(sys.executable, "-c", FIRST[first] + start + IMPORTS + WORK)
-    assert result.returncode == (first == "NumPy"), result.stderr
-    assert ("BackendUnavailableError: OpenCL can't be" in result.stderr) == (first == "NumPy")
+    session = A_SESSION if importlib.util.find_spec("onnxruntime") else ""
+    program = HELPERS + FIRST[first] + start + IMPORTS + WORK + A_FAILURE + session
+    result = run(sys.executable, "-W", "error::RuntimeWarning", "-c", program)
+    assert (result.returncode, result.stdout) == (0, "raised\n" * 3), result.stderr
+
+
+def test_loading_beside_gstreamer_does_not_make_the_stack_executable(start):
+    look = "print(*[line.split()[1] for line in open('/proc/self/maps') if '[stack]' in line])"
+    program = FIRST["NumPy"] + start + IMPORTS + "import pyopencl\n" + look
+    result = run(sys.executable, "-c", program)
+    assert result.stdout == "rw-p\n", result.stderr
 
 
 def test_ordinary_work_makes_pyopencl_throw_nothing(start):
