@@ -5,7 +5,7 @@ from typing import Any
 
 from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.base import Backend
-from allocator_core.backends.parameters import work_sizes
+from allocator_core.backends.work_sizes import work_sizes
 from allocator_core.contract import MemorySource
 from allocator_core.errors import KernelError
 from allocator_core.regions.launch import run_on_host

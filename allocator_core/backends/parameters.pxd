@@ -15,10 +15,3 @@ cdef object _Tensor, _BOOL
 
 @cython.locals(parameter=Parameter, index=Py_ssize_t, values=list, regions=list, writes=list)
 cpdef tuple sort_arguments(list parameters, object arguments)
-
-cdef long long _MOST_ITEMS
-
-cpdef tuple work_sizes(object global_size, object local_size)
-cdef tuple _counts(object size, str name)
-@cython.locals(total=cython.double, overflow=int, count=cython.longlong)
-cdef bint _is_plain(tuple counts) noexcept

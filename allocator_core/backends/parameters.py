@@ -1,15 +1,17 @@
 # cython: language_level=3, annotation_typing=False, infer_types=True, binding=False
-"""Checks what a launch is given: its sizes, and its arguments against the kernel's parameters."""
+# cython: freethreading_compatible=False
+"""Checks a launch's arguments against the parameters of a device's kernel.
+
+Each backend that runs such kernels relies on the GIL, which loading this module turns on.
+"""
 
 import inspect
-import operator
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 import cython
 import numpy as np
-from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 
 from allocator_core.backends.element_types import can_access
 from allocator_core.tensors.tensor import Tensor
@@ -18,7 +20,6 @@ if not cython.compiled:  # the .pxd imports this
     from allocator_core.regions.region import MemoryRegion
 
 _Tensor, _BOOL = Tensor, np.bool_
-_MOST_ITEMS = 1 << 48
 
 # For a compiled kernel's `__signature__`: `inspect` can't read that of a compiled `__call__`.
 LAUNCH_SIGNATURE = inspect.Signature(
@@ -120,42 +121,3 @@ def sort_arguments(
         else:
             raise parameter.mismatch(argument)
     return values, regions, writes
-
-
-def work_sizes(global_size: Any, local_size: Any) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-    """Both sizes as tuples of one to three counts, the local one dividing the global one."""
-    items = _counts(global_size, "global_size")
-    if local_size is None:
-        return items, None
-    group = _counts(local_size, "local_size")
-    if len(group) != len(items) or not all(group) or any(map(operator.mod, items, group)):
-        raise ValueError(f"local_size {group} must divide global_size {items} on every axis")
-    return items, group
-
-
-def _counts(size: Any, name: str) -> tuple[int, ...]:
-    counts = tuple(size) if isinstance(size, (tuple, list)) else (size,)
-    if _is_plain(counts):
-        return counts
-    try:
-        counts = tuple(map(int, map(operator.index, counts)))
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number or a tuple of them, not {size!r}") from None
-    if not _is_plain(counts):
-        raise ValueError(
-            f"{name} must be one to three counts, of 2**48 items at most, not {size!r}"
-        )
-    return counts
-
-
-def _is_plain(counts: tuple[Any, ...]) -> bool:
-    """Whether these are one to three true ints, none negative, and not too many items in all."""
-    total, overflow = 1.0, 0
-    for each in counts:
-        if type(each) is not int:
-            return False
-        count = PyLong_AsLongLongAndOverflow(each, cython.address(overflow))
-        if count < 0:
-            return False
-        total *= max(count, 1)
-    return 1 <= len(counts) <= 3 and total <= _MOST_ITEMS

@@ -10,7 +10,7 @@ from pyopencl.scan import InclusiveScanKernel
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 import allocator_core as ac
-from support import Ledger, held, run_python
+from support import MIB, Ledger, held, run_python
 
 
 @pytest.mark.parametrize("count", [1, 20_001])
@@ -100,6 +100,19 @@ def test_queues_that_are_gone_are_forgotten(open_backend):
     time.sleep(0.2)
     backend.add_queue(cl.CommandQueue(backend.context))
     assert len(backend._queues.others) < 10
+
+
+def test_arrays_of_changing_sizes_share_busy_memory_and_make_no_region(open_backend):
+    backend, regions = open_backend("opencl"), []
+    allocate = backend.allocate
+    backend.allocate = lambda size: regions.append(size) or allocate(size)
+    allocator = ac.pyopencl_allocator(backend)
+    for _ in range(20):
+        regions.clear()
+        for size in (7 * MIB, 3 * MIB, 6 * MIB, 5 * MIB, 4 * MIB):
+            allocator(size)
+    del backend.allocate
+    assert len(regions) <= 2  # Two sizes may meet in the table of sub-buffers.
 
 
 def test_a_map_outlives_its_array(opencl):

@@ -10,7 +10,8 @@ from allocator_core.backends.gles.commands import Command, Dispatch, Groups, Ran
 from allocator_core.backends.gles.programs import Program
 from allocator_core.backends.gles.signature import signatures
 from allocator_core.backends.gles.timeline import GLTimeline
-from allocator_core.backends.parameters import sort_arguments, work_sizes
+from allocator_core.backends.parameters import sort_arguments
+from allocator_core.backends.work_sizes import work_sizes
 from allocator_core.errors import format_bytes
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.tensors.tensor import Tensor

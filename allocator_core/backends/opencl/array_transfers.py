@@ -35,7 +35,7 @@ class ArrayTransfers:
         self._most_cores = min(_MOST_CORES, len(os.sched_getaffinity(0)))
 
     def upload(self, storage: MirroredStorage, offset: int, data: NDArray[np.uint8]) -> None:
-        view, lead = storage.transfer_view(offset, data.size)
+        view, lead = storage.view_around(offset, data.size)
         cores = min(self._most_cores, data.size // _BYTES_A_CORE)
         running: collections.deque[cl.Event] = collections.deque()
         with uninterrupted:
@@ -75,7 +75,7 @@ class ArrayTransfers:
     def download(
         self, storage: MirroredStorage, offset: int, data: NDArray[np.uint8], after: cl.Event | None
     ) -> cl.Event:
-        view, lead = storage.transfer_view(offset, data.size)
+        view, lead = storage.view_around(offset, data.size)
         return self._queues.download(view, lead, data.data, after, is_awaited=True)
 
     def forget_downloads(self) -> None:

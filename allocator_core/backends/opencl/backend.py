@@ -28,12 +28,7 @@ from allocator_core.pool.upstream import DEVICE_SOURCES
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.scratch import Place
 
-_EXHAUSTION_CODES = (
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-    cl.status_code.OUT_OF_RESOURCES,
-    cl.status_code.OUT_OF_HOST_MEMORY,
-    cl.status_code.INVALID_BUFFER_SIZE,
-)
+_EXHAUSTION_CODES = (*native_import.OUT_OF_MEMORY, cl.status_code.INVALID_BUFFER_SIZE)
 _RESTRICTING_FLAGS = (
     cl.mem_flags.READ_ONLY
     | cl.mem_flags.WRITE_ONLY
@@ -152,7 +147,7 @@ class OpenCLBackend(Backend):
     @functools.cached_property
     def divides_slabs(self) -> bool:  # type: ignore[override]
         # Arm bans a read and a write at once anywhere in one import, so no two regions share one.
-        if not self._routes.imports_host_memory:
+        if not self._routes.driver.imports_host_memory:
             return True
         return self.allocator.GetMemorySourceType() in DEVICE_SOURCES
 
@@ -180,12 +175,10 @@ class OpenCLBackend(Backend):
             if root == memory.handle and not self.device.type & cl.device_type.CPU:
                 reserve(self._queues, root)
             return MirroredStorage(memory, self._queues, root, origin)
-        if memory.source == MemorySource.OpaqueFd:
-            return self._routes.wrap_opaque(memory)
         return self._routes.wrap(memory)
 
     def opaque_fd_uuid(self) -> bytes:
-        return self._routes.opaque_fd_uuid()
+        return self._routes.driver.opaque_fd_uuid()
 
     def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
         storage = self._routes.wrap_import(memory, obstacle)

@@ -7,7 +7,8 @@ from typing import Any
 import pyopencl as cl
 
 from allocator_core.access.storage import Memory
-from allocator_core.backends.opencl.exports import is_marked_released, pin_of
+from allocator_core.backends.opencl.exports import pin_of
+from allocator_core.backends.opencl.queue_watch import is_marked_released
 from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError

@@ -1,10 +1,9 @@
 """Keeps a dropped buffer's memory for as long as a caller's own map of it is open.
 
 pyopencl's map holds the driver's buffer and not the Python one, so only the driver's counts show
-it. Drivers differ in what they count, and `MapEvidence` finds that out.
+it. A map always raises the reference count. What else a driver counts, `_try_counts` finds out.
 """
 
-import functools
 import gc
 import sys
 from collections.abc import Callable, Hashable
@@ -12,42 +11,47 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import _cl
 
 from allocator_core.backends.opencl import queue_watch
 from allocator_core.backends.opencl.pyopencl_internals import enqueue_map
 from allocator_core.system import background
 
 
-class MapEvidence:
-    """What a driver's counts for a sub-buffer mean. A map always raises its reference count."""
-
-    def __init__(self, context: cl.Context, device: cl.Device) -> None:
-        queue, gate = queue_watch.private_queue(context, device, 0), cl.UserEvent(context)
-        root = cl.Buffer(context, cl.mem_flags.READ_WRITE, 8)
-        view, word = root.get_sub_region(0, 4), np.zeros(1, np.uint32)
-        cl.enqueue_fill_buffer(queue, view, word, 0, 4).wait()  # Some drivers allocate at this.
-        try:
-            cl.enqueue_fill_buffer(queue, view, word, 0, 4, wait_for=[gate])
-            self.counts_commands: bool = view.reference_count > 1
-            """Queued commands raise the reference count too, so it doesn't prove a map."""
-            before, flags = sys.getrefcount(cl.MemoryMap), cl.map_flags.READ
-            # A shape that is no integer would make pyopencl throw: see `set_argument`.
-            mapped, _ = enqueue_map(queue, view, flags, 0, 1, word.dtype, is_blocking=False)
-            self.counts_maps: bool = view.map_count > 0
-            """The map count shows a map from the moment that it is enqueued."""
-            self.class_counts_maps = sys.getrefcount(cl.MemoryMap) > before
-            """Each map holds a reference to its class, unless Python is free-threaded."""
-        finally:
-            gate.set_status(cl.command_execution_status.COMPLETE)
-            queue.finish()
-        del mapped
+def _try_counts(context: cl.Context, device: cl.Device) -> tuple[bool, bool]:
+    """Whether a map that hasn't run yet shows in its buffer's map count, and in `_most_maps`."""
+    queue, gate = queue_watch.private_queue(context, device), cl.UserEvent(context)
+    root = cl.Buffer(context, cl.mem_flags.READ_WRITE, 8)
+    view, word = root.get_sub_region(0, 4), np.zeros(1, np.uint32)
+    cl.enqueue_fill_buffer(queue, view, word, 0, 4).wait()  # Some drivers allocate at this.
+    try:
+        before = _most_maps()
+        # A shape that is no integer would make pyopencl throw: see `set_argument`.
+        mapped, _ = enqueue_map(
+            queue, view, cl.map_flags.READ, 0, 1, word.dtype, wait_for=[gate], is_blocking=False
+        )
+        # Where Python is free-threaded, an instance adds nothing to the count of its class.
+        counts = view.map_count > 0, _most_maps() > before >= 0
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
         queue.finish()
+    del mapped
+    queue.finish()
+    return counts
 
 
-@functools.cache
-def _class_count_with_no_map() -> int:
-    maps = [each for each in gc.get_objects() if type(each) is cl.MemoryMap]
-    return sys.getrefcount(cl.MemoryMap) - len(maps)
+def _lasting_references(kind: type) -> int:
+    """Those from the class's own parts and from pyopencl's modules, which never go away."""
+    holders = kind.__mro__, *vars(kind).values(), vars(cl), vars(_cl)
+    return sum(each is kind for each in gc.get_referents(*holders))
+
+
+_NOT_FROM_MAPS = _lasting_references(cl.MemoryMap) + 1  # and `getrefcount`'s argument
+
+
+def _most_maps() -> int:
+    """An upper bound on the process's maps: each holds its class, as other objects may."""
+    return sys.getrefcount(cl.MemoryMap) - _NOT_FROM_MAPS
 
 
 class MappedExports:
@@ -55,16 +59,14 @@ class MappedExports:
 
     def __init__(self, queues: Any) -> None:
         self._queues = queues
-        self.evidence = evidence = MapEvidence(queues.context, queues.device)
-        is_unclear = evidence.counts_commands and not evidence.counts_maps
-        # As on rusticl. There a buffer is known to be unmapped while the process has no map at all.
-        self._asks_class = is_unclear and evidence.class_counts_maps
+        self.counts_maps, class_counts_maps = _try_counts(queues.context, queues.device)
+        # rusticl has no map count, and commands and kernels' arguments raise the reference count.
+        self._asks_class = class_counts_maps and not self.counts_maps
         self._held: dict[Hashable, tuple[Callable[[], bool], object]] = {}
         self._is_polled = False
-        self._may_have_maps()  # Its first call takes a pass over the heap, so make it now.
 
     def _may_have_maps(self) -> bool:
-        return not self._asks_class or _class_count_with_no_map() != sys.getrefcount(cl.MemoryMap)
+        return not self._asks_class or _most_maps() > 0
 
     def hold(self, key: Hashable, seems_mapped: Callable[[], bool], pin: object) -> None:
         """From a buffer's finaliser. Pins with the same key keep the same things."""

@@ -16,6 +16,7 @@ from allocator_core.backends.opencl.programs import build_quietly
 from allocator_core.backends.opencl.pyopencl_internals import (
     enqueue_read,
     enqueue_write,
+    is_running,
     kernel_of,
     set_argument,
 )
@@ -210,7 +211,7 @@ def _ends_in_time(queue: cl.CommandQueue, event: cl.Event) -> bool:
     """A driver that plain pyopencl started before a fork has lost its threads, unseen by us."""
     queue.flush()
     deadline = time.monotonic() + _PROBE_SECONDS
-    while event.command_execution_status > cl.command_execution_status.COMPLETE:
+    while is_running(event):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.001)

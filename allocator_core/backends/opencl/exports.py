@@ -20,7 +20,6 @@ from pyopencl._cl import Buffer
 
 from allocator_core.backends.opencl.caller_maps import MappedExports
 from allocator_core.backends.opencl.queue_watch import EXPORT
-from allocator_core.backends.opencl.queue_watch import is_marked_released as is_marked_released
 from allocator_core.errors import AllocatorError
 from allocator_core.pool.attachment import Attachment
 from allocator_core.system import lifecycle
@@ -232,7 +231,7 @@ class Exporter(Attachment):
     def sub_buffer_of(self, view: Any) -> SubBuffer:
         sub_buffer = getattr(view, "sub_buffer", None)
         if sub_buffer is None:
-            made = SubBuffer(view, self.mapped_exports.evidence.counts_maps)
+            made = SubBuffer(view, self.mapped_exports.counts_maps)
             sub_buffer = vars(view).setdefault("sub_buffer", made)
         return sub_buffer  # type: ignore[no-any-return]
 
@@ -285,7 +284,8 @@ class ArrayAllocator:
         # A hit makes no region. It is for when `hand_to_owner` would only note the block's ticket.
         is_quiet = not (timeline.may_have_other_queues or timeline.prerequisites)
         is_quiet = is_quiet and not manager.lock.depth  # Its holder may be taking in a queue.
-        block = manager.pool.take(wanted + slack) if is_quiet and wanted > 0 else cython.NULL
+        is_quiet = is_quiet and wanted > 0
+        block = manager.pool.take_for_device(wanted + slack) if is_quiet else cython.NULL
         if not block:
             return self._buffer_of_region(size, slack)
         origin, sub_buffer = origin_of(block), _sub_buffer_for(block, wanted)

@@ -29,23 +29,25 @@ class ImportRoutes:
     def __init__(self, queues: Queues, probe: SharingProbe) -> None:
         self._queues = queues
         self._probe = probe
-        self._driver = native_import.Driver(queues)
-        self.imports_host_memory = self._driver.imports_host_memory
+        self.driver = native_import.Driver(queues)
         self.stages_plugin_memory = False
 
     def pins_memory(self) -> bool:
         """To a CPU device that works in place, a buffer is only an address. Others hold pages."""
-        if self.imports_host_memory or not self._probe.is_cpu:
+        if self.driver.imports_host_memory or not self._probe.is_cpu:
             return True
         return self._probe.sharing(Backing.ANONYMOUS) is Sharing.NONE
 
     def wrap(self, memory: Memory) -> Storage:
         """Take on the plugin's host memory or descriptor."""
+        if memory.source == MemorySource.OpaqueFd:
+            root = self.driver.import_opaque(memory)
+            return OpaqueStorage(memory, self._queues, root, self.driver)
         return self._staged(memory) if self.stages_plugin_memory else self._first_route(memory)
 
     def _first_route(self, memory: Memory) -> Storage:
         if memory.protected and not memory.host.address:
-            return self._driver.import_protected(memory)
+            return self.driver.import_protected(memory)
         backing = self._backing(memory)
         if storage := self._native(memory, backing):
             return storage
@@ -55,12 +57,6 @@ class ImportRoutes:
         if kind is None:
             return self._staged(memory)
         return kind(memory, self._queues, buffer_on_host(self._queues.context, memory))
-
-    def opaque_fd_uuid(self) -> bytes:
-        return self._driver.opaque_fd_uuid()
-
-    def wrap_opaque(self, memory: Memory) -> Storage:
-        return OpaqueStorage(memory, self._queues, self._driver.import_opaque(memory), self._driver)
 
     def wrap_import(self, memory: Memory, obstacle: str | None) -> Storage:
         try:
@@ -88,7 +84,7 @@ class ImportRoutes:
     @functools.cached_property
     def _ignores_backing(self) -> bool:
         """Whether the device copies everything, or is a CPU that takes a file's pages as any."""
-        if self.imports_host_memory:
+        if self.driver.imports_host_memory:
             return False
         anonymous = self._probe.sharing(Backing.ANONYMOUS)
         return anonymous is Sharing.NONE or (
@@ -98,9 +94,9 @@ class ImportRoutes:
     def _native(self, memory: Memory, backing: Backing) -> Storage | None:
         if backing is Backing.DMA_BUF:
             is_whole_descriptor = memory.source != MemorySource.Malloc and not memory.host.lead
-            return self._driver.import_dma_buf(memory) if is_whole_descriptor else None
+            return self.driver.import_dma_buf(memory) if is_whole_descriptor else None
         # Arm leaves a host import of a dma-buf's pages undefined, and any file may hide those.
-        return None if backing is Backing.FILE else self._driver.import_host(memory)
+        return None if backing is Backing.FILE else self.driver.import_host(memory)
 
     def _in_place(self, memory: Memory, backing: Backing) -> type[BufferStorage] | None:
         sharing = self._probe.sharing(backing, memory.host.address, memory.size)

@@ -1,7 +1,7 @@
 cimport cython
 
 from allocator_core.backends.opencl.queues cimport Queues
-from allocator_core.backends.parameters cimport sort_arguments, work_sizes
+from allocator_core.backends.parameters cimport sort_arguments
 from allocator_core.regions.launch cimport submit
 from allocator_core.regions.region cimport RegionSource
 

@@ -10,16 +10,16 @@ import cython
 import pyopencl as cl
 
 from allocator_core.backends.base import Backend
-from allocator_core.backends.opencl.const_casts import heeds_const
 from allocator_core.backends.opencl.context import Runtime
 from allocator_core.backends.opencl.parameters import describe
 from allocator_core.backends.opencl.pyopencl_internals import kernel_of, set_argument
-from allocator_core.backends.opencl.typedefs import typedefs
+from allocator_core.backends.opencl.source_text import heeds_const, typedefs
 from allocator_core.backends.parameters import LAUNCH_SIGNATURE
+from allocator_core.backends.work_sizes import work_sizes
 from allocator_core.errors import KernelError
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.backends.parameters import sort_arguments, work_sizes
+    from allocator_core.backends.parameters import sort_arguments
     from allocator_core.regions.launch import submit
 
 _enqueue_kernel = cl.enqueue_nd_range_kernel

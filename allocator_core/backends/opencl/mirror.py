@@ -99,15 +99,11 @@ class MirroredStorage(BufferStorage):
     def upload(self, offset: int, size: int, after: cl.Event | None) -> cl.Event:
         return self._queues.upload(*self._place(offset, size), after)
 
-    def transfer_view(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
-        """The view through which a range is moved, and its offset there."""
-        return self._view_around(offset, size)
-
     def _place(self, offset: int, size: int) -> tuple[cl.Buffer, int, memoryview]:
         """Get a range ready to be moved. Return its view, its offset there and the host's copy."""
         if self.may_pin:
             self._pin_when_due(size)
-        view, lead = self.transfer_view(offset, size)
+        view, lead = self.view_around(offset, size)
         return view, lead, self._bytes[offset : offset + size]
 
     def _pin_when_due(self, size: int) -> None:

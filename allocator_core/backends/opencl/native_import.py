@@ -10,7 +10,7 @@ from typing import Any
 import pyopencl as cl
 
 from allocator_core.access.storage import Memory
-from allocator_core.backends.opencl.pyopencl_internals import loader
+from allocator_core.backends.opencl.pyopencl_internals import loader, status_name
 from allocator_core.backends.opencl.queues import Queues
 from allocator_core.backends.opencl.storage import BufferStorage
 from allocator_core.errors import (
@@ -29,7 +29,7 @@ _DEVICE_IMPORT_HANDLE_TYPES_KHR = 0x204F
 _DEVICE_UUID_KHR = 0x106A
 _HANDLE_OPAQUE_FD_KHR = 0x2060
 _HANDLE_DMA_BUF_KHR = 0x2067
-_OUT_OF_MEMORY = (
+OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -78,20 +78,16 @@ def entry_point(platform: cl.Platform, name: str) -> int | None:
     return address
 
 
-class NativeStorage(BufferStorage):
-    """Memory in the device's page tables. The host uses its own mapping and never the driver's."""
-
-    native = True
-
-
-class ArmStorage(NativeStorage):
+class ArmStorage(BufferStorage):
     """Arm bans a read and a write at once anywhere in one import, and nothing else."""
 
-    reads_beside_host = True
+    native = reads_beside_host = True
 
 
-class ExternalStorage(NativeStorage):
+class ExternalStorage(BufferStorage):
     """Imported memory that commands may use only between an acquire and a release."""
+
+    native = True
 
     def __init__(self, memory: Memory, queues: Queues, root: cl.Buffer, driver: "Driver") -> None:
         super().__init__(memory, queues, root)
@@ -114,7 +110,7 @@ class ExternalStorage(NativeStorage):
         buffers = (c_void_p * 1)(self._root.int_ptr)
         status = self._driver.function(name)(queue.int_ptr, 1, buffers, 0, None, None)
         if status:
-            raise KernelError(f"{name} failed ({_status_name(status)}).")
+            raise KernelError(f"{name} failed ({status_name(status)}).")
 
     def release(self) -> None:
         if self.hand_back():
@@ -140,13 +136,13 @@ class Driver:
             self._functions[name] = SIGNATURES[name](address)
         return self._functions[name]
 
-    def import_host(self, memory: Memory) -> NativeStorage | None:
+    def import_host(self, memory: Memory) -> BufferStorage | None:
         if not self.imports_host_memory or memory.read_only:
             return None
         # It refuses, for one, a page that an earlier import has a part of.
         return self._by_arm(memory, _IMPORT_TYPE_HOST_ARM, memory.host.address)[0]
 
-    def import_dma_buf(self, memory: Memory) -> NativeStorage | None:
+    def import_dma_buf(self, memory: Memory) -> BufferStorage | None:
         storage = None
         if "cl_arm_import_memory_dma_buf" in self._extensions:
             storage, _ = self._descriptor_by_arm(memory)
@@ -155,7 +151,7 @@ class Driver:
             return None if root is None else ExternalStorage(memory, self._queues, root, self)
         return storage
 
-    def import_protected(self, memory: Memory) -> NativeStorage:
+    def import_protected(self, memory: Memory) -> BufferStorage:
         if "cl_arm_import_memory_protected" not in self._extensions:
             raise MemoryImportError(
                 f"protected dma-bufs need cl_arm_import_memory_protected, which "
@@ -164,16 +160,16 @@ class Driver:
         storage, status = self._descriptor_by_arm(memory)
         if storage is None:
             raise MemoryImportError(
-                f"the driver refused this protected dma-buf ({_status_name(status)})."
+                f"the driver refused this protected dma-buf ({status_name(status)})."
             )
         return storage
 
-    def _descriptor_by_arm(self, memory: Memory) -> tuple[NativeStorage | None, int]:
+    def _descriptor_by_arm(self, memory: Memory) -> tuple[BufferStorage | None, int]:
         # It takes a pointer to the descriptor, which stays ours.
         descriptor = ctypes.c_int(memory.handle)
         return self._by_arm(memory, _IMPORT_TYPE_DMA_BUF_ARM, ctypes.addressof(descriptor))
 
-    def _by_arm(self, memory: Memory, kind: int, pointer: int) -> tuple[NativeStorage | None, int]:
+    def _by_arm(self, memory: Memory, kind: int, pointer: int) -> tuple[BufferStorage | None, int]:
         import_memory = self.function("clImportMemoryARM")
         if import_memory is None:
             return None, cl.status_code.INVALID_OPERATION
@@ -210,11 +206,11 @@ class Driver:
         root, status = self._by_khr(memory, _HANDLE_OPAQUE_FD_KHR)
         if root is not None:
             return root
-        if status in _OUT_OF_MEMORY:
-            raise MemoryError(f"the driver had no room to import it: {_status_name(status)}")
+        if status in OUT_OF_MEMORY:
+            raise MemoryError(f"the driver had no room to import it: {status_name(status)}")
         raise PluginError(
             f"{self._queues.device.name!r} refused the allocator's descriptor "
-            f"({_status_name(status)}). It must stand for {memory.exported_size} bytes of that GPU."
+            f"({status_name(status)}). It must stand for {memory.exported_size} bytes of that GPU."
         )
 
     @functools.cached_property
@@ -258,7 +254,3 @@ def _access(memory: Memory) -> int:
 
 def _adopt(handle: int) -> cl.Buffer:
     return cl.Buffer.from_int_ptr(handle, retain=False)  # type: ignore[return-value]
-
-
-def _status_name(status: int) -> str:
-    return str(cl.status_code.to_string(status, "status %d"))  # type: ignore[operator]

@@ -27,9 +27,9 @@ class OpaqueStorage(ExternalStorage, MirroredStorage):
         super()._hand_over(name, self._queues.ready)
         self._queues.ready.finish()
 
-    def transfer_view(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
+    def view_around(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
         self.acquire()
-        return super().transfer_view(offset, size)
+        return super().view_around(offset, size)
 
     def _place(self, offset: int, size: int) -> tuple[cl.Buffer, int, memoryview]:
         if self._pinned is not None:

@@ -1,11 +1,13 @@
 """The queues of a backend's context other than its own, on which a caller may use its buffers."""
 
 import collections
+import contextlib
 import weakref
 from collections.abc import Callable
 
 import pyopencl as cl
 
+from allocator_core.backends.opencl.pyopencl_internals import is_running
 from allocator_core.backends.opencl.queue_watch import private_reference
 
 
@@ -13,17 +15,28 @@ class _Presence:
     """An attribute of a `CommandQueue`, which itself takes no weak reference."""
 
 
+class _Reference:
+    """All that the backends hold of a queue. With one each, none could tell that it is the last."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self.queue = private_reference(queue)
+        # PoCL 3.1 aborts the process if a command fails after its event was released.
+        self.unfinished: collections.deque[cl.Event] = collections.deque()
+
+
+_references = weakref.WeakValueDictionary[int, _Reference]()
+
+
 class OtherQueue:
     """One queue, from when it is made until its callers have dropped it and its work is over."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
-        self._queue = private_reference(queue)
+        self._shared = _references.setdefault(queue.int_ptr, _Reference(queue))
+        self._queue, self._unfinished = self._shared.queue, self._shared.unfinished
         self._holders: list[weakref.ref[_Presence]] = []
         self.is_named = False
         """The caller told us of it, and so may also use it through a bare handle."""
         self._last_marker: cl.Event | None = None
-        # PoCL 3.1 aborts the process if a command fails after its event was released.
-        self._unfinished: collections.deque[cl.Event] = collections.deque()
         self._awaited: cl.Event | None = None
         self._before_waiting: cl.Event | None = None
         self._marks_while_waiting = 0
@@ -53,7 +66,7 @@ class OtherQueue:
     def hold(self, event: cl.Event) -> None:
         """Make later commands wait for an event of the backend's queue."""
         if not self.is_dropped:
-            if not _is_running(self._awaited):
+            if not is_running(self._awaited):
                 self._before_waiting, self._marks_while_waiting = self._enqueue_marker(), 0
             self._awaited = event
             self._unfinished.append(cl.enqueue_barrier(self._queue, wait_for=[event]))
@@ -69,8 +82,8 @@ class OtherQueue:
         """
         return (
             self._marks_while_waiting > 1
-            and _is_running(self._awaited)
-            and not _is_running(self._before_waiting)
+            and is_running(self._awaited)
+            and not is_running(self._before_waiting)
         )
 
     def _enqueue_marker(self) -> cl.Event:
@@ -80,11 +93,8 @@ class OtherQueue:
         return marker
 
     def _drop_finished(self) -> None:
-        while self._unfinished and not _is_running(self._unfinished[0]):
-            self._unfinished.popleft()
+        with contextlib.suppress(IndexError, ValueError):  # Another backend's thread came first.
+            while self._unfinished and not is_running(oldest := self._unfinished[0]):
+                self._unfinished.remove(oldest)
         if not self._unfinished:
             self._before_waiting = self._awaited = None  # On PoCL an event holds its queue.
-
-
-def _is_running(event: cl.Event | None) -> bool:
-    return event is not None and event.command_execution_status > 0

@@ -20,17 +20,16 @@ from allocator_core.errors import KernelError
 from allocator_core.system import lifecycle
 
 if not cython.compiled:  # the .pxd has these
-    Vectorcall = Any
+    GetEventInfo = SetKernelArg = Vectorcall = Any
     type_of: Any = None
     PyMethod_New: Any = None
     PyObject_Vectorcall: Any = None
 
+Transfer = Callable[..., cl.Event]
+
 loader = ctypes.CDLL(_cl.__file__)
 """Has the OpenCL functions of the loader that pyopencl itself is linked to."""
 
-_set_kernel_argument = ctypes.CFUNCTYPE(
-    ctypes.c_int32, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_size_t, ctypes.c_void_p
-)(("clSetKernelArg", loader))
 _observed: dict[object, tuple[int, Callable[..., object]]] = {}
 
 
@@ -38,14 +37,20 @@ def address_in_loader(name: str) -> int:
     return ctypes.cast(loader[name], ctypes.c_void_p).value or 0
 
 
-def _shortcut(owner: object, name: str, parameters: str, public: Callable[..., Any]) -> Any:
-    """A private function if it still has these parameters, or else its public equivalent.
+_get_event_info = cython.cast(GetEventInfo, address_in_loader("clGetEventInfo"))
+_EXECUTION_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_set_kernel_arg = cython.cast(SetKernelArg, address_in_loader("clSetKernelArg"))
+
+
+def _shortcut(name: str, offset: str, public: Transfer) -> Transfer:
+    """A private function if it still has the same parameters, or else its public equivalent.
 
     `devices` also runs each shortcut, and checks the result, before it accepts a device.
     """
-    function = getattr(owner, name, None)
+    function: Transfer = getattr(_cl, name, public)
     signature = str(function.__doc__).partition("\n")[0]
-    return function if re.findall(r"(\w+): ", signature) == parameters.split() else public
+    parameters = ["queue", "mem", "hostbuf", offset, "wait_for", "is_blocking"]
+    return function if re.findall(r"(\w+): ", signature) == parameters else public
 
 
 def _public_read(queue: Any, buffer: Any, host: Any, offset: int, after: Any, blocks: bool) -> Any:
@@ -61,14 +66,9 @@ def _public_write(queue: Any, buffer: Any, host: Any, offset: int, after: Any, b
 
 
 # What `enqueue_copy` calls. Its checks add 3 µs to a frame, and Ctrl-C in them would lose an event.
-enqueue_read: Callable[..., cl.Event] = _shortcut(
-    _cl, "_enqueue_read_buffer", "queue mem hostbuf src_offset wait_for is_blocking", _public_read
-)
-enqueue_write: Callable[..., cl.Event] = _shortcut(
-    _cl, "_enqueue_write_buffer", "queue mem hostbuf dst_offset wait_for is_blocking", _public_write
-)
+enqueue_read = _shortcut("_enqueue_read_buffer", "src_offset", _public_read)
+enqueue_write = _shortcut("_enqueue_write_buffer", "dst_offset", _public_write)
 enqueue_map: Callable[..., tuple[Any, cl.Event]] = cl.enqueue_map_buffer  # type: ignore[assignment]
-_set_bytes = _shortcut(cl.Kernel, "_set_arg_buf", "arg0 arg1", cl.Kernel.set_arg)
 
 
 def kernel_of(program: cl.Program, name: str) -> cl.Kernel:
@@ -79,6 +79,19 @@ def kernel_of(program: cl.Program, name: str) -> cl.Kernel:
     if status.value:
         raise KernelError(f"the driver can't make kernel {name!r} ({status_name(status.value)}).")
     return cl.Kernel.from_int_ptr(handle, retain=False)
+
+
+def event_status(event: int) -> int:
+    """Positive until the command ends, and negative if it failed or the driver can't tell."""
+    status = cython.declare(cython.int, 0)
+    size = cython.sizeof(status)
+    error = _get_event_info(event, _EXECUTION_STATUS, size, cython.address(status), cython.NULL)
+    return error or status  # type: ignore[no-any-return]
+
+
+def is_running(event: cl.Event | None) -> bool:
+    """It runs no Python code, so Ctrl-C can't come inside it."""
+    return event is not None and event_status(event.int_ptr) > 0
 
 
 def status_name(status: int) -> str:
@@ -92,11 +105,14 @@ def set_argument(kernel: Any, index: int, value: object) -> None:
     and crashes a pyopencl that was imported with GStreamer's unwinder.
     """
     if type(value) is bytes:
-        _set_bytes(kernel, index, value)
-    elif type(value) is not cl.LocalMemory or _set_kernel_argument(
-        kernel.int_ptr, index, value.size, None
+        data = cython.cast(cython.p_char, value)
+        if not _set_kernel_arg(kernel.int_ptr, index, len(value), data):
+            return
+    elif type(value) is cl.LocalMemory and not _set_kernel_arg(
+        kernel.int_ptr, index, value.size, cython.NULL
     ):
-        kernel.set_arg(index, value)  # Where the driver has just refused, this raises its error.
+        return
+    kernel.set_arg(index, value)  # Where the driver has just refused, this raises its error.
 
 
 def observe(function: object, observer: Callable[..., object]) -> None:

@@ -46,8 +46,11 @@ def listen(listener: Listener) -> None:
     _listeners.append(weakref.ref(listener, _listeners.remove))
 
 
-def private_queue(context: cl.Context, device: cl.Device, properties: Any) -> cl.CommandQueue:
+def private_queue(
+    context: cl.Context, device: cl.Device, profiling: bool = False
+) -> cl.CommandQueue:
     """A queue that no caller gets to see, and no listener."""
+    properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
     return _make_private(CommandQueue, context, device, properties)[0]
 
 
@@ -76,10 +79,13 @@ def is_queue(value: object) -> bool:
 
 def try_hook(queue: cl.CommandQueue) -> str | None:
     """Name a call that goes unheard, if there is one. `queue` only gives the context and device."""
+    idle = private_queue(queue.context, queue.device)
+    (marker := cl.enqueue_marker(idle)).wait()
     ways = {
         "CommandQueue()": (CommandQueue, queue.context, queue.device),
         "a subclass of CommandQueue": (_Subclass, queue.context, queue.device),
         "CommandQueue.from_int_ptr": (CommandQueue.from_int_ptr, queue.int_ptr),
+        "Event.command_queue": (getattr, marker, "command_queue"),
     }
     for name, call in ways.items():
         if not _make_private(*call)[1]:
@@ -159,21 +165,14 @@ def _tell(listener: Listener | None, queue: cl.CommandQueue) -> None:
         listener.notice(queue)
 
 
-def _announce(queue: cl.CommandQueue, /, *arguments: object, **options: object) -> None:
-    if queue is None or _PRIVATE in vars(queue):
+def _announce(queue: Any, /, *arguments: object, **options: object) -> None:
+    if not issubclass(type(queue), CommandQueue) or _PRIVATE in vars(queue):
         return
     if _this_thread.made is not None:
         _this_thread.made.append(queue)
     else:
         for reference in _listeners[:]:
             _tell(reference(), queue)
-
-
-def _queue_of(event: cl.Event) -> cl.CommandQueue:
-    """A program may get a queue back this way after it has dropped it."""
-    queue: Any = event.get_info(cl.event_info.COMMAND_QUEUE)
-    _announce(queue)
-    return queue  # type: ignore[no-any-return]
 
 
 def _hook(kind: type, name: str, observer: Any) -> Any:
@@ -197,5 +196,6 @@ def _hook(kind: type, name: str, observer: Any) -> Any:
 _hook(CommandQueue, "__init__", lambda _, queue, /, *rest, **named: _announce(queue))
 _from_int_ptr = _hook(CommandQueue, "from_int_ptr", _announce)
 _hook(MemoryObject, "release", _mark_released)
-Event.command_queue = property(_queue_of)  # type: ignore[assignment]
+# A program may get a queue back from an event after it has dropped it.
+_hook(Event, "get_info", _announce)
 lifecycle.at_fork(in_child=_listeners.clear)

@@ -1,17 +1,14 @@
 cimport cython
 
-from allocator_core.backends.opencl.pyopencl_internals cimport address_in_loader
+from allocator_core.backends.opencl.pyopencl_internals cimport address_in_loader, event_status, is_running
 from allocator_core.ordering.timeline cimport Timeline
 
 ctypedef void (*OnComplete)(size_t event, int status, void *unused) noexcept nogil
-ctypedef int (*GetEventInfo)(size_t event, unsigned query, size_t size, void *answer, size_t *answered) noexcept nogil
 ctypedef int (*SetEventCallback)(size_t event, int status, OnComplete callback, void *argument) noexcept nogil
 
-cdef GetEventInfo _get_event_info
 cdef SetEventCallback _set_event_callback
-cdef unsigned _EXECUTION_STATUS, _completions
+cdef unsigned _completions
 cdef double _SIGNAL_CHECK_SECONDS
-cdef object _get_info, _STATUS
 
 cdef class Queues(Timeline):
     cdef readonly object main, ready, waiting, uploads, context, device, profiler
@@ -37,8 +34,6 @@ cdef class Queues(Timeline):
     cdef int make_visible(self, object event) except -1
     cpdef wait_for(self, object event)
 
-cdef int _status(object event) except? -1
-cdef bint _is_running(size_t event) noexcept nogil
 @cython.locals(deadline=double, next_check=double, running=bint)
 cdef int poll_event(size_t event, double seconds) except -1
 @cython.locals(seen=cython.uint)

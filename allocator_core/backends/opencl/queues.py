@@ -26,14 +26,15 @@ from allocator_core.errors import AllocatorError, KernelError
 from allocator_core.ordering.timeline import Timeline
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.backends.opencl.pyopencl_internals import address_in_loader
+    from allocator_core.backends.opencl.pyopencl_internals import (
+        address_in_loader,
+        event_status,
+        is_running,
+    )
 
-    GetEventInfo = SetEventCallback = Any
+    SetEventCallback = Any
 
-_get_event_info = cython.cast(GetEventInfo, address_in_loader("clGetEventInfo"))
 _set_event_callback = cython.cast(SetEventCallback, address_in_loader("clSetEventCallback"))
-_get_info = cl.Event.get_info
-_STATUS = _EXECUTION_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _ON_DEVICE = 1 << 2  # The host can enqueue nothing on a queue with this property.
 _TRANSFERS_KEPT = 4
 # A signal wakes nobody if it went to another thread, and some drivers don't call back on failure.
@@ -78,11 +79,11 @@ class Queues(Timeline):
         self._main_polling_seconds = math.inf if spins else self._polling_seconds
         self._main_thread = threading.main_thread().ident or 0
         self._failed: set[cl.Event] = set()
-        self.ready = new_queue(self.context, self.device, profiling)
+        self.ready = queue_watch.private_queue(self.context, self.device, profiling)
         """For commands that wait for nothing, so that a busy queue never delays them."""
-        self.waiting = new_queue(self.context, self.device, profiling)
+        self.waiting = queue_watch.private_queue(self.context, self.device, profiling)
         """For transfers that follow an unfinished command."""
-        self.uploads = new_queue(self.context, self.device, profiling)
+        self.uploads = queue_watch.private_queue(self.context, self.device, profiling)
         """Apart from downloads, as a device can move data both ways at once."""
         queue_watch.listen(self)
 
@@ -145,12 +146,12 @@ class Queues(Timeline):
         return 0
 
     def drop_finished_transfers(self) -> None:
-        while self._transfers and _status(self._transfers[0]) <= 0:
+        while self._transfers and not is_running(self._transfers[0]):
             self._transfers.popleft()
 
     def pending_transfers(self) -> list[cl.Event]:
         # Not failed ones, which would fail whatever waits for them.
-        return [transfer for transfer in list(self._transfers) if _status(transfer) > 0]
+        return [transfer for transfer in list(self._transfers) if is_running(transfer)]
 
     def is_idle(self) -> bool:
         """Whether every command of the backend's own is over."""
@@ -227,10 +228,12 @@ class Queues(Timeline):
 
     def enqueue_marker(self, wait_for: list[cl.Event]) -> cl.Event:
         # On an in-order queue, even a marker with a wait list follows all earlier commands.
-        return _flushed(self.main, cl.enqueue_marker(self.main, wait_for=wait_for))
+        marker = cl.enqueue_marker(self.main, wait_for=wait_for)
+        self.flush()
+        return marker
 
     def is_done(self, event: cl.Event) -> bool:
-        status = _status(event)
+        status = event_status(event.int_ptr)
         if status < 0:
             # PoCL 3.1 still notifies it when the other commands that it waited for end.
             self._failed.add(cl.Event.from_int_ptr(event.int_ptr))
@@ -284,31 +287,9 @@ def refusal(transfer: str, error: cl.Error) -> KernelError:
     return KernelError(f"this {transfer}, or a command before it, failed on the device ({error}).")
 
 
-def new_queue(context: cl.Context, device: cl.Device, profiling: bool) -> cl.CommandQueue:
-    """For the package's own use: a backend doesn't count it among its callers' queues."""
-    properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
-    return queue_watch.private_queue(context, device, properties)
-
-
 def own_reference(buffer: Any) -> Any:
     """The same buffer, unaffected when its other holder releases it."""
     return cl.Buffer.from_int_ptr(buffer.int_ptr)
-
-
-def _status(event: cl.Event) -> int:
-    return _get_info(event, _STATUS)  # type: ignore[return-value]
-
-
-def _flushed(queue: cl.CommandQueue, event: cl.Event) -> cl.Event:
-    queue.flush()
-    return event
-
-
-def _is_running(event: int) -> bool:
-    status = cython.declare(cython.int, 0)
-    size = cython.sizeof(status)
-    _get_event_info(event, _EXECUTION_STATUS, size, cython.address(status), cython.NULL)
-    return bool(status > 0)
 
 
 def poll_event(event: int, seconds: float) -> int:
@@ -317,10 +298,10 @@ def poll_event(event: int, seconds: float) -> int:
     while True:
         with cython.nogil:
             next_check = min(deadline, now() + _SIGNAL_CHECK_SECONDS)
-            running = _is_running(event)
+            running = event_status(event) > 0
             while running and now() < next_check:
                 sched_yield()  # The driver's own threads may need this core.
-                running = _is_running(event)
+                running = event_status(event) > 0
         if not running or next_check == deadline:
             return not running
         PyErr_CheckSignals()
@@ -331,7 +312,7 @@ def sleep_until_ended(event: int) -> int:
     _set_event_callback(event, 0, _on_complete, cython.NULL)
     while True:
         seen = atomics.load(cython.address(_completions), atomics.ACQUIRE)
-        if not _is_running(event):
+        if event_status(event) <= 0:
             return 0
         PyErr_CheckSignals()
         with cython.nogil:

@@ -1,6 +1,6 @@
 cimport cython
 
-from allocator_core.backends.opencl.pyopencl_internals cimport address_in_loader
+from allocator_core.backends.opencl.pyopencl_internals cimport address_in_loader, is_running
 
 ctypedef void (*OnDestroy)(size_t buffer, void *word) noexcept nogil
 ctypedef int (*SetDestructorCallback)(size_t buffer, OnDestroy callback, void *argument) noexcept nogil

@@ -3,7 +3,8 @@
 """Plugin memory as OpenCL buffers.
 
 Commands use sub-buffers only. Using a root buffer would conflict with every sub-buffer of it.
-It is compiled so that Ctrl-C can't come between a call to the driver and its record.
+It is compiled for the callback that a driver's thread makes without the GIL, and for the maps of
+each frame. That also keeps Ctrl-C from coming between a call to the driver and its record.
 """
 
 import sys
@@ -24,7 +25,7 @@ from allocator_core.backends.opencl.queues import Queues, refusal
 from allocator_core.system.cpython import never_drop
 
 if not cython.compiled:  # the .pxd has these
-    from allocator_core.backends.opencl.pyopencl_internals import address_in_loader
+    from allocator_core.backends.opencl.pyopencl_internals import address_in_loader, is_running
 
     SetDestructorCallback = Any
 
@@ -34,7 +35,6 @@ _set_destructor_callback = cython.cast(
 # PoCL 7 takes time in proportion to a root's sub-buffers to make or drop one.
 _VIEWS_KEPT = 1024
 _BYTE = np.dtype(np.uint8)
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _IN_PLACE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 _MAP_FLAGS = {
     "r": cl.map_flags.READ,
@@ -127,7 +127,7 @@ class BufferStorage(Storage):
             while views and release_order.is_unheld(views, next(reversed(views))):
                 views.popitem()
 
-    def _view_around(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
+    def view_around(self, offset: int, size: int) -> tuple[cl.Buffer, int]:
         """A view that holds any range, and where in it the range starts."""
         lead = offset % self._queues.view_alignment
         return self.view(offset - lead, size + lead), lead
@@ -180,7 +180,7 @@ class MappedStorage(BufferStorage):
     def _map(
         self, queue: cl.CommandQueue, offset: int, size: int, mode: str, earlier: Any
     ) -> cl.Event:
-        view, lead = self._view_around(offset, size)
+        view, lead = self.view_around(offset, size)
         # The specification has the returned pointer lie in the host memory that we already know.
         # A shape that is no integer would make pyopencl throw: see `pyopencl_internals`.
         try:
@@ -205,7 +205,7 @@ class MappedStorage(BufferStorage):
 
     def unmap(self, offset: int, size: int, mode: str) -> cl.Event | None:
         driver_map, mapped = self._take_map(offset, size)
-        unfinished = mapped if mapped.get_info(_STATUS) > 0 else None  # type: ignore[operator]
+        unfinished = mapped if is_running(mapped) else None
         if unfinished is not None and self._queues.is_rusticl:
             # It knows a mapped pointer only once the map has run, and refuses an unmap till then.
             self._not_yet_unmapped.append((driver_map, mapped))

@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import itertools
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -10,15 +12,19 @@ from typing import Any
 
 import pyopencl as cl
 
-from allocator_core.backends.opencl import local_sizes, tuning_file
+from allocator_core.backends.opencl import tuning_file
 from allocator_core.backends.opencl.device_copy import DeviceCopy
-from allocator_core.backends.opencl.local_sizes import Size
 from allocator_core.backends.opencl.programs import Programs
 from allocator_core.backends.opencl.pyopencl_internals import kernel_of, set_argument
-from allocator_core.backends.opencl.queues import Queues, new_queue
+from allocator_core.backends.opencl.queue_watch import private_queue
+from allocator_core.backends.opencl.queues import Queues
+from allocator_core.backends.opencl.source_text import is_tunable
 from allocator_core.backends.opencl.tuning_file import LEVELS, Choice, Launch
 from allocator_core.errors import AllocatorError
 
+Size = tuple[int, ...]
+
+_RAPID_TOTALS = (32, 128, 256, 512)
 _RUNS = 3
 # A smaller gain over the driver's choice is as likely to be noise.
 _WORTHWHILE = 0.97
@@ -47,7 +53,7 @@ class Tuner:
         self, queues: Queues, source: str, program: cl.Program, name: str
     ) -> Callable[[Size, list[Any]], Size | None] | None:
         """What picks a kernel's local size from its global size and its arguments, if anything."""
-        if (self._level == "none" and not self._choices) or not local_sizes.is_tunable(source):
+        if (self._level == "none" and not self._choices) or not is_tunable(source):
             return None
         digest = hashlib.sha256(source.encode()).hexdigest()[:16]
         launch = Launch(*self._stamp, name, digest, ())
@@ -71,13 +77,13 @@ class Tuner:
         if choice is None and self._level == "none":
             return None
         group = choice.local_size if choice else None
-        chosen[items] = group if group and local_sizes.fits(group, kernel, self._device) else None
+        chosen[items] = group if group and fits(group, kernel, self._device) else None
         return chosen[items]
 
     def _tune(
         self, queues: Queues, kernel: cl.Kernel, launch: Launch, arguments: list[Any]
     ) -> Choice | None:
-        groups = local_sizes.candidates(self._level, launch.global_size, kernel, self._device)
+        groups = candidates(self._level, launch.global_size, kernel, self._device)
         queues.wait_for(queues.enqueue_marker(queues.take_prerequisites()))
         try:
             times = _time_trials(queues, kernel, launch.global_size, arguments, [None, *groups])
@@ -94,12 +100,40 @@ class Tuner:
         return choice
 
 
+def fits(group: Size, kernel: cl.Kernel, device: cl.Device) -> bool:
+    most: int = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    axes = zip(group, device.max_work_item_sizes, strict=False)
+    return math.prod(group) <= most and all(count <= bound for count, bound in axes)
+
+
+def candidates(level: str, items: Size, kernel: cl.Kernel, device: cl.Device) -> list[Size]:
+    """Local sizes that divide `items`. Each level's include those of the level below."""
+    divisors = [
+        [count for count in range(1, min(length, bound) + 1) if length % count == 0]
+        for length, bound in zip(items, device.max_work_item_sizes, strict=False)
+    ]
+    groups = [group for group in itertools.product(*divisors) if fits(group, kernel, device)]
+    if level == "exhaustive":
+        return groups
+    shapes = [(total, total) for total in _RAPID_TOTALS]
+    if level == "normal":
+        shapes += [(16 << power, width) for power in range(7) for width in (4, 16, 64, 1024)]
+    return list(dict.fromkeys(_nearest(groups, total, width) for total, width in shapes))
+
+
+def _nearest(groups: list[Size], total: int, width: int) -> Size:
+    """The group nearest to `total` work items, and then to `width` of them on the first axis."""
+    return min(
+        groups, key=lambda g: (abs(math.log(math.prod(g) / total)), abs(math.log(g[0] / width)))
+    )
+
+
 def _time_trials(
     queues: Queues, kernel: cl.Kernel, items: Size, arguments: list[Any], groups: list[Size | None]
 ) -> dict[Size | None, float]:
     """The best time for each local size. The arguments' own buffers are only read."""
     context = queues.context
-    queue = new_queue(context, queues.device, profiling=True)
+    queue = private_queue(context, queues.device, profiling=True)
     copier = DeviceCopy(queues.device, Programs(context, queues.device))
     scratch: dict[cl.Buffer, cl.Buffer] = {}
     for index, argument in enumerate(arguments):

@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from allocator_core.backends.parameters import work_sizes
+from allocator_core.backends.work_sizes import work_sizes
 from allocator_core.errors import AllocatorError, format_bytes
 from allocator_core.system.files import replacing
 

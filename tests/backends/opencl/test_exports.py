@@ -139,6 +139,36 @@ def test_a_map_keeps_the_memory_whichever_wrappers_were_released(opencl, counted
     assert opencl.stats().live_regions == 1
 
 
+def test_a_map_is_seen_whatever_else_has_held_its_class():
+    """On a driver with no map count, as rusticl, the class's reference count has a say."""
+    run_python("""
+        import pyopencl as cl
+        cl.Buffer.map_count = 0
+        holder = [cl.MemoryMap]
+        backend = ac.open_backend("opencl")
+        buffer = backend.allocate(4096).cl_buffer(backend.queue)
+        holder.clear()
+        mapped = cl.enqueue_map_buffer(backend.queue, buffer, cl.map_flags.READ, 0, 2, "u4")[0]
+        del buffer
+        assert backend.stats().live_regions == 1
+    """)
+
+
+def test_with_no_map_a_buffer_under_a_command_goes_back_at_once():
+    run_python("""
+        import pyopencl as cl, pyopencl.array, pyopencl.tools
+        cl.Buffer.map_count = 0
+        backend = ac.open_backend("opencl")
+        buffer = backend.allocate(4096).cl_buffer(backend.queue)
+        gate = cl.UserEvent(backend.context)
+        cl.enqueue_fill_buffer(backend.queue, buffer, np.uint32(1), 0, 4, wait_for=[gate])
+        del buffer
+        live = backend.stats().live_regions
+        gate.set_status(0)
+        assert live == 0
+    """)
+
+
 def test_a_dropped_maps_memory_goes_back_with_no_further_call(opencl, counted):
     mapped = first_words(opencl.queue, counted.pop())
     del mapped

@@ -12,15 +12,14 @@ pytestmark = pytest.mark.guest
 def test_todays_pyopencl_has_the_shortcuts():
     assert pyopencl_internals.enqueue_read is cl._cl._enqueue_read_buffer
     assert pyopencl_internals.enqueue_write is cl._cl._enqueue_write_buffer
-    assert pyopencl_internals._set_bytes is cl.Kernel._set_arg_buf
 
 
 @pytest.mark.parametrize("change", ["delattr(owner, name)", "setattr(owner, name, print)"])
 def test_the_public_calls_stand_in_for_names_that_are_gone_or_changed(change):
     run_python(f"""
         import pyopencl as cl
-        names = ["_enqueue_read_buffer", "_enqueue_write_buffer", "_set_arg_buf"]
-        real = [(o, n, getattr(o, n)) for o, n in zip([cl._cl, cl._cl, cl.Kernel], names)]
+        names = ["_enqueue_read_buffer", "_enqueue_write_buffer"]
+        real = [(cl._cl, name, getattr(cl._cl, name)) for name in names]
         for owner, name, _ in real:
             {change}
         import allocator_core.backends.opencl.pyopencl_internals

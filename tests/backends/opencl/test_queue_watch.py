@@ -52,11 +52,11 @@ def of_another_library(backend):
     return cl.CommandQueue.from_int_ptr(theirs.int_ptr)
 
 
-def back_from_an_event(backend):
+def back_from_an_event(backend, ask=lambda event: event.command_queue):
     event = cl.enqueue_marker(cl.CommandQueue(backend.context))
     backend.finish()
     backend.allocate(1).cl_buffer(backend.queue)
-    return event.command_queue
+    return ask(event)
 
 
 MAKERS = {
@@ -68,6 +68,9 @@ MAKERS = {
     "thread": on_another_thread,
     "from_int_ptr": of_another_library,
     "from an event": back_from_an_event,
+    "from an event's info": lambda backend: back_from_an_event(
+        backend, lambda event: event.get_info(cl.event_info.COMMAND_QUEUE)
+    ),
 }
 
 
@@ -138,7 +141,7 @@ def test_a_tracer_hides_no_queue(tracer, when):
     """)
 
 
-@pytest.mark.parametrize("unheard", ["__init__", "from_int_ptr", "release"])
+@pytest.mark.parametrize("unheard", ["__init__", "from_int_ptr", "get_info", "release"])
 def test_no_buffer_is_shared_where_the_hook_fails(unheard):
     run_python(f"""
         import pyopencl as cl, pytest
@@ -253,6 +256,17 @@ def test_a_queue_in_each_round_takes_no_pass_over_the_heap_and_is_forgotten(
         buffer = backend.allocate(SIZE).cl_buffer(backend.queue)
         fill(cl.CommandQueue(backend.context), buffer, 1).wait()
     eventually(lambda: not backend._queues.has_other_queues())
+
+
+def test_queues_that_two_backends_were_told_of_are_forgotten(open_backend):
+    first = open_backend("opencl")
+    backends = first, open_backend("opencl", queue=first.queue)
+    for _ in range(60):
+        queue = cl.CommandQueue(first.context)
+        for backend in backends:
+            fill(queue, backend.allocate(SIZE).cl_buffer(queue), 1).wait()
+            backend.finish()
+    assert all(len(backend._queues.others) < 10 for backend in backends)
 
 
 def test_a_named_queue_stays_known_while_another_library_holds_it(open_backend):

@@ -6,7 +6,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.backends.opencl import kernel as launching
-from allocator_core.backends.opencl import local_sizes, tuning
+from allocator_core.backends.opencl import source_text, tuning
 from support import KERNELS, kernel, read, write
 
 GROUP_SIZE = "kernel void size(global uint *out) { out[get_global_id(0)] = get_local_size(0); }"
@@ -100,7 +100,7 @@ def test_a_higher_level_tunes_again_and_tries_more(open_backend, file, trials):
 def test_candidates_divide_the_launch_and_fit_the_device(level, items):
     with ac.ContextControl() as control:
         add = cl.Kernel(control.program(KERNELS["opencl"]["add"]), "add")
-        groups = np.array(local_sizes.candidates(level, items, add, control.device))
+        groups = np.array(tuning.candidates(level, items, add, control.device))
     assert not (items % groups).any()
     assert groups.prod(axis=1).max() <= control.device.max_work_group_size
 
@@ -159,12 +159,12 @@ def test_a_kernel_that_sees_its_group_keeps_its_result(open_backend, trials):
     ],
 )
 def test_what_could_tell_group_sizes_apart_is_not_tuned(text):
-    assert not local_sizes.is_tunable(f"{KERNELS['opencl']['add']}\n{text}")
+    assert not source_text.is_tunable(f"{KERNELS['opencl']['add']}\n{text}")
 
 
 def test_comments_and_names_do_not_keep_a_kernel_from_tuning():
     source = "// no barrier\n__kernel void f(__global int *local_sum) { /* get_local_id\n */ }"
-    assert local_sizes.is_tunable(source)
+    assert source_text.is_tunable(source)
 
 
 def test_a_launch_runs_untuned_if_its_trial_has_no_room(open_backend, monkeypatch, file):
@@ -199,7 +199,7 @@ def test_a_global_variable_sees_one_run(open_backend):
     try:
         count = backend.kernel(source, "count")
     except ac.KernelError:  # This driver has no such variables, so only the text can be judged.
-        assert not local_sizes.is_tunable(source)
+        assert not source_text.is_tunable(source)
         return
     region = backend.allocate(4)
     count(1, region)
@@ -223,4 +223,4 @@ def test_a_global_variable_sees_one_run(open_backend):
 )
 def test_a_program_with_variables_of_its_own_is_not_tuned(declarations, tunable):
     source = f"{declarations} kernel void k(global uint *out) {{ *out = 1; }}"
-    assert local_sizes.is_tunable(source) == tunable
+    assert source_text.is_tunable(source) == tunable

@@ -1,6 +1,6 @@
 import pytest
 
-from allocator_core.backends.opencl.const_casts import heeds_const
+from allocator_core.backends.opencl.source_text import heeds_const, typedefs
 
 
 def source(body):
@@ -23,6 +23,8 @@ def test_casts_that_keep_const_pass(body):
     "body",
     [
         "*(global uint *)in = 1;",
+        'printf("http://"); *(global uint *)in = 1;',
+        "*(global uint \\\n*)in = 1;",
         "*(volatile __global uint*) (&in[3]) = 1;",
         "global const uint *other = in; *(global uint *)other = 1;",
         "*(global uint *)(size_t)in = 1;",
@@ -36,3 +38,26 @@ def test_casts_that_may_drop_it_are_found(body):
 
 def test_so_is_a_conversion_that_the_compiler_warned_of():
     assert not heeds_const(source("global uint *p = in;"), "warning: ... discards qualifiers")
+
+
+def test_aliases_are_followed_to_the_end():
+    source = "typedef float real; typedef real weight;\ntypedef unsigned\n int word ;"
+    assert typedefs(source) == {"real": "float", "weight": "float", "word": "unsigned int"}
+
+
+def test_comments_define_nothing():
+    source = "// typedef int real;\ntypedef float real; /* typedef\n int other; */"
+    assert typedefs(source) == {"real": "float"}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "#if A\ntypedef double real;\n#else\ntypedef float real;\n#endif\ntypedef real weight;",
+        "#if A\ntypedef struct { int a; } real;\n#else\ntypedef float real;\n#endif",
+        "#define float double\ntypedef float real;",
+        '#ifdef A\n#include "real.h"\n#else\ntypedef float real;\n#endif',
+    ],
+)
+def test_an_alias_that_the_preprocessor_decides_is_left_unresolved(source):
+    assert typedefs(source) == {}
