@@ -1,9 +1,4 @@
-# cython: language_level=3, annotation_typing=False
-# cython: freethreading_compatible=False
-"""The GL calls of each command. `Context.execute` makes them, with the context current.
-
-This is compiled so that loading it turns the GIL on, on which the backend relies.
-"""
+"""The GL calls of each command. `Context.execute` makes them, with the context current."""
 
 import ctypes
 from collections.abc import Sequence
@@ -16,7 +11,8 @@ Range: TypeAlias = tuple[int, int, int]
 Groups: TypeAlias = tuple[int, int, int]
 
 WORD = 4
-_SOURCE, _TARGET = gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER
+# Binding to these disturbs nothing that a draw or a dispatch depends on.
+_SOURCE, TARGET = gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER
 _SLICE_NANOSECONDS = 10_000_000
 
 
@@ -88,17 +84,23 @@ class Dispatch(Command):
 
 def _copy(target: int, target_offset: int, source: int, source_offset: int, size: int) -> int:
     gl.glBindBuffer(_SOURCE, source)
-    gl.glBindBuffer(_TARGET, target)
-    gl.glCopyBufferSubData(_SOURCE, _TARGET, source_offset, target_offset, size)
+    gl.glBindBuffer(TARGET, target)
+    gl.glCopyBufferSubData(_SOURCE, TARGET, source_offset, target_offset, size)
     return take_error()
 
 
-def _scratch_buffer(size: int, contents: int | None, usage: int) -> int:
+def new_buffer() -> int:
+    """A name with no memory yet, bound to `TARGET`."""
     names = integers(0)
     gl.glGenBuffers(1, names)
-    gl.glBindBuffer(_TARGET, names[0])
-    gl.glBufferData(_TARGET, size, contents, usage)
+    gl.glBindBuffer(TARGET, names[0])
     return int(names[0])
+
+
+def plain_buffer(size: int, contents: int | bytes | None, usage: int) -> int:
+    name = new_buffer()
+    gl.glBufferData(TARGET, size, contents, usage)
+    return name
 
 
 class Copy(Command):
@@ -126,8 +128,8 @@ class Upload(Transfer):
     action = "write to a buffer"
 
     def execute(self) -> int:
-        gl.glBindBuffer(_TARGET, self.name)
-        gl.glBufferSubData(_TARGET, self.offset, self.size, self.address)
+        gl.glBindBuffer(TARGET, self.name)
+        gl.glBufferSubData(TARGET, self.offset, self.size, self.address)
         return take_error()
 
 
@@ -135,7 +137,7 @@ class IndirectUpload(Upload):
     """For a buffer on imported memory, which only the device may write."""
 
     def execute(self) -> int:
-        scratch = _scratch_buffer(self.size, self.address, gl.GL_STREAM_DRAW)
+        scratch = plain_buffer(self.size, self.address, gl.GL_STREAM_DRAW)
         error = _copy(self.name, self.offset, scratch, 0, self.size)
         gl.glDeleteBuffers(1, integers(scratch))
         return error
@@ -156,7 +158,7 @@ class Download(Transfer):
     def execute(self) -> int:
         if not self.address:  # Made already, so the memory may have gone.
             return 0
-        scratch = self.is_small_part and _scratch_buffer(self.size, None, gl.GL_STREAM_READ)
+        scratch = self.is_small_part and plain_buffer(self.size, None, gl.GL_STREAM_READ)
         # The copy fails if the device has no room for it.
         if scratch and not _copy(scratch, 0, self.name, self.offset, self.size):
             error = self._read(scratch, 0)
@@ -168,11 +170,11 @@ class Download(Transfer):
         return error
 
     def _read(self, name: int, offset: int) -> int:
-        gl.glBindBuffer(_TARGET, name)
-        mapped = gl.glMapBufferRange(_TARGET, offset, self.size, gl.GL_MAP_READ_BIT)
+        gl.glBindBuffer(TARGET, name)
+        mapped = gl.glMapBufferRange(TARGET, offset, self.size, gl.GL_MAP_READ_BIT)
         if not mapped:
             return take_error() or int(gl.GL_OUT_OF_MEMORY)
         ctypes.memmove(self.address, mapped, self.size)
-        if not gl.glUnmapBuffer(_TARGET):  # The contents were lost while mapped.
+        if not gl.glUnmapBuffer(TARGET):  # The contents were lost while mapped.
             return take_error() or int(gl.GL_INVALID_OPERATION)
         return 0

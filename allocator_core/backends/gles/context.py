@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from allocator_core.backends.gles import displays
 from allocator_core.backends.gles.api import egl, gl, integers, words
-from allocator_core.backends.gles.commands import Command, take_error
+from allocator_core.backends.gles.commands import Command, plain_buffer, take_error
 from allocator_core.backends.gles.forking import is_forked, refuse_if_forked
 from allocator_core.backends.gles.switching import Switch, current_context
 from allocator_core.errors import (
@@ -64,14 +64,11 @@ class Context:
             count = integers(0)
             gl.glGetIntegeri_v(gl.GL_MAX_COMPUTE_WORK_GROUP_COUNT, axis, count)
             self.most_groups.append(count[0])
-        names, target = integers(0), gl.GL_COPY_WRITE_BUFFER
-        gl.glGenBuffers(1, names)
         # Bound in place of an empty region, as a block with no buffer may end the program. One
         # byte makes an array's length 0, and a driver that checks no bounds finds zeros behind it.
-        self.placeholder = names[0], 0, 1
-        gl.glBindBuffer(target, names[0])
-        gl.glBufferData(target, _PLACEHOLDER_BYTES, bytes(_PLACEHOLDER_BYTES), gl.GL_DYNAMIC_COPY)
-        self._delete_after(self, functools.partial(gl.glDeleteBuffers, 1, names))
+        name = plain_buffer(_PLACEHOLDER_BYTES, bytes(_PLACEHOLDER_BYTES), gl.GL_DYNAMIC_COPY)
+        self.placeholder = name, 0, 1
+        self._delete_after(self, functools.partial(gl.glDeleteBuffers, 1, integers(name)))
         self.check("make a buffer")
 
     def enter(self, switch: Switch) -> None:
@@ -84,7 +81,8 @@ class Context:
         """Call `function` with this context current, then give the thread back what it had."""
         with self.lock, uninterrupted:
             switch, was_collecting = Switch(), gc.isenabled()
-            gc.disable()  # A finaliser's GL calls, meant for another context, would go to ours.
+            if was_collecting:  # If not, another thread may be about to turn the collector back on.
+                gc.disable()  # A finaliser's GL calls, meant for another context, would go to ours.
             try:
                 self.enter(switch)
                 while self._dropped:

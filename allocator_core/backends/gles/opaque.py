@@ -5,12 +5,10 @@ import os
 
 from allocator_core.access.storage import Memory
 from allocator_core.backends.gles.api import gl, integers
-from allocator_core.backends.gles.commands import IndirectUpload
+from allocator_core.backends.gles.commands import TARGET, IndirectUpload, new_buffer
 from allocator_core.backends.gles.context import Context
 from allocator_core.backends.gles.storage import MirroredStorage
 from allocator_core.errors import BackendUnavailableError, KernelError, PluginError
-
-_TARGET = gl.GL_COPY_WRITE_BUFFER
 
 
 def device_uuid(context: Context) -> bytes:
@@ -32,16 +30,14 @@ class OpaqueStorage(MirroredStorage):
         return 0
 
     def _make_buffer(self, context: Context, memory: Memory) -> int:
-        imported, name, size = integers(0), integers(0), memory.exported_size
+        imported, name, size = integers(0), new_buffer(), memory.exported_size
         gl.glCreateMemoryObjectsEXT(1, imported)
-        gl.glGenBuffers(1, name)
         try:
             _import(context, imported[0], memory)
-            gl.glBindBuffer(_TARGET, name[0])
-            gl.glBufferStorageMemEXT(_TARGET, size, imported[0], 0)
+            gl.glBufferStorageMemEXT(TARGET, size, imported[0], 0)
             context.check("lay a buffer on imported memory")
         except BaseException as error:
-            gl.glDeleteBuffers(1, name)
+            gl.glDeleteBuffers(1, integers(name))
             gl.glDeleteMemoryObjectsEXT(1, imported)
             if isinstance(error, KernelError) and not context.lost:
                 raise PluginError(
@@ -51,7 +47,7 @@ class OpaqueStorage(MirroredStorage):
             raise
         self._imported = imported
         context.buffers += 1
-        return int(name[0])
+        return name
 
     def release(self) -> None:
         context = self._context

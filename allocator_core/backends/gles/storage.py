@@ -3,6 +3,7 @@
 import mmap
 
 from allocator_core.access.storage import Memory, Storage
+from allocator_core.backends.gles import commands
 from allocator_core.backends.gles.api import gl, integers
 from allocator_core.backends.gles.commands import Command, Download, Range, Upload, whole_words
 from allocator_core.backends.gles.context import Context
@@ -10,8 +11,6 @@ from allocator_core.backends.gles.timeline import GLTimeline
 from allocator_core.contract import ICustomAllocator, MemorySource
 from allocator_core.system import machine
 
-# Binding here disturbs nothing that a draw or a dispatch depends on.
-_TARGET = gl.GL_COPY_WRITE_BUFFER
 _LASTING_MAP = (
     gl.GL_MAP_READ_BIT
     | gl.GL_MAP_WRITE_BIT
@@ -24,27 +23,25 @@ def _create_buffer(context: Context, size: int, mapped: bool) -> tuple[int, int]
     """Inside `run`. Return the name, and the address of a mapping that lasts as long, or 0."""
     # Where the device's memory is the machine's, drivers touch it all at once.
     machine.require_memory(size)
-    names, address = integers(0), 0
-    gl.glGenBuffers(1, names)
+    name, address = commands.new_buffer(), 0
     try:
-        gl.glBindBuffer(_TARGET, names[0])
         if mapped:
             hints = gl.GL_DYNAMIC_STORAGE_BIT_EXT | gl.GL_CLIENT_STORAGE_BIT_EXT
-            gl.glBufferStorageEXT(_TARGET, whole_words(size), None, _LASTING_MAP | hints)
+            gl.glBufferStorageEXT(commands.TARGET, whole_words(size), None, _LASTING_MAP | hints)
             context.check("make a buffer")
             address = _map(context, whole_words(size))
         else:
-            gl.glBufferData(_TARGET, whole_words(size), None, gl.GL_DYNAMIC_COPY)
+            gl.glBufferData(commands.TARGET, whole_words(size), None, gl.GL_DYNAMIC_COPY)
             context.check("make a buffer")
     except BaseException:
-        gl.glDeleteBuffers(1, names)
+        gl.glDeleteBuffers(1, integers(name))
         raise
     context.buffers += 1
-    return names[0], address
+    return name, address
 
 
 def _map(context: Context, size: int) -> int:
-    address: int | None = gl.glMapBufferRange(_TARGET, 0, size, _LASTING_MAP)
+    address: int | None = gl.glMapBufferRange(commands.TARGET, 0, size, _LASTING_MAP)
     if not address:
         context.check("map a buffer")
         raise MemoryError("the driver can't map a buffer")

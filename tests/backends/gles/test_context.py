@@ -442,3 +442,16 @@ def test_what_is_missing_is_named(removal, advice):
         except ac.BackendUnavailableError as error:
             print(error)
     """)
+
+
+def test_a_call_beside_another_backends_leaves_the_collector_on(gles, monkeypatch):
+    def as_the_other_call_ends():
+        gc.enable()
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", as_the_other_call_ends)
+        gles._context.run(int)
+    is_on = gc.isenabled()
+    gc.enable()
+    assert is_on
