@@ -37,9 +37,6 @@ class OtherQueue:
         self.is_named = False
         """The caller told us of it, and so may also use it through a bare handle."""
         self._last_marker: cl.Event | None = None
-        self._awaited: cl.Event | None = None
-        self._before_waiting: cl.Event | None = None
-        self._marks_while_waiting = 0
 
     def add_holder(self, queue: cl.CommandQueue, on_drop: Callable[..., object]) -> None:
         presence = vars(queue).setdefault("_allocator_core_presence", _Presence())
@@ -60,31 +57,13 @@ class OtherQueue:
     def marker(self) -> cl.Event:
         """An event for the queue's work so far."""
         self.check_if_dropped()
-        self._marks_while_waiting += 1
         return self._last_marker or self._enqueue_marker()
 
     def hold(self, event: cl.Event) -> None:
         """Make later commands wait for an event of the backend's queue."""
         if not self.is_dropped:
-            if not is_running(self._awaited):
-                self._before_waiting, self._marks_while_waiting = self._enqueue_marker(), 0
-            self._awaited = event
+            self._drop_finished()
             self._unfinished.append(cl.enqueue_barrier(self._queue, wait_for=[event]))
-
-    def is_busy(self) -> bool:
-        self._drop_finished()
-        return bool(self._unfinished)
-
-    def only_waits_for_backend(self) -> bool:
-        """Whether it was idle when `hold` stopped it, and has been stopped for two markers.
-
-        It may have got work since, which nothing can tell. So this only chooses between safe ways.
-        """
-        return (
-            self._marks_while_waiting > 1
-            and is_running(self._awaited)
-            and not is_running(self._before_waiting)
-        )
 
     def _enqueue_marker(self) -> cl.Event:
         self._drop_finished()
@@ -93,8 +72,7 @@ class OtherQueue:
         return marker
 
     def _drop_finished(self) -> None:
+        """On PoCL an event holds its queue, and so shows in the queue's reference count."""
         with contextlib.suppress(IndexError, ValueError):  # Another backend's thread came first.
             while self._unfinished and not is_running(oldest := self._unfinished[0]):
                 self._unfinished.remove(oldest)
-        if not self._unfinished:
-            self._before_waiting = self._awaited = None  # On PoCL an event holds its queue.

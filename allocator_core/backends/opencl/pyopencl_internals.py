@@ -89,9 +89,9 @@ def event_status(event: int) -> int:
     return error or status  # type: ignore[no-any-return]
 
 
-def is_running(event: cl.Event | None) -> bool:
+def is_running(event: cl.Event) -> bool:
     """It runs no Python code, so Ctrl-C can't come inside it."""
-    return event is not None and event_status(event.int_ptr) > 0
+    return event_status(event.int_ptr) > 0
 
 
 def status_name(status: int) -> str:

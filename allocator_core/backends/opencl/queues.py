@@ -269,10 +269,6 @@ class Queues(Timeline):
             self._dropped.append(None)
         return markers
 
-    def holds_up_other_queues(self) -> bool:
-        busy = [other for other in list(self.others.values()) if other.is_busy()]
-        return bool(busy) and all(other.only_waits_for_backend() for other in busy)
-
     def hold_other_queues(self, event: cl.Event) -> None:
         for other in list(self.others.values()):
             other.hold(event)

@@ -13,7 +13,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.backends.opencl.queue_watch import private_queue
-from support import eventually, held, kernel, read, run_python, write
+from support import MIB, eventually, held, kernel, read, run_python, write
 
 pytestmark = pytest.mark.guest
 SIZE = 4096
@@ -194,15 +194,13 @@ def test_a_queue_made_later_follows_a_kernel_on_a_held_buffer(opencl):
     assert set(read(region)) == {2}
 
 
-def test_an_idle_queue_does_not_stop_reuse_on_the_backends_own(open_backend):
+def test_an_idle_queue_holds_back_a_bounded_amount(open_backend):
     backend = open_backend("opencl", "cl_mem")
     _idle = cl.CommandQueue(backend.context)
     with held(backend.queue):
-        for number in range(60):
-            fill(backend.queue, backend.allocate(64 * SIZE).cl_buffer(backend.queue), 1)
-            if number < 4:
-                time.sleep(0.03)  # for the driver to pass the idle queue's first markers
-        assert backend.stats().reserved_bytes <= 6 * 64 * SIZE
+        for _ in range(60):
+            fill(backend.queue, backend.allocate(4 * MIB).cl_buffer(backend.queue), 1)
+        assert backend.stats().reserved_bytes <= 64 * MIB
 
 
 def test_a_stuck_queue_does_not_stop_the_backends_own(open_backend):
