@@ -78,10 +78,6 @@ class Timeline(Progress):
         """An event for the work so far on each other queue that may use the backend's memory."""
         return []
 
-    def holds_up_other_queues(self) -> bool:
-        """Whether the other queues' markers seem to wait for nothing but this queue's commands."""
-        return False
-
     def hold_other_queues(self, event: Event) -> None:
         """Make later commands on each other queue wait for `event`."""
 
@@ -357,10 +353,7 @@ class ReuseOrder(Attachment):
                 for marker in markers:
                     timeline.wait_quietly(marker)
             elif not all(map(timeline.has_ended, markers)):
-                if (
-                    self.waiting_bytes <= _MOST_WAITING_BYTES
-                    and not timeline.holds_up_other_queues()
-                ):
+                if self.waiting_bytes <= _MOST_WAITING_BYTES:
                     break
                 timeline.prerequisites += markers
                 ticket = timeline.mark()
