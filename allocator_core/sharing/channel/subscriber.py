@@ -163,7 +163,7 @@ class Subscriber:
             return True
         first.inbox.mark_held()
         if first.inbox.awaits_others:
-            background.wake_within(names.RETRY_SECONDS)
+            background.add(lambda: None, names.RETRY_SECONDS)  # This brings `_tend` forward.
             self.waiter.refresh()
             return False
         first.forget_unneeded()

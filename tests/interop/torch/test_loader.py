@@ -3,6 +3,7 @@ import dataclasses
 import gc
 import io
 import multiprocessing
+import operator
 import os
 import pickle
 import resource
@@ -100,7 +101,7 @@ def is_recycled(tensor):
 
 
 def frames_mapped():
-    return sum("/memfd:allocator-core" in file for file in mappings().values())
+    return {tuple(file) for file in mappings().values() if "/memfd:allocator-core" in file}
 
 
 def test_memory_is_recycled_and_none_is_in_dev_shm():
@@ -190,10 +191,10 @@ def test_nothing_is_left_after_an_early_break(persistent):
         return open_descriptors(), frames_mapped(), len(multiprocessing.active_children())
 
     gc.collect()
-    eventually(lambda: not frames_mapped())
+    # Earlier tests may have left memfds of their own, as in a failure's traceback.
     baseline, in_shm = leftovers(), set(os.listdir("/dev/shm"))
     break_early()
-    eventually(lambda: all(map(int.__le__, leftovers(), baseline)))
+    eventually(lambda: all(map(operator.le, leftovers(), baseline)))
     assert not [name for name in set(os.listdir("/dev/shm")) - in_shm if "torch" in name]
 
 

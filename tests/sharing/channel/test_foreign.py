@@ -257,16 +257,19 @@ def test_readers_let_go_of_tensors_that_cannot_come_again(channel, host):
     eventually(lambda: open_descriptors() <= baseline and not is_mapped_here(last))
 
 
-@pytest.mark.parametrize("keeps", [1, 1000])
-def test_latest_readers_never_starve_a_camera(camera, channel, name, host, keeps):
-    lens, (writer, viewer) = camera(3), channel(latest=True)
+@pytest.mark.parametrize(
+    ("buffers", "keeps", "copies"), [(3, 1, 1), (3, 1000, 28), (2, 1, 15), (1, 1, 30)]
+)
+def test_latest_readers_never_starve_a_camera(camera, channel, name, host, buffers, keeps, copies):
+    """The first frame is always copied, as its buffer may be the camera's only one."""
+    lens, (writer, viewer) = camera(buffers), channel(latest=True)
     kept = []
     with ac.Channel.open(name, host, latest=True) as _never_reads:
         for value in range(30):
             writer.publish(lens.capture(value))
             kept = [*kept, viewer.receive(0)][-keeps:]
     assert [read(frame)[0] for frame in kept] == list(range(30))[-keeps:]
-    assert host.stats().copied_bytes == (0 if keeps == 1 else 28 * 4 * WORDS)
+    assert host.stats().copied_bytes == copies * 4 * WORDS
 
 
 def read_when_told(frame, connection):

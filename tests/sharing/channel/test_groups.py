@@ -105,7 +105,8 @@ def test_a_killed_members_frames_go_to_another(ends, name, join, writer_is):
         assert numbers(survivor, 1) == [2]
         if writer_is == "closed":
             writer.close()
-            assert list(survivor) == []
+        with pytest.raises(TimeoutError):  # The stream isn't over while a member may yet die.
+            survivor.receive(0)
     assert is_readable(survivor, 10)
     frames = [survivor.receive(10), survivor.receive(10)]
     assert [(read(each)[0], each.meta, each.timestamp) for each in frames] == [(0,) * 3, (1,) * 3]
