@@ -26,6 +26,7 @@ from allocator_core.tensors.info import DataType, TensorInfo, info_from
 from allocator_core.tensors.tensor import Tensor
 
 _MOST_READERS = 1 << 16
+_LONGEST_AWAIT_SECONDS = 1.0
 
 
 class Channel:
@@ -289,10 +290,13 @@ class Reader(Channel):
                 readable = asyncio.Event()
             # These two outlast a `close` by another task, which must still wake this one.
             _end, descriptor = self._end, os.dup(self.fileno())
+            # The background thread may be held up, and then only `receive` finds a new writer.
+            timer = loop.call_later(_LONGEST_AWAIT_SECONDS, readable.set)
             try:
                 loop.add_reader(descriptor, readable.set)
                 await readable.wait()
             finally:
+                timer.cancel()
                 loop.remove_reader(descriptor)
                 os.close(descriptor)
                 del _end

@@ -25,7 +25,6 @@ cdef class Inbox(Mailbox):
     cdef readonly int member
     cdef object link, __weakref__
     cdef list doubtful
-    cdef double doubted_at
     cdef public bint awaits_others
     cdef public object life_sign
     cdef long forks
@@ -35,12 +34,12 @@ cdef class Inbox(Mailbox):
 
     @cython.locals(index=int, state=cython.longlong, hold=Hold, may_come=bint)
     cpdef Hold take(self, dict buffers)
-    cpdef confirm_drops(self, double age)
+    cdef release_doubtful(self)
     cpdef bint exempt_oldest(self, int most) except -1
     cpdef bint has_ended(self) noexcept
     cpdef bint has_offer(self) noexcept
     cpdef long long count_leases(self) noexcept
-    cpdef void release(self, int index, long long state, bint is_foreign) noexcept
+    cpdef void release(self, int index, long long state, bint is_foreign, bint is_doubtful) noexcept
     cdef void tell_writer(self, bint needs_server) noexcept
 
 @cython.final
@@ -61,5 +60,5 @@ cdef class FrameWaiter(Waiter):
     cdef Inbox inbox
     cdef bint has_news
 
-cdef bint _may_be_dying() except -1
+cdef bint _may_be_failing() noexcept
 cdef bytes _note(char *text, long long size)

@@ -21,7 +21,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import time
+import threading
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -56,11 +56,10 @@ from cython.cimports.allocator_core.system.atomics import (
     replace,
     store,
 )
-from cython.cimports.allocator_core.system.threads import SYS_gettid, syscall
 from cython.cimports.allocator_core.system.waiting import fork_count
 from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.libc.errno import errno
-from cython.cimports.posix import mman, unistd
+from cython.cimports.posix import mman
 
 from allocator_core.regions.lending import FrameLease
 from allocator_core.sharing.channel.bells import Waiter
@@ -73,10 +72,10 @@ if not cython.compiled:  # the .pxd imports these
 MAILBOX_BYTES: int = cython.sizeof(Page)
 MOST_MEMBERS: int = MEMBERS
 MOST_NOTE_BYTES: int = NOTE_BYTES
-# Declared, so that they outlast the wiping of the module.
-_get_frame = cython.declare(object, sys._getframe)
+# The standard library's functions that catch what a process's or a thread's target raises.
+_CATCHERS = "BaseProcess._bootstrap", "Thread._bootstrap_inner"
+# Declared, so that it outlasts the wiping of the module.
 _is_finalizing = cython.declare(object, sys.is_finalizing)
-_monotonic = cython.declare(object, time.monotonic)
 
 
 @cython.no_gc
@@ -151,14 +150,13 @@ class Inbox(Mailbox):
         self.life_sign: Any = None  # shows the other members that this one is alive
         self.has_lost_writer = False  # The link has ended.
         self.awaits_others = False  # The stream has ended, but another member may yet die.
-        self.doubtful: list[tuple[int, int, bool]] = []  # dropped as if by this process's death
-        self.doubted_at = 0.0
+        self.doubtful: list[tuple[int, int, bool]] = []  # the frames that `_may_be_failing` kept
         self.leases = 0  # the `Hold`s that exist, other than those of forwarded frames
 
     def take(self, buffers: dict[int, Any]) -> Hold | None:
         """Hold the oldest frame on offer. None if there is none, or its buffer is yet to come."""
         may_come = not self.has_lost_writer
-        self.confirm_drops(0)
+        self.release_doubtful()
         while self.oldest(OFFERED) >= 0:
             # The first search may have passed an entry just before an older frame was put there.
             index = self.oldest(OFFERED)
@@ -193,14 +191,14 @@ class Inbox(Mailbox):
             self.exempt_oldest(1)
         return None
 
-    def confirm_drops(self, age: float) -> None:
-        """Release the doubtful frames if this process has outlived the last by `age` seconds."""
-        while self.doubtful and _monotonic() >= self.doubted_at + age:
+    def release_doubtful(self) -> None:
+        """For a member that reads on or closes, which settles whether it has failed."""
+        while self.doubtful:
             try:
                 index, state, is_foreign = self.doubtful.pop()
             except IndexError:  # Another thread was first.
                 return
-            self.release(index, state, is_foreign)
+            self.release(index, state, is_foreign, False)
 
     def is_finished(self) -> bool:
         """Whether the writer has closed cleanly."""
@@ -262,8 +260,10 @@ class Inbox(Mailbox):
                     frames.append((index, member, self.page.entries[index].buffer))
         return frames
 
-    def release(self, index: int, state: int, is_foreign: bool) -> None:
-        if self.ending_of(self.member) == FAILED and self.redelivers:
+    def release(self, index: int, state: int, is_foreign: bool, is_doubtful: bool) -> None:
+        if is_doubtful and self.ending_of(self.member) == OPEN:
+            self.doubtful.append((index, state, is_foreign))
+        elif self.ending_of(self.member) == FAILED and self.redelivers:
             if self.state(index) >> NUMBER_SHIFT == state >> NUMBER_SHIFT:
                 self.reclaim(index, self.member)
                 self.tell_writer(True)
@@ -283,17 +283,22 @@ class Inbox(Mailbox):
             ending = FINISHED if finished else FAILED
             store(cython.address(self.page.endings[self.member]), ending, RELEASE)
             fence(SEQUENTIAL)
-            self.confirm_drops(0)
+            self.release_doubtful()
             self.tell_writer(True)
 
 
-def _may_be_dying() -> bool:
-    """Whether the caller is where Python drops the traceback of an exception that nobody caught."""
+def _may_be_failing() -> bool:
+    """Whether a frame that is dropped here may be going with an exception, its work not done.
+
+    That is so in an exception's handlers, and once a thread has left the program's code. Python
+    then drops an uncaught exception, and with it the variables of the functions that it ended.
+    """
+    if _is_finalizing() or sys.exception() is not None:
+        return True
     try:
-        caller = _get_frame().f_code.co_qualname
-    except ValueError:  # No Python code is running.
-        return bool(syscall(SYS_gettid) == unistd.getpid())
-    return caller in ("BaseProcess._bootstrap", "Thread._bootstrap_inner") or bool(_is_finalizing())
+        return sys._getframe().f_code.co_qualname in _CATCHERS
+    except ValueError:  # No Python code is running, which is usual in a C library's threads.
+        return threading.get_ident() == threading.main_thread().ident
 
 
 def _note(text: bytes, size: int) -> bytes:
@@ -349,21 +354,17 @@ class Hold(FrameLease):
             self.inbox.change(self.index, self.state, 0, RETIRED)
         else:
             add(cython.address(self.inbox.leases), -1, RELAXED)
+        is_doubtful = self.inbox.redelivers and _may_be_failing()
         if self.whole is not None and may_be_busy(self.whole):
             # The reader may be waiting for the very frame that needs this slot.
             background.call_when(
                 functools.partial(_are_commands_over, self.whole, self.buffer),
-                functools.partial(self.inbox.release, self.index, self.state, self.is_foreign),
+                functools.partial(
+                    self.inbox.release, self.index, self.state, self.is_foreign, is_doubtful
+                ),
             )
-        elif (
-            self.inbox.redelivers
-            and not self.inbox.ending_of(self.inbox.member)
-            and _may_be_dying()
-        ):
-            self.inbox.doubted_at = _monotonic()
-            self.inbox.doubtful.append((self.index, self.state, self.is_foreign))
         else:
-            self.inbox.release(self.index, self.state, self.is_foreign)
+            self.inbox.release(self.index, self.state, self.is_foreign, is_doubtful)
 
 
 def _are_commands_over(whole: Any, buffer: object) -> bool:
@@ -389,7 +390,9 @@ class FrameWaiter(Waiter):
     def is_ready(self) -> bool:
         if self.inbox is None:
             return self.has_news
-        return self.inbox.has_offer() or (self.inbox.has_ended() and not self.inbox.awaits_others)
+        if self.inbox.has_offer() or self.inbox.doubtful:  # `take` releases the doubtful frames.
+            return True
+        return self.inbox.has_ended() and not self.inbox.awaits_others
 
     def announce(self) -> int:
         if self.inbox is not None:

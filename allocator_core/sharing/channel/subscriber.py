@@ -4,6 +4,7 @@ import contextlib
 import gc
 import select
 import sys
+import threading
 import time
 
 from allocator_core.backends.base import Backend
@@ -32,7 +33,6 @@ from allocator_core.tensors.info import TensorInfo
 
 _ANSWER_SECONDS = 0.05  # for the writer's thread, however short the caller's timeout
 _TICK_SECONDS = 0.25
-_DYING_SECONDS = 1.0  # A process that outlives an uncaught exception by this wasn't ended by it.
 _CAMERA_BUFFERS = 4  # Foreign memory may run out before the slots do.
 
 
@@ -105,7 +105,11 @@ class Subscriber:
                 continue
             if not has_time:
                 raise TimedOutError(self._why_no_frame())
-            has_time, has_waited = waiter.wait(deadline), True
+            until = deadline
+            if not subscriptions or subscriptions[0].inbox.awaits_others:
+                # Nothing signals a new writer, or another member's end.
+                until = min(deadline, deadline_after(names.RETRY_SECONDS))
+            has_time, has_waited = waiter.wait(until) or until < deadline, True
 
     def _frame_of(self, subscription: Subscription, hold: Hold) -> Frame:
         try:
@@ -163,7 +167,6 @@ class Subscriber:
             return True
         first.inbox.mark_held()
         if first.inbox.awaits_others:
-            background.add(lambda: None, names.RETRY_SECONDS)  # This brings `_tend` forward.
             self.waiter.refresh()
             return False
         first.forget_unneeded()
@@ -209,7 +212,6 @@ class Subscriber:
                 self.waiter.unwatch(subscription.link.fileno())
             if subscription.inbox.awaits_others:
                 subscription.watch_others()
-            subscription.inbox.confirm_drops(_DYING_SECONDS)
         if self._terms.reconnect and all(each.has_hung_up for each in self._subscriptions):
             try:
                 self._advance_join(True)
@@ -240,16 +242,16 @@ class Subscriber:
         if self.waiter.is_closed:
             self._leave(False)  # A finaliser may have closed the reader during this call.
             return None
-        is_ending = any(each.inbox.awaits_others for each in self._subscriptions)
-        return names.RETRY_SECONDS if self._terms.reconnect or is_ending else _TICK_SECONDS
+        return names.RETRY_SECONDS if self._terms.reconnect else _TICK_SECONDS
 
     def close(self, finished: bool, wait: bool) -> None:
         """A finaliser passes no `wait`."""
         if self.waiter.is_inherited():
             return
-        # A `finally` may be closing a member on its way out, with a frame that is not done.
-        error = sys.exception() if self._terms.group else None
-        self._leave(finished and isinstance(error, EOFError | TimeoutError | None))
+        if finished and self._terms.group is not None:
+            # A `finally` or an `atexit` handler may be closing a member whose frame is not done.
+            finished = sys.exception() is None and threading.current_thread().is_alive()
+        self._leave(finished)
         self.waiter.close()
         background.remove(self._tend)
         if wait:

@@ -1,18 +1,23 @@
 """Readers that share the work."""
 
+import _thread
 import contextlib
 import os
 import random
 import select
 import signal
+import subprocess
 import threading
+import time
+from unittest import mock
 
 import pytest
 
 import allocator_core as ac
+from allocator_core.sharing.channel import subscription
 from sharing.peers import peer
 from sharing.streams import is_full, is_readable, put
-from support import eventually, read
+from support import eventually, read, soon
 
 
 @pytest.fixture
@@ -125,6 +130,124 @@ def test_a_member_that_fails_gives_its_frame_to_another_and_one_that_closes_does
         frame = closing.receive(0)
     del frame
     writer.drain(0)
+
+
+WAYS_TO_FAIL = {
+    "an exception": "work()",
+    "sys.exit": "work(SystemExit)",
+    "a child of multiprocessing": "multiprocessing.get_context('fork').Process(None, work).start()",
+    "a thread": "threading.Thread(None, work).start()",
+    "a free on the way out": "work(cleanup=lambda frames: frames.pop().free())",
+    "a close on the way out": "work(TimeoutError, lambda _: readers[0].close())",
+    "a close at exit": "atexit.register(lambda: readers[0].close()); work()",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_FAIL)
+def test_the_frame_of_a_member_that_dies_of_an_exception_goes_to_another(ends, name, join, way):
+    (writer,) = ends(0, min_readers=1)
+    source = f"""
+        import atexit, multiprocessing, threading
+        readers = []  # The reader outlasts the function's variables, so its own end tells nothing.
+
+        def work(error=ValueError, cleanup=len):
+            readers.append(ac.Channel.open({name!r}, ac.open_backend("host"), group="workers"))
+            readers[0].receive()  # This one is done.
+            frames = [readers[0].receive()]
+            try:
+                raise error
+            finally:
+                cleanup(frames)
+
+        {WAYS_TO_FAIL[way]}
+    """
+    with peer(source, stderr=subprocess.DEVNULL) as doomed:
+        put(writer, 0, 1, timeout=30)
+        doomed.wait(30)
+    assert numbers(join(), 1) == [1]
+    writer.drain(10)
+
+
+@pytest.mark.parametrize("goes_on_by", ["receiving", "waiting", "closing"])
+def test_a_frame_that_is_dropped_in_a_handler_is_done_if_its_member_goes_on(ends, join, goes_on_by):
+    (writer,) = ends(0)
+    member, other = join(), join()
+    put(writer, 0)
+    frame = member.receive(0)
+    if goes_on_by == "waiting":
+        waiting = threading.Thread(target=list, args=(member,))
+        waiting.start()
+        time.sleep(0.05)
+    try:
+        raise ValueError
+    except ValueError:
+        del frame
+    if goes_on_by == "receiving":
+        with pytest.raises(TimeoutError):
+            member.receive(0)
+    elif goes_on_by == "closing":
+        member.close()
+    writer.drain(10)
+    writer.close()
+    assert list(other) == []
+    if goes_on_by == "waiting":
+        waiting.join()
+
+
+def test_a_frame_that_a_c_thread_drops_is_done_at_once(ends, join):
+    (writer,) = ends(0)
+    member = join()
+    put(writer, 0)
+    _thread.start_new_thread([member.receive(0)].clear, ())
+    writer.drain(10)
+
+
+@pytest.mark.parametrize("other_ends_by", ["dying", "failing", "reading on", "closing"])
+@pytest.mark.parametrize("waits_in", ["receive", "select"])
+def test_the_last_members_wait_for_a_frame_that_may_come_again(
+    ends, name, join, waits_in, other_ends_by
+):
+    (writer,) = ends(0)
+    ending = {
+        "dying": "os._exit(1)",
+        "failing": "reader.__exit__(ValueError); del frame",
+        "reading on": "list(reader)",
+        "closing": "reader.close()",
+    }[other_ends_by]
+    source = f"""
+        reader = ac.Channel.open({name!r}, backend, group="workers")
+        frame = reader.receive()
+        print("holding")
+        sys.stdin.read()
+        {ending}
+        time.sleep(60)
+    """
+    with peer(source) as other, mock.patch.object(subscription, "_PATIENCE_SECONDS", 1000):
+        writer.wait_for_readers(1, 30)
+        put(writer, 7)
+        other.stdout.readline()
+        last = join()
+        writer.close()
+        with pytest.raises(TimeoutError):
+            last.receive(0)
+        assert not is_readable(last)
+        soon(other.stdin.close)
+        assert waits_in == "receive" or is_readable(last, 10)
+        comes_again = other_ends_by in ("dying", "failing")
+        assert [read(frame)[0] for frame in last] == [7] * comes_again
+
+
+def test_a_stuck_member_puts_off_the_end_only_for_a_while(ends, name, join, monkeypatch):
+    monkeypatch.setattr(subscription, "_PATIENCE_SECONDS", 0.05)
+    (writer,) = ends(0)
+    with holder(name) as stuck:
+        stuck.stdout.readline()
+        put(writer, 0)
+        stuck.stdout.readline()
+        last = join()
+        writer.close()
+        with pytest.raises(EOFError):
+            last.receive(10)
 
 
 def test_a_frame_that_kills_three_members_is_dropped_and_reported(ends, name, join):

@@ -6,6 +6,9 @@ import resource
 import signal
 import socket
 import struct
+import subprocess
+import sys
+import textwrap
 import threading
 import time
 
@@ -15,7 +18,7 @@ import allocator_core as ac
 from allocator_core.sharing.channel.names import address_of
 from sharing.peers import peer
 from sharing.streams import is_full, is_readable, put
-from support import eventually, open_descriptors, read, soon
+from support import eventually, open_descriptors, read, run_python, soon
 
 
 def test_latest_readers_never_stall_the_writer_or_the_recorder(ends, name, host):
@@ -267,6 +270,57 @@ def test_a_reader_between_writers_times_out_selects_and_closes(name, host):
     with pytest.raises(ac.SharingError, match="closed"):
         reader.receive(10)
     eventually(lambda: not set(threading.enumerate()) - threads)
+
+
+@pytest.mark.guest
+def test_a_reader_has_no_thread_at_a_fork_and_reconnects_after_it(name, host):
+    """Python warns of a fork in a process that has threads."""
+    source = f"""
+        import os, sys, time
+        counts = []  # This hook runs after those that are registered later.
+        os.register_at_fork(before=lambda: counts.append(len(os.listdir("/proc/self/task"))))
+        import allocator_core as ac
+
+        reader = ac.Channel.open({name!r}, ac.open_backend("host"), reconnect="always")
+        if not os.fork():
+            os._exit(0)
+        print(*counts, flush=True)
+        sys.stdin.read()
+    """
+    command = sys.executable, "-c", textwrap.dedent(source)
+    options = {"env": os.environ | {"OPENBLAS_NUM_THREADS": "1"}, "text": True}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
+    ) as busy:
+        assert busy.stdout.readline() == "1\n"
+        with ac.Channel.create(name, host) as writer:
+            writer.wait_for_readers(1, 10)
+
+
+@pytest.mark.parametrize("call", ["reader.receive(10)", "asyncio.run(first())"])
+def test_a_waiting_reader_reconnects_while_the_background_thread_is_held_up(name, call):
+    run_python(f"""
+        import asyncio, threading
+        from allocator_core.system import background
+
+        backend, is_held, may_go_on = ac.open_backend("host"), threading.Event(), threading.Event()
+        reader = ac.Channel.open({name!r}, backend, reconnect="always")
+        background.add(lambda: is_held.set() or may_go_on.wait() and None, 0)
+        is_held.wait()
+
+        def start():
+            with ac.Channel.create({name!r}, backend, 1, "u4", min_readers=1) as writer:
+                writer.publish(writer.borrow(10))
+
+        async def first():
+            return await asyncio.wait_for(anext(reader), 10)
+
+        soon(start)
+        try:
+            assert {call}.number == 0
+        finally:
+            may_go_on.set()
+    """)
 
 
 def test_async_for_lets_other_tasks_run_while_frames_are_ready(ends):
