@@ -78,7 +78,10 @@ class Subscriber:
                 self._joining = None if joining.is_welcome or joining.has_hung_up else joining
             finally:
                 if joining.is_welcome:
-                    self._subscriptions, self._failure = (*self._subscriptions, joining), None
+                    # A writer that keeps restarting mustn't use up a busy reader's descriptors.
+                    first, rest = self._subscriptions[:1], self._subscriptions[1:]
+                    unread = [each for each in rest if each.inbox.frames_of_others()]
+                    self._subscriptions, self._failure = (*first, *unread, joining), None
                     self._turn_to_first()
                 elif self._joining is None:
                     self.waiter.unwatch(joining.link.fileno())

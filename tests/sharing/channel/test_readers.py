@@ -224,6 +224,18 @@ def test_always_outlasts_writers_that_close_or_have_yet_to_start(name, host):
         ac.Channel.open(name, host, reconnect="ever")
 
 
+def test_a_busy_reader_keeps_only_the_past_writers_that_left_it_frames(name, host):
+    with ac.Channel.open(name, host, reconnect="always") as reader:
+        baseline = open_descriptors()
+        for run in range(15):
+            with ac.Channel.create(name, host, dtype="u4", min_readers=1) as writer:
+                frame = writer.borrow(10, shape=1)
+                if run in (3, 9):
+                    writer.publish(frame, meta=run)
+        assert open_descriptors() < baseline + 25
+        assert [reader.receive(0).meta for _ in range(2)] == [3, 9]
+
+
 def test_missed_counts_what_a_new_writer_published_first(name, host):
     source = f"""
         reader = ac.Channel.open({name!r}, backend, reconnect=True)
