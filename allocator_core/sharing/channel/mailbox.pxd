@@ -5,6 +5,9 @@ from allocator_core.sharing.channel.bells cimport Bell, Waiter
 from allocator_core.sharing.channel.layout cimport Page
 from allocator_core.system.atomics cimport Flag
 
+cdef extern from "Python.h":
+    void *PyEval_GetFrame()
+
 @cython.no_gc
 cdef class Mailbox:
     cdef Page *page

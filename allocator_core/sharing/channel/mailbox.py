@@ -69,6 +69,8 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.regions.lending import may_be_busy, poll_commands
     from allocator_core.sharing.channel.bells import Bell
 
+    PyEval_GetFrame: Any = None
+
 MAILBOX_BYTES: int = cython.sizeof(Page)
 MOST_MEMBERS: int = MEMBERS
 MOST_NOTE_BYTES: int = NOTE_BYTES
@@ -260,6 +262,13 @@ class Inbox(Mailbox):
                     frames.append((index, member, self.page.entries[index].buffer))
         return frames
 
+    def has_frame_in(self, buffer_id: int) -> bool:
+        """Whether any member holds a frame in that buffer, or may take one."""
+        for index in range(self.used()):
+            if self.state(index) & HOLDER and self.page.entries[index].buffer == buffer_id:
+                return True
+        return False
+
     def release(self, index: int, state: int, is_foreign: bool, is_doubtful: bool) -> None:
         if is_doubtful and self.ending_of(self.member) == OPEN:
             self.doubtful.append((index, state, is_foreign))
@@ -295,10 +304,11 @@ def _may_be_failing() -> bool:
     """
     if _is_finalizing() or sys.exception() is not None:
         return True
-    try:
-        return sys._getframe().f_code.co_qualname in _CATCHERS
-    except ValueError:  # No Python code is running, which is usual in a C library's threads.
-        return threading.get_ident() == threading.main_thread().ident
+    # In a finaliser, Python 3.14's `sys._getframe` can return any object.
+    if caller := PyEval_GetFrame():
+        return cython.cast(object, caller).f_code.co_qualname in _CATCHERS  # type: ignore[attr-defined]
+    # That no Python code is running is usual in a C library's threads.
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def _note(text: bytes, size: int) -> bytes:

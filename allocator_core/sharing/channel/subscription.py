@@ -125,10 +125,8 @@ class Subscription(forks.Inheritable):
         name, group = self._terms.name, self._terms.group
         if letter.subject == Subject.BUFFER and letter.descriptors:
             self.buffers.setdefault(letter.number, SharedBuffer(letter, self.slots))
-        elif letter.subject == Subject.FORGET:
-            buffer = self.buffers.pop(letter.number, None)
-            if HAS_NO_GIL and buffer is not None:
-                buffer.let_go()
+        elif letter.subject == Subject.FORGET and self.is_welcome:
+            self._forget(letter.number)
         elif letter.subject == Subject.WELCOME and not self.is_welcome:
             self._open_mailbox(letter)
         elif letter.subject == Subject.GROUP_IS_FULL:
@@ -189,7 +187,12 @@ class Subscription(forks.Inheritable):
         """Once the writer is gone, keep only the buffers whose frames this reader may yet get."""
         needed = {buffer_id for *_, buffer_id in self.inbox.frames_of_others()}
         for buffer_id in self.buffers.copy().keys() - needed:
-            self.buffers.pop(buffer_id, None)
+            self._forget(buffer_id)
+
+    def _forget(self, buffer_id: int) -> None:
+        buffer = self.buffers.pop(buffer_id, None)
+        if HAS_NO_GIL and buffer is not None and not self.inbox.has_frame_in(buffer_id):
+            buffer.let_go()
 
     def close(self, finished: bool) -> None:
         """A finaliser may call this."""
