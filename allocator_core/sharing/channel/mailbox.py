@@ -306,7 +306,7 @@ def _may_be_failing() -> bool:
         return True
     # In a finaliser, Python 3.14's `sys._getframe` can return any object.
     if caller := PyEval_GetFrame():
-        return cython.cast(object, caller).f_code.co_qualname in _CATCHERS  # type: ignore[attr-defined]
+        return cython.cast(object, caller).f_code.co_qualname in _CATCHERS
     # That no Python code is running is usual in a C library's threads.
     return threading.get_ident() == threading.main_thread().ident
 
