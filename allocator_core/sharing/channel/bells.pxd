@@ -1,7 +1,7 @@
 cimport cython
 
 from allocator_core.system.atomics cimport Count, Flag
-from allocator_core.system.waiting cimport Lock, now
+from allocator_core.system.waiting cimport Lock, now, pause
 
 # gevent removes `select.epoll`.
 cdef extern from "<sys/epoll.h>":

@@ -12,7 +12,8 @@ from __future__ import annotations
 import os
 import select
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import cython
 from cython.cimports.allocator_core.system.polling import eventfd_read, eventfd_write
@@ -25,7 +26,7 @@ from allocator_core.errors import SharingError
 from allocator_core.sharing.sockets import Descriptor, poll
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.system.waiting import Lock, now
+    from allocator_core.system.waiting import Lock, now, pause
 
     epoll_event: Any = None
     epoll_create1 = epoll_ctl = epoll_event
@@ -34,6 +35,8 @@ if not cython.compiled:  # the .pxd imports these
 _SPIN_SECONDS = cython.declare(cython.double, 50e-6)
 _YIELD_AFTER_SECONDS = cython.declare(cython.double, 5e-6)
 _MOST_FAILED_SPINS = cython.declare(cython.int, 6)
+_LOCK_PATIENCE_SECONDS = 0.1
+_Result = TypeVar("_Result")
 HAS_NO_GIL = "t" in sys.abiflags
 
 
@@ -182,12 +185,23 @@ class Waiter:
                 self._update_bell()
         return 0
 
-    def try_lock(self) -> bool:
-        """Take the lock unless any thread has it, for `unlock` to follow."""
-        return not self.lock.is_mine() and self.lock.try_enter()
+    def try_with_lock(self, step: Callable[..., _Result], *arguments: object) -> _Result | None:
+        """Call `step` under the lock, or return None if that stays taken.
 
-    def unlock(self) -> None:
-        self.lock.leave()
+        This is for the background thread, and for a caller with the backend's lock. A user's
+        finaliser may be waiting for that one while its thread holds this one.
+        """
+        if self.is_inherited() or self.lock.is_mine():
+            return None
+        started = now()
+        while not self.lock.try_enter():
+            if now() - started > _LOCK_PATIENCE_SECONDS:
+                return None
+            pause(started, 0)
+        try:
+            return step(*arguments)
+        finally:
+            self.lock.leave()
 
     def _update_bell(self) -> bool:
         self.bell.clear()

@@ -4,7 +4,6 @@ A pool never recycles memory whose descriptor it gave out, as it can't know who 
 does know, so it keeps such regions for its next frames, as a part of the pool's cache.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 
 from allocator_core.backends.base import Backend
@@ -202,12 +201,13 @@ class Buffers(Attachment):
 
     def _free(self, choose: Callable[[], Iterable[OwnBuffer]]) -> bool:
         """Tell whether any was chosen. The caller may hold the backend's lock."""
-        freed = self._dispatcher.try_with_lock(functools.partial(self._unlist, choose)) or []
+        freed = self._dispatcher.try_with_lock(self._unlist, choose) or []
         for buffer in freed if HAS_NO_GIL else ():
             buffer.let_go()
         return bool(freed)
 
     def _unlist(self, choose: Callable[[], Iterable[OwnBuffer]]) -> list[OwnBuffer]:
+        self._dispatcher.settle()
         freed = list(choose())
         if freed:
             self.all = [buffer for buffer in self.all if buffer not in freed]

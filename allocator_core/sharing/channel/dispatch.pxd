@@ -4,7 +4,7 @@ from allocator_core.regions.lending cimport FrameLease
 from allocator_core.sharing.channel.bells cimport Bell, Waiter
 from allocator_core.sharing.channel.mailbox cimport Mailbox
 from allocator_core.system.atomics cimport Flag
-from allocator_core.system.waiting cimport nanoseconds, now, pause
+from allocator_core.system.waiting cimport nanoseconds
 
 cdef class Buffer:
     cdef readonly long long id, size, uses
@@ -78,6 +78,7 @@ cdef class Dispatcher(Waiter):
     cdef bint _awaits_successor(self, Group group) noexcept
     @cython.locals(posting=Posting, index=int, state=cython.longlong)
     cdef int _count_slots(self, Group group) except -1
+    cpdef bint is_over(self, Posting posting) except -1
     cpdef bint is_full(self) noexcept
     @cython.locals(group=Group)
     cpdef bint is_drained(self) except -1

@@ -12,8 +12,7 @@ Ctrl-C can't come in the middle of a step.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.allocator_core.sharing.channel.layout import (
@@ -48,11 +47,9 @@ from allocator_core.sharing.channel.bells import Bell, Waiter
 from allocator_core.sharing.channel.mailbox import MAILBOX_BYTES, Mailbox
 
 if not cython.compiled:  # the .pxd imports these
-    from allocator_core.system.waiting import nanoseconds, now, pause
+    from allocator_core.system.waiting import nanoseconds
 
 MOST_SLOTS = 64
-_LOCK_PATIENCE_SECONDS = 0.1
-_Result = TypeVar("_Result")
 # A frame's description, which is empty for the channel's own, its meta and its timestamp.
 _Notes = tuple[bytes, bytes, int | None]
 _buffer_ids = itertools.count(1)
@@ -93,9 +90,6 @@ class Posting:
         source: Any  # of a foreign frame: its `Frozen`, and its `Hold` if it is relayed
         counted_in: int  # the last survey that found it occupying a slot
         held_in: int  # the last survey that found it held by a reader that uses slots
-
-    def is_over(self) -> bool:
-        return not (self.holders or self.buffer.is_retired > 0)
 
     def let_go(self, finished: list[Posting]) -> int:
         self.holders -= 1
@@ -383,6 +377,10 @@ class Dispatcher(Waiter):
             self.settle()
             return self.present
 
+    def is_over(self, posting: Posting) -> bool:
+        self.settle()
+        return not (posting.holders or posting.buffer.is_retired > 0)
+
     def is_full(self) -> bool:
         return self.borrowed + self.occupied >= self.slots
 
@@ -523,25 +521,6 @@ class Dispatcher(Waiter):
         for group in self.groups:
             store(cython.address(group.page.ending), FINISHED if finished else FAILED, RELEASE)
             group.wake()
-
-    def try_with_lock(self, step: Callable[[], _Result]) -> _Result | None:
-        """Call `step` under the lock, or return None if that stays taken.
-
-        This is for a caller with the backend's lock, which a user's finaliser may be waiting for
-        while its thread holds this one.
-        """
-        if self.is_inherited() or self.lock.is_mine():
-            return None
-        started = now()
-        while not self.lock.try_enter():
-            if now() - started > _LOCK_PATIENCE_SECONDS:
-                return None
-            pause(started, 0)
-        try:
-            self.settle()
-            return step()
-        finally:
-            self.lock.leave()
 
 
 def _count_unread(group: Group) -> int:

@@ -69,7 +69,9 @@ class ForeignBuffers:
         if frozen.has_writable_view or not (key in self._by_file or self._seal(descriptor)):
             return False
         # The owner may write as soon as the readers are done, which is before the server knows.
-        frozen.is_over = functools.partial(dispatcher.try_with_lock, lease.posting.is_over)
+        frozen.is_over = functools.partial(
+            dispatcher.try_with_lock, dispatcher.is_over, lease.posting
+        )
         with dispatcher.lock:
             dispatcher.require_open()
             buffer = self._by_file.get(key)

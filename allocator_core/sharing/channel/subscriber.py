@@ -235,13 +235,9 @@ class Subscriber:
 
     def _tend(self) -> float | None:
         """The background thread's chore, for a reader that is busy elsewhere."""
-        if not self.waiter.is_closed and self.waiter.try_lock():
+        if not self.waiter.is_closed:
             with contextlib.suppress(SharingError):  # `receive` reports a full descriptor table.
-                try:
-                    subjects = self._read_letters()
-                finally:
-                    self.waiter.unlock()
-                self._act_on(subjects)
+                self._act_on(self.waiter.try_with_lock(self._read_letters) or set())
         if self.waiter.is_closed:
             self._leave(False)  # A finaliser may have closed the reader during this call.
             return None

@@ -143,6 +143,7 @@ WAYS_TO_FAIL = {
 }
 
 
+@pytest.mark.guest
 @pytest.mark.parametrize("way", WAYS_TO_FAIL)
 def test_the_frame_of_a_member_that_dies_of_an_exception_goes_to_another(ends, name, join, way):
     (writer,) = ends(0, min_readers=1)
