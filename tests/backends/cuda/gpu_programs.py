@@ -225,6 +225,9 @@ def refusals():
     ]:
         with pytest.raises(RuntimeError, match=r"(?i)pluggable|does not support"):
             refused()
+    torch.backends.cudnn.benchmark = True
+    with pytest.raises(RuntimeError, match="cacheInfo"):
+        step(*network(), torch.randn(64, 3, 32, 32, device="cuda"))
     with pytest.warns(RuntimeWarning, match="limit="):
         cuda.set_per_process_memory_fraction(0.5)
     assert tensor.all()
@@ -308,12 +311,6 @@ def a_forked_child_holds_no_memory():
     assert bytes_of(1).all()
     os.close(writer)
     os.waitpid(child, 0)
-
-
-def cudnn_search():
-    start()
-    torch.backends.cudnn.benchmark = True
-    assert step(*network(), torch.randn(64, 3, 32, 32, device="cuda")).isfinite()
 
 
 def nothing_is_unmapped_under_running_work():

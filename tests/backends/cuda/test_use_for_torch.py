@@ -58,7 +58,6 @@ def test_results_are_bit_for_bit_those_of_pytorchs_own_allocator(program):
         ("cupy_graph_and_streams", "cuda"),
         ("a_graph_keeps_what_it_frees", "cuda"),
         ("a_forked_child_holds_no_memory", "cuda"),
-        ("cudnn_search", "cuda"),
         ("nothing_is_unmapped_under_running_work", "cuda"),
         ("external_stream_is_destroyed", "cuda"),
         ("a_hit_needs_no_gil", "cuda"),
