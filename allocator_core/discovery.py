@@ -1,12 +1,14 @@
 """Reads what the installed plugins offer. Each entry point loads alone, so each fails alone."""
 
+import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pluggy
 
-from allocator_core import entry_points
-from allocator_core.entry_points import GROUP, EntryPoint
+GROUP = "allocator_core"
 
 Factory: TypeAlias = Callable[..., Any]
 Kind: TypeAlias = Literal["allocator", "backend", "plugin"]
@@ -14,7 +16,6 @@ Kind: TypeAlias = Literal["allocator", "backend", "plugin"]
 hookimpl = pluggy.HookimplMarker(GROUP)
 """Marks a plugin's `allocator_core_allocators` or `allocator_core_backends` function."""
 
-_hookspec = pluggy.HookspecMarker(GROUP)
 _KIND_OF_HOOK: dict[str, Kind] = {
     "allocator_core_allocators": "allocator",
     "allocator_core_backends": "backend",
@@ -24,16 +25,11 @@ _KIND_OF_HOOK: dict[str, Kind] = {
 PLUGIN_FAULTS = (Exception, SystemExit)
 
 
-class _Hooks:
-    @_hookspec
-    def allocator_core_allocators(self) -> dict[str, Factory]:
-        """Return allocator factories by name."""
-        raise NotImplementedError
-
-    @_hookspec
-    def allocator_core_backends(self) -> dict[str, Factory]:
-        """Return backend factories by name."""
-        raise NotImplementedError
+class EntryPoint(NamedTuple):
+    distribution: str
+    name: str
+    target: str | None
+    """`module` or `module:attribute`. None if the distribution's list of them is malformed."""
 
 
 class Offer(NamedTuple):
@@ -50,14 +46,39 @@ def describe(fault: BaseException) -> str:
     return f"{type(fault).__name__}: {fault}"
 
 
+def normalise(distribution: str) -> str:
+    """Spell a distribution's name as package indexes compare it."""
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def declared() -> list[EntryPoint]:
+    """The entry points of everything that is installed now.
+
+    `metadata.entry_points` would find none at all if one distribution's metadata is damaged.
+    """
+    found: dict[str, list[EntryPoint]] = {}
+    for each in metadata.distributions():
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            if f"[{GROUP}]" in (each.read_text("entry_points.txt") or "") and (name := each.name):
+                name = normalise(name)
+                try:
+                    listed = each.entry_points.select(group=GROUP)
+                    entries = [EntryPoint(name, entry.name, entry.value) for entry in listed]
+                except (TypeError, ValueError):
+                    entries = [EntryPoint(name, name, None)]
+                # As with imports, the first copy on the path hides the others.
+                found.setdefault(name, entries)
+    return [entry for name in sorted(found) for entry in found[name]]
+
+
 def offers_of(entry_point: EntryPoint) -> list[Offer]:
     """Import a plugin and call its hooks. Whatever goes wrong is an offer with an error."""
     distribution, name, target = entry_point
     if target is None:
-        error = f"its metadata can't be read: {name!r} is not 'name = module'"
-        return [Offer(distribution, "plugin", distribution, error=error)]
+        error = "its metadata can't be read: a line of entry_points.txt is not 'name = module'"
+        return [Offer(name, "plugin", distribution, error=error)]
     try:
-        return list(_call_hooks(entry_points.load(target), entry_point))
+        return list(_call_hooks(metadata.EntryPoint(name, target, GROUP).load(), entry_point))
     except PLUGIN_FAULTS as fault:
         error = f"{target} failed to load: {describe(fault)}"
         return [Offer(name, "plugin", distribution, error=error)]
@@ -70,7 +91,6 @@ def _call_hooks(plugin: object, entry_point: EntryPoint) -> Iterator[Offer]:
         return Offer(entry_point.name, kind, distribution, error=error)
 
     manager = pluggy.PluginManager(GROUP)
-    manager.add_hookspecs(_Hooks)
     manager.register(plugin, entry_point.name)
     callers = {caller.name: caller for caller in manager.get_hookcallers(plugin) or ()}
     undecorated = [

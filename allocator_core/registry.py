@@ -11,10 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from allocator_core import discovery, entry_points
+from allocator_core import discovery
 from allocator_core.contract import ICustomAllocator
-from allocator_core.discovery import PLUGIN_FAULTS, Factory, Kind, Offer, describe
-from allocator_core.entry_points import normalise
+from allocator_core.discovery import PLUGIN_FAULTS, Factory, Kind, Offer, describe, normalise
 from allocator_core.errors import AllocatorError, BackendUnavailableError, PluginError
 
 ALLOCATOR_VARIABLE = "ALLOCATOR_CORE_ALLOCATOR"
@@ -23,7 +22,7 @@ _OWN_DISTRIBUTION = "allocator-core"
 
 _Value = TypeVar("_Value")
 
-_declared = functools.cache(entry_points.declared)
+_declared = functools.cache(discovery.declared)
 _offers_of = functools.cache(discovery.offers_of)
 
 # While a factory runs, the context of the backend that it builds for.

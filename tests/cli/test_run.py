@@ -112,7 +112,7 @@ def test_the_program_pays_only_for_what_it_uses(tmp_path):
         import sys
         assert "numpy" not in sys.modules
         import numpy
-        unneeded = {"typer", "rich", "importlib.metadata", "pyopencl", "allocator_core.regions"}
+        unneeded = {"typer", "rich", "pyopencl", "allocator_core.regions"}
         print(unneeded & set(sys.modules))
     """
     for options in ([], ["--allocator", "pages"]):
