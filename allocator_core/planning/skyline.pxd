@@ -13,10 +13,9 @@ cdef class _Waiting:
     cdef void _sum_up(self, int64_t node) noexcept
     @cython.locals(node=int64_t)
     cdef void remove(self, int64_t leaf) noexcept
+    cdef int64_t first_within(self, int64_t start, int64_t end) noexcept
     @cython.locals(rank=int64_t, child=int64_t)
-    cdef int64_t first_within(self, int64_t start, int64_t end, int64_t node, int64_t best) noexcept
-    @cython.locals(rank=int64_t, child=int64_t)
-    cdef int64_t small_within(
+    cdef int64_t search(
         self, int64_t start, int64_t end, int64_t room, int64_t node, int64_t best
     ) noexcept
 

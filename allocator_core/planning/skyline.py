@@ -54,29 +54,23 @@ class _Waiting:
             node >>= 1
             self._sum_up(node)
 
-    def first_within(self, start: int, end: int, node: int, best: int) -> int:
-        """The least rank under `node` of a block within `[start, end)`, if it is below `best`."""
+    def first_within(self, start: int, end: int) -> int:
+        """The least rank of a block within steps `[start, end)`, or `NEVER`."""
+        self.visits_left = NEVER
+        return self.search(start, end, NEVER, 1, NEVER)
+
+    def search(self, start: int, end: int, room: int, node: int, best: int) -> int:
+        """The same under `node` and below `best`, for at most `room` bytes and `visits_left`."""
         rank: int = self.first_rank[node]
         if rank >= best or self.latest_lower[node] < start or self.earliest_upper[node] > end:
             return best
-        if node >= self.leaves:
-            return rank
-        child = 2 * node + (self.first_rank[2 * node + 1] < self.first_rank[2 * node])
-        return self.first_within(start, end, child ^ 1, self.first_within(start, end, child, best))
-
-    def small_within(self, start: int, end: int, room: int, node: int, best: int) -> int:
-        """As `first_within`, for a block of at most `room` bytes, while `visits_left` lasts."""
-        rank: int = self.first_rank[node]
-        if rank >= best or self.least_size[node] > room or self.visits_left == 0:
-            return best
-        if self.latest_lower[node] < start or self.earliest_upper[node] > end:
+        if self.least_size[node] > room or self.visits_left == 0:
             return best
         if node >= self.leaves:
             return rank
         self.visits_left -= 1
         child = 2 * node + (self.first_rank[2 * node + 1] < self.first_rank[2 * node])
-        best = self.small_within(start, end, room, child, best)
-        return self.small_within(start, end, room, child ^ 1, best)
+        return self.search(start, end, room, child ^ 1, self.search(start, end, room, child, best))
 
 
 class _Obstacles:
@@ -94,7 +88,7 @@ class _Obstacles:
     def lowest_over(self, start: int, end: int, floor: int) -> int:
         """The first in steps `[start, end)` that reaches above `floor`, which must never fall."""
         while True:
-            rank = self.tree.first_within(start + 1, end - 1, 1, NEVER)
+            rank = self.tree.first_within(start + 1, end - 1)
             if rank == NEVER or self.top[rank] > floor:
                 return rank
             self.tree.remove(self.leaf_of[rank])
@@ -197,7 +191,7 @@ class Skyline:
         while waiting.first_rank[1] != NEVER:
             start = ledges.lowest()
             end, floor = ledges.end[start], ledges.height(start)
-            rank = waiting.first_within(start, end, 1, NEVER)
+            rank = waiting.first_within(start, end)
             if rank == NEVER:
                 ledges.lift(start, ledges.lower_neighbour(start))
                 continue
@@ -228,7 +222,7 @@ def _filler(
     waiting.visits_left = _MOST_VISITS
     room = ceiling - floor
     while True:
-        rank = waiting.small_within(start, end, room, 1, NEVER)
+        rank = waiting.search(start, end, room, 1, NEVER)
         if rank == NEVER or _round_up(floor, alignments[rank]) + sizes[rank] <= ceiling:
             return rank
         room = sizes[rank] - 1
