@@ -25,20 +25,12 @@ _MOST_ROWS = dict.fromkeys(COLUMNS, 8_000_000) | {
     "samples": MOST_SAMPLES,
 }
 _LARGEST = 1 << 62
+_FIELDS = "backend", "allocator", "history", "duration_ns", "peak_ns", "sites", "causes"
 
 
 def save_trace(trace: Recording, path: PathLike) -> None:
     rows = {name: len(table) for name, table in trace.tables.items()}
-    header = {
-        "backend": trace.backend,
-        "allocator": trace.allocator,
-        "history": trace.history,
-        "duration_ns": trace.duration_ns,
-        "peak_ns": trace.peak_ns,
-        "sites": trace.sites,
-        "causes": trace.causes,
-        "rows": rows,
-    }
+    header = {name: getattr(trace, name) for name in _FIELDS} | {"rows": rows}
     line = json.dumps(header).encode() + b"\n"
     _require_within_limits(line, rows)
     with replacing(path) as draft, open(draft, "wb") as file:
@@ -47,7 +39,8 @@ def save_trace(trace: Recording, path: PathLike) -> None:
             stream.write(line)
             for name, columns in COLUMNS.items():
                 for column in columns:
-                    stream.write(trace.tables[name][column].astype("<i8").tobytes())
+                    # No new array: NumPy's memory may come from a pool that is at its limit.
+                    stream.write(trace.tables[name][column].astype("<i8", copy=False).tobytes())
 
 
 def read_trace(path: PathLike) -> Recording:
@@ -81,16 +74,8 @@ def _read(file: BinaryIO) -> Recording:
         tables = {name: _read_table(stream, name, header["rows"][name]) for name in COLUMNS}
         # Reaching the end is also what checks the checksum.
         _require(not stream.read(1), "it goes on after its last table")
-    trace = Recording(
-        header["backend"],
-        header["allocator"],
-        header["history"],
-        header["duration_ns"],
-        header["peak_ns"],
-        [Site(*site) for site in header["sites"]],
-        header["causes"],
-        tables,
-    )
+    header["sites"] = [Site(*site) for site in header["sites"]]
+    trace = Recording(**{name: header[name] for name in _FIELDS}, tables=tables)
     _check_tables(trace)
     return trace
 

@@ -72,6 +72,15 @@ def test_run_reports_on_a_program_however_it_ends(tmp_path):
     assert "app.py:2 in" in Path("app.html").read_text()
 
 
+def test_run_reports_on_a_program_that_ends_at_its_limit():
+    Path("app.py").write_text(
+        "import numpy as np\nkept = []\nwhile True: kept.append(np.ones(999, 'u1'))\n"
+    )
+    done = run(COMMAND, "run", "--limit", "4MiB", "--report", "app.html", "app.py")
+    assert Path("app.html").exists(), done.stderr
+    assert "app.py:3 in" in Path("app.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("output", "cause"), [("app.py", "program itself"), ("no/a.html", "folder"), (".", "folder")]
 )

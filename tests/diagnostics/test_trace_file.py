@@ -18,8 +18,8 @@ def answers(trace):
     return [trace.peak_bytes, *(getattr(trace, question)() for question in questions)]
 
 
-def parts():
-    first_line, _, rest = VERSION_1.read_bytes().partition(b"\n")
+def parts(path=VERSION_1):
+    first_line, _, rest = path.read_bytes().partition(b"\n")
     header, _, tables = gzip.decompress(rest).partition(b"\n")
     return first_line + b"\n", json.loads(header), tables
 
@@ -50,6 +50,11 @@ def test_version_1_still_opens():
         (4, 4096, "to the device"),
         (5, 4096, "from the device"),
     ]
+
+
+def test_version_1_opens_whole(tmp_path):
+    ac.load_trace(VERSION_1).save(tmp_path / "again.trace")
+    assert parts(tmp_path / "again.trace") == parts()
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
