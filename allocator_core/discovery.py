@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pluggy
 
+from allocator_core.errors import AllocatorError
+
 GROUP = "allocator_core"
 
 Factory: TypeAlias = Callable[..., Any]
@@ -43,7 +45,9 @@ class Offer(NamedTuple):
 
 
 def describe(fault: BaseException) -> str:
-    return f"{type(fault).__name__}: {fault}"
+    """Put a fault on one line. Our own messages stand alone; others need their type."""
+    text = str(fault) if isinstance(fault, AllocatorError) else f"{type(fault).__name__}: {fault}"
+    return " ".join(text.split())
 
 
 def normalise(distribution: str) -> str:

@@ -8,6 +8,9 @@ import typer
 
 from allocator_core.cli.failure import fail
 from allocator_core.cli.options import allocator_options
+from allocator_core.testing.rules import rules_for
+from allocator_core.testing.runner import START, Runner
+from allocator_core.testing.subject import Subject
 
 
 def check(
@@ -21,10 +24,6 @@ def check(
     timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds for one rule.")] = 60,
 ) -> None:
     """Run the conformance suite on an allocator."""
-    from allocator_core.testing.rules import rules_for
-    from allocator_core.testing.runner import START, Runner
-    from allocator_core.testing.subject import Subject
-
     subject = Subject(name, allocator_options(option or []))
     with Runner(subject, timeout) as runner:
         verdict = runner.judge(START)

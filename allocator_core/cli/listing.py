@@ -9,14 +9,15 @@ from typing import Annotated, Any
 import typer
 
 import allocator_core as ac
+from allocator_core import registry
+from allocator_core.cli.tables import print_table
+from allocator_core.discovery import PLUGIN_FAULTS, describe
 
 
 def list_installed(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Show the allocators, backends and OpenCL devices, and why any is unusable."""
-    from allocator_core import registry
-
     # What a plugin prints mustn't end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr), registry.ignoring_environment():
         survey = _survey()
@@ -58,20 +59,15 @@ def _survey() -> dict[str, list[dict[str, Any]]]:
 
 def _trial(backend_name: str, allocator_name: str | None) -> str | None:
     """Allocate a byte, and say what went wrong, if anything."""
-    from allocator_core.cli.tables import reason
-    from allocator_core.discovery import PLUGIN_FAULTS
-
     try:
         with ac.open_backend(backend_name, allocator_name) as backend:
             backend.allocate(1).free()
     except PLUGIN_FAULTS as fault:
-        return reason(fault)
+        return describe(fault)
     return None
 
 
 def _print(survey: dict[str, list[dict[str, Any]]]) -> None:
-    from allocator_core.cli.tables import print_table
-
     def status(entry: dict[str, Any]) -> str:
         if entry["error"]:
             return f"unusable: {entry['error']}"

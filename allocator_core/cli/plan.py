@@ -1,16 +1,15 @@
 """`allocator-core plan`: offsets for the blocks of a CSV file."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from allocator_core.cli.failure import fail
+from allocator_core.cli.failure import check_output, failing_on_bad_input
 from allocator_core.errors import format_bytes
 from allocator_core.planning import DEFAULT_TIME_LIMIT
-
-if TYPE_CHECKING:
-    from allocator_core.planning.lifetime_csv import BlockList
+from allocator_core.planning.lifetime_csv import BlockList, read_blocks, write_lifetimes
+from allocator_core.planning.planner import plan_offsets
 
 
 def plan(
@@ -31,14 +30,10 @@ def plan(
     ] = DEFAULT_TIME_LIMIT,
 ) -> None:
     """Lay out blocks with known lifetimes in one allocation, and write their offsets."""
-    from allocator_core.planning.lifetime_csv import read_blocks
-    from allocator_core.planning.planner import plan_offsets
-
     output = output or Path(f"{file.stem}.offsets.csv")
-    try:
+    check_output(output, file)
+    with failing_on_bad_input(output):
         blocks = read_blocks(file)
-        if output.exists() and output.samefile(file):
-            fail(f"{output} is the input file. Give --output another name.")
         result = plan_offsets(
             blocks.lifetimes.values(),
             alignment,
@@ -52,10 +47,6 @@ def plan(
             ],
         )
         _write(output, blocks, result.offsets)
-    except OSError as error:
-        fail(f"{error.filename or output}: {error.strerror}")
-    except (ValueError, ModuleNotFoundError) as error:
-        fail(error)
 
     if "gaps" in blocks.unused_columns:
         typer.echo("note: gaps is not used: a block keeps its bytes for its whole life", err=True)
@@ -77,9 +68,7 @@ def plan(
     typer.echo(f"offsets      {output}")
 
 
-def _write(output: Path, blocks: "BlockList", offsets: list[int]) -> None:
-    from allocator_core.planning.lifetime_csv import write_lifetimes
-
+def _write(output: Path, blocks: BlockList, offsets: list[int]) -> None:
     extra = {"offset": offsets}
     if any(blocks.alignments):
         extra = {"alignment": [alignment or 1 for alignment in blocks.alignments], **extra}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import allocator_core as ac
-from allocator_core.cli.failure import fail
+from allocator_core.cli.failure import check_output, fail, failing_on_bad_input
 from allocator_core.errors import format_bytes
 
 
@@ -22,20 +22,16 @@ def report(
 ) -> None:
     """Write one HTML page on where a traced program's memory went."""
     output = output or Path(f"{file.stem}.html")
-    try:
+    check_output(output, file)
+    if csv:
+        check_output(csv, file, "--csv")
+        if csv.resolve() == output.resolve():
+            fail(f"the page also goes to {csv}. Give --csv another name.")
+    with failing_on_bad_input(output):
         trace = ac.load_trace(file)
-        for option, path in (("--output", output), ("--csv", csv)):
-            if path and path.exists() and path.samefile(file):
-                fail(f"{path} is the trace itself. Give {option} another name.")
         if csv:
-            if csv.resolve() == output.resolve():
-                fail(f"the page also goes to {csv}. Give --csv another name.")
             trace.export_lifetimes(csv)
         trace.write_report(output)
-    except OSError as error:
-        fail(f"{error.filename or output}: {error.strerror}")
-    except (ValueError, ModuleNotFoundError) as error:
-        fail(error)
 
     left = sum(usage.bytes for usage in trace.live_by_site())
     typer.echo(f"peak             {format_bytes(trace.peak_bytes)}")

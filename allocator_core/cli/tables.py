@@ -1,12 +1,10 @@
-"""How commands print tables and reasons."""
+"""How commands print tables."""
 
 from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
-
-from allocator_core.errors import AllocatorError
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -18,9 +16,3 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(table)
     console.print()
-
-
-def reason(fault: BaseException) -> str:
-    """Put a fault on one line. Our own messages stand alone; others need their type."""
-    text = str(fault) if isinstance(fault, AllocatorError) else f"{type(fault).__name__}: {fault}"
-    return " ".join(text.split())

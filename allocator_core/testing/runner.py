@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import Self
 
 from allocator_core.discovery import describe
-from allocator_core.errors import AllocatorError, BackendUnavailableError
+from allocator_core.errors import BackendUnavailableError
 from allocator_core.testing import backend_rules, rules
 from allocator_core.testing.backend_rules import BackendSubject
 from allocator_core.testing.subject import Subject
@@ -117,7 +117,7 @@ def _apply(rule: str, pickled_subject: bytes) -> Verdict:
             rules_of(subject)[rule]()
     except (Inapplicable, BackendUnavailableError) as error:
         return Verdict("skipped", str(error))
-    except (Violation, AllocatorError) as error:
+    except Violation as error:
         return Verdict("failed", str(error))
     except Exception as error:
         return Verdict("failed", describe(error))

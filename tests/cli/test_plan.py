@@ -38,7 +38,7 @@ def test_it_never_overwrites_the_input():
     Path("link.csv").symlink_to("net.csv")
     result = plan("net.csv", "-o", "link.csv")
     assert (result.exit_code, Path("net.csv").read_text()) == (1, BLOCKS)
-    assert "is the input file" in result.stderr
+    assert "it is the input" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_it_never_overwrites_the_input():
         (["absent.csv"], "absent.csv: No such file"),
         (["bad.csv"], "bad.csv: line 5: size is 'big'"),
         (["net.csv", "--strategy", "best"], "not 'best'"),
-        (["net.csv", "-o", "absent/out.csv"], "absent/out.csv: No such file"),
+        (["net.csv", "-o", "absent/out.csv"], "absent/out.csv: there is no folder"),
     ],
 )
 def test_a_failure_names_its_cause_and_writes_nothing(arguments, message):

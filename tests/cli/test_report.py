@@ -33,11 +33,11 @@ def test_report_writes_a_page_and_a_file_that_plan_reads():
     [
         (["absent.trace"], "absent.trace: No such file"),
         ([__file__], "not a trace"),
-        (["run.trace", "-o", "run.trace"], "is the trace itself"),
-        (["run.trace", "--csv", "run.trace"], "is the trace itself"),
+        (["run.trace", "-o", "run.trace"], "it is the input"),
+        (["run.trace", "--csv", "run.trace"], "it is the input"),
         (["run.trace", "--csv", "run.html"], "the page also goes to"),
-        (["run.trace", "-o", "absent/run.html"], "absent/run.html: No such file"),
-        (["run.trace", "-o", "."], "Is a directory"),
+        (["run.trace", "-o", "absent/run.html"], "absent/run.html: there is no folder"),
+        (["run.trace", "-o", "."], "it is a folder"),
     ],
 )
 def test_a_mistake_gets_one_line_and_loses_nothing(arguments, cause):
@@ -82,7 +82,7 @@ def test_run_reports_on_a_program_that_ends_at_its_limit():
 
 
 @pytest.mark.parametrize(
-    ("output", "cause"), [("app.py", "program itself"), ("no/a.html", "folder"), (".", "folder")]
+    ("output", "cause"), [("app.py", "it is the input"), ("no/a.html", "folder"), (".", "folder")]
 )
 def test_run_refuses_a_bad_report_before_it_starts(output, cause):
     Path("app.py").write_text("print('started')")

@@ -2,15 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import allocator_core as ac
-from allocator_core.cli.failure import fail
-
-if TYPE_CHECKING:
-    from allocator_core.cli.demo.frames import Outcome
+from allocator_core import registry
+from allocator_core.cli.demo.filters import EDGE_FILTERS
+from allocator_core.cli.demo.frames import EdgeJob, Outcome
+from allocator_core.cli.failure import check_output, fail
+from allocator_core.cli.tables import print_table
+from allocator_core.discovery import PLUGIN_FAULTS, describe
+from allocator_core.errors import format_bytes
 
 
 def demo(
@@ -34,16 +37,12 @@ def demo(
     ] = None,
 ) -> None:
     """Run an edge filter through each allocator, check it against NumPy, and time it."""
-    from allocator_core.cli.demo import frames, pictures
-    from allocator_core.cli.tables import reason
-    from allocator_core.discovery import PLUGIN_FAULTS
+    from allocator_core.cli.demo import pictures  # No other command needs Pillow.
 
-    try:
-        picture = pictures.read_grey(image) if image else pictures.make_test_card()
-        if output:
-            pictures.check_output(output, image)
-    except pictures.PictureError as error:
-        fail(error)
+    picture = pictures.read_grey(image) if image else pictures.make_test_card()
+    if output:
+        check_output(output, image)
+        pictures.format_of(output)
     options: dict[str, Any] = {}
     if device is not None:
         options["device"] = int(device) if device.isdecimal() else device
@@ -51,7 +50,7 @@ def demo(
     height, width = picture.shape
     typer.echo(f"Edges of {image or 'a test card'} ({width} x {height}) on {place}\n")
 
-    job = frames.EdgeJob(picture)
+    job = EdgeJob(picture)
     outcomes: dict[str, Outcome] = {}
     names, skipped = ([allocator], []) if allocator is not None else _installed_allocators()
     # GL's own buffers are no plugin, and the only memory that gles doesn't stage.
@@ -61,8 +60,8 @@ def demo(
                 outcomes[name or "default"] = job.run(opened)
         except PLUGIN_FAULTS as fault:
             if allocator is not None:
-                fail(reason(fault))
-            skipped.append(f"{name or 'default'} can't run here: {reason(fault)}")
+                fail(describe(fault))
+            skipped.append(f"{name or 'default'} can't run here: {describe(fault)}")
     _print_report(outcomes, skipped)
 
     if not outcomes:
@@ -70,25 +69,18 @@ def demo(
     if wrong := [name for name, outcome in outcomes.items() if not outcome.correct]:
         fail(f"the result through {', '.join(wrong)} differs from NumPy's")
     if output:
-        try:
-            pictures.write(next(iter(outcomes.values())).edges, output)
-        except pictures.PictureError as error:
-            fail(error)
+        pictures.write(next(iter(outcomes.values())).edges, output)
         typer.echo(f"Saved {output}")
 
 
-def _open(backend: str, allocator: str | None = None, **options: Any) -> "ac.Backend":
+def _open(backend: str, allocator: str | None = None, **options: Any) -> ac.Backend:
     """The demo labels each row with its allocator, so the environment has no say."""
-    from allocator_core import registry
-
     with registry.ignoring_environment():
         return ac.open_backend(backend, allocator, **options)
 
 
 def _choose_backend(name: str, options: dict[str, Any]) -> tuple[str, str]:
     """Return the backend's name, and a description of where the filter will run."""
-    from allocator_core.cli.demo.filters import EDGE_FILTERS
-
     if name != "auto" and name not in EDGE_FILTERS:
         fail(f"the demo has no filter for backend {name!r}. Choose {' or '.join(EDGE_FILTERS)}.")
     if options and name not in ("auto", "opencl"):
@@ -118,10 +110,7 @@ def _installed_allocators() -> tuple[list[str], list[str]]:
     ]
 
 
-def _print_report(outcomes: "dict[str, Outcome]", skipped: list[str]) -> None:
-    from allocator_core.cli.tables import print_table
-    from allocator_core.errors import format_bytes
-
+def _print_report(outcomes: dict[str, Outcome], skipped: list[str]) -> None:
     print_table(
         ["allocator", "result", "zero-copy", "copied", "per frame", "speed-up"],
         (

@@ -12,11 +12,8 @@ from PIL import Image, ImageDraw, ImageFile, ImageOps, UnidentifiedImageError
 
 from allocator_core.cli.demo import depth
 from allocator_core.cli.demo.filters import Picture
+from allocator_core.cli.failure import fail
 from allocator_core.system.files import replacing
-
-
-class PictureError(Exception):
-    """An image can't be read or written."""
 
 
 def read_grey(path: Path) -> Picture:
@@ -27,12 +24,12 @@ def read_grey(path: Path) -> Picture:
             with Image.open(path) as image:
                 return _grey(_eight_bits_a_colour(image))
     except UnidentifiedImageError:
-        raise PictureError(f"cannot read {path}: it isn't an image of a known format") from None
+        fail(f"cannot read {path}: it isn't an image of a known format")
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         limit = f"{Image.MAX_IMAGE_PIXELS:,}"
-        raise PictureError(f"cannot read {path}: it has more than {limit} pixels") from None
+        fail(f"cannot read {path}: it has more than {limit} pixels")
     except Exception as error:  # Pillow's decoders report damage with many types of error.
-        raise PictureError(f"cannot read {path}: {_cause(error)}") from error
+        fail(f"cannot read {path}: {_cause(error)}")
 
 
 def make_test_card() -> Picture:
@@ -46,26 +43,15 @@ def make_test_card() -> Picture:
     return np.asarray(card)
 
 
-def check_output(path: Path, source: Path | None) -> None:
-    """Refuse, before any work, a file that can't or mustn't be written."""
-    if source and os.path.exists(path) and path.samefile(source):
-        raise PictureError(f"cannot write {path}: it is the input. Choose another name.")
-    if os.path.isdir(path):
-        raise PictureError(f"cannot write {path}: it is a folder")
-    if not os.path.isdir(path.parent):
-        raise PictureError(f"cannot write {path}: there is no folder {path.parent}")
-    _format_of(path)
-
-
 def write(picture: Picture, path: Path) -> None:
-    image_format = _format_of(path)
+    image_format = format_of(path)
     encoded = io.BytesIO()  # Some encoders seek, which a pipe can't.
     try:
         Image.fromarray(picture).save(encoded, image_format)
         with replacing(path) as draft:
             draft.write_bytes(encoded.getvalue())
     except Exception as error:  # Each of Pillow's encoders has its own errors.
-        raise PictureError(f"cannot write {path}: {_cause(error)}") from error
+        fail(f"cannot write {path}: {_cause(error)}")
 
 
 @contextlib.contextmanager
@@ -120,10 +106,10 @@ def _stretched(image: Image.Image) -> Picture:
     return grey
 
 
-def _format_of(path: Path) -> str:
+def format_of(path: Path) -> str:
     image_format = Image.registered_extensions().get(path.suffix.lower())
     if image_format not in Image.SAVE:
-        raise PictureError(f"cannot write {path}: its extension names no image format. Try .png.")
+        fail(f"cannot write {path}: its extension names no image format. Try .png.")
     return image_format
 
 

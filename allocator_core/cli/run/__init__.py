@@ -1,12 +1,14 @@
 """`allocator-core run`: becomes a plain `python`, whose `sitecustomize` is ours."""
 
+import importlib.util
 import os
 import sys
 
-from allocator_core.cli.failure import fail
+from allocator_core.cli.failure import check_output, fail
 from allocator_core.cli.run import arguments
 from allocator_core.cli.run.adoption import Adoption
 from allocator_core.cli.run.site import sitecustomize
+from allocator_core.diagnostics import MISSING_EXTRA
 
 
 def run(words: list[str]) -> None:
@@ -19,9 +21,9 @@ def run(words: list[str]) -> None:
     if script is not None and not os.path.exists(script):
         fail(f"there is no file {script}")
     if report is not None:
-        from allocator_core.cli.run.reporting import refuse_bad_output
-
-        refuse_bad_output(report, script)
+        check_output(report, script, "--report")
+        if importlib.util.find_spec("matplotlib") is None:
+            fail(MISSING_EXTRA)
     os.environ[sitecustomize.OPTIONS_VARIABLE] = repr(options)
     os.environ.pop(sitecustomize.PACKAGES_VARIABLE, None)  # An outer `run` has set it.
     # An empty entry would stand for the current folder.

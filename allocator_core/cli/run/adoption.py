@@ -82,6 +82,17 @@ class Adoption:
         if self._tracer is None:
             print("No report: the program didn't import NumPy.", file=sys.stderr)
             return
-        from allocator_core.cli.run.reporting import write_report
+        import subprocess
+        import tempfile
 
-        write_report(self._tracer, output)
+        self._tracer.stop()
+        with tempfile.NamedTemporaryFile(suffix=".trace") as trace:
+            self._tracer.snapshot().save(trace.name)
+            # In a process of its own, as the program may configure or shadow matplotlib.
+            command = [sys.executable, "-P", "-c", "from allocator_core.cli import main; main()"]
+            subprocess.run(
+                [*command, "report", trace.name, "--output", output],
+                env={k: v for k, v in os.environ.items() if not k.startswith("ALLOCATOR_CORE_")},
+                stdout=2,
+                check=False,
+            )
