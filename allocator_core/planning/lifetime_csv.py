@@ -88,11 +88,10 @@ def _read_blocks(lines: Iterator[str]) -> BlockList:
     blocks = BlockList()
     line = header_line + 1
     try:
-        # Each row gets a reader of its own, so that a quote in a comment can't swallow later rows.
         for text in lines:
+            # A quote in a comment mustn't swallow later rows.
             source = [text] if text.lstrip().startswith("#") else itertools.chain([text], lines)
-            reader = csv.reader(source, delimiter=header.separator, skipinitialspace=True)
-            cells = [cell.strip() for cell in next(reader)]
+            cells, line_count = _split_row(source, header.separator)
             if _is_comment(cells, header):
                 blocks.comment_lines.append(line)
             elif not blocks.lines and not (later := Header.parse(text)).missing:
@@ -100,14 +99,26 @@ def _read_blocks(lines: Iterator[str]) -> BlockList:
                 header.check()
             elif any(cells):
                 _add_row(blocks, _Row(header, cells), line)
-            line += reader.line_num
+            line += line_count
     except UnicodeDecodeError:
         raise
-    except (ValueError, csv.Error) as error:
+    except csv.Error:
+        raise ValueError(f"line {line}: a quote isn't closed at the end of its cell") from None
+    except ValueError as error:
         raise ValueError(f"line {line}: {error}") from None
     if blocks.comment_lines and not blocks.lines:
         raise ValueError("every row starts with #, a comment. Write an id such as #1 as '#1.")
     return blocks
+
+
+def _split_row(lines: Iterable[str], separator: str) -> tuple[list[str], int]:
+    """The first row's cells, and how many lines it takes."""
+    first, again = itertools.tee(lines)
+    reader = csv.reader(first, delimiter=separator, skipinitialspace=True)
+    cells = next(reader)
+    if reader.line_num > 1:  # Only a strict reader notices that a stray quote has swallowed rows.
+        next(csv.reader(again, reader.dialect, strict=True))
+    return [cell.strip() for cell in cells], reader.line_num
 
 
 def _is_comment(cells: list[str], header: Header) -> bool:
