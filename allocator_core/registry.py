@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -189,8 +190,6 @@ def _variable(name: str) -> str:
 def _options_from_environment() -> dict[str, object]:
     if not (text := _variable(OPTIONS_VARIABLE)):
         return {}
-    import json
-
     try:
         options = json.loads(text)
     except ValueError as error:

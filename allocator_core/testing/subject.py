@@ -17,6 +17,8 @@ from allocator_core.contract import MemorySource
 from allocator_core.discovery import PLUGIN_FAULTS, Factory, Kind, describe
 from allocator_core.errors import BackendUnavailableError, PluginError
 
+_CHEAPEST_FIRST = "host", "cuda", "opencl", "gles"
+
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
@@ -36,10 +38,13 @@ class Subject:
     def open(self, backend: str | None = None, pool: bool = False) -> Backend:
         """A new allocator on a backend. With no pool, each region is one plugin call."""
         if backend is None:
-            try:
-                return self.open("host", pool)
-            except BackendUnavailableError:
-                return self.open("opencl", pool)
+            reasons = {}
+            for candidate in _CHEAPEST_FIRST:
+                try:
+                    return self.open(candidate, pool)
+                except BackendUnavailableError as error:
+                    reasons[str(error)] = None
+            raise BackendUnavailableError(" ".join(reasons))
         options: dict[str, Any] = {}
         if backend == "opencl":
             with open_backend("opencl", "aligned_malloc") as lender:

@@ -1,15 +1,18 @@
 import multiprocessing
+import os
 
 import pytest
 
 import faulty
 import gpus
 import realistic
+from allocator_core import BackendUnavailableError
+from allocator_core.backends.opencl.backend import OpenCLBackend
 from allocator_core.testing import AllocatorConformance
 from allocator_core.testing.rules import rules_for
 from allocator_core.testing.runner import START, Runner
 from allocator_core.testing.subject import Subject
-from allocator_core.testing.verdict import Verdict
+from allocator_core.testing.verdict import Verdict, Violation
 
 
 @pytest.fixture
@@ -129,6 +132,30 @@ def test_rules_take_memory_that_the_host_cannot_map(monkeypatch, profile, rule):
         gpus.stand_in_for("opencl", monkeypatch, profile)
     # In this process, which has the stand-in. A rule raises unless it holds.
     rules_for(Subject(gpus.CudaAllocator, {}))[rule]()
+
+
+class SharesItsDeviceMemory(gpus.CudaAllocator):
+    first = None
+
+    def allocate(self, size, alignment):
+        self.first = self.first or super().allocate(size, alignment)
+        return os.dup(self.first)
+
+    def free(self, handle):
+        os.close(handle)
+
+
+def test_device_memory_is_checked_without_opencl(monkeypatch, cuda_for):
+    def no_driver(*arguments, **options):
+        raise BackendUnavailableError("no OpenCL driver")
+
+    cuda_for("cuda")
+    monkeypatch.setattr(OpenCLBackend, "__init__", no_driver)
+    sound = rules_for(Subject(gpus.CudaAllocator, {}))
+    for rule in ("sizes", "overlap", "pooled"):
+        sound[rule]()
+    with pytest.raises(Violation, match="Blocks overlap"):
+        rules_for(Subject(SharesItsDeviceMemory, {}))["overlap"]()
 
 
 def test_a_hang_is_reported():

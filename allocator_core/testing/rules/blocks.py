@@ -4,7 +4,6 @@ import contextlib
 import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from allocator_core.backends.base import Backend
 from allocator_core.errors import AllocatorError, OutOfMemoryError
@@ -134,12 +133,12 @@ def _readable(subject: Subject, name: str | None = None, pool: bool = False) -> 
         yield backend
 
 
-def _written(backend: Any, size: int, seed: int) -> MemoryRegion:
-    region: MemoryRegion = backend.allocate(size)
+def _written(backend: Backend, size: int, seed: int) -> MemoryRegion:
+    region = backend.allocate(size)
     write(region, seed)
     if not region.zero_copy:
         # Otherwise the bytes would stay in our staging memory, and never meet the plugin's.
-        region.cl_buffer(backend.queue)
+        backend.submit(lambda views: None, [region], [True])
         backend.finish()
     return region
 
