@@ -1,16 +1,13 @@
 """Reads what the installed plugins offer. Each entry point loads alone, so each fails alone."""
 
-import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping
-from importlib import metadata
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import pluggy
 
+from allocator_core import entry_points
+from allocator_core.entry_points import GROUP, EntryPoint
 from allocator_core.errors import AllocatorError
-
-GROUP = "allocator_core"
 
 Factory: TypeAlias = Callable[..., Any]
 Kind: TypeAlias = Literal["allocator", "backend", "plugin"]
@@ -25,13 +22,6 @@ _KIND_OF_HOOK: dict[str, Kind] = {
 
 # A plugin that calls sys.exit() must not end the program; Ctrl-C still does.
 PLUGIN_FAULTS = (Exception, SystemExit)
-
-
-class EntryPoint(NamedTuple):
-    distribution: str
-    name: str
-    target: str | None
-    """`module` or `module:attribute`. None if the distribution's list of them is malformed."""
 
 
 class Offer(NamedTuple):
@@ -50,39 +40,14 @@ def describe(fault: BaseException) -> str:
     return " ".join(text.split())
 
 
-def normalise(distribution: str) -> str:
-    """Spell a distribution's name as package indexes compare it."""
-    return re.sub(r"[-_.]+", "-", distribution).lower()
-
-
-def declared() -> list[EntryPoint]:
-    """The entry points of everything that is installed now.
-
-    `metadata.entry_points` would find none at all if one distribution's metadata is damaged.
-    """
-    found: dict[str, list[EntryPoint]] = {}
-    for each in metadata.distributions():
-        with contextlib.suppress(OSError, ValueError, LookupError):
-            if f"[{GROUP}]" in (each.read_text("entry_points.txt") or "") and (name := each.name):
-                name = normalise(name)
-                try:
-                    listed = each.entry_points.select(group=GROUP)
-                    entries = [EntryPoint(name, entry.name, entry.value) for entry in listed]
-                except (TypeError, ValueError):
-                    entries = [EntryPoint(name, name, None)]
-                # As with imports, the first copy on the path hides the others.
-                found.setdefault(name, entries)
-    return [entry for name in sorted(found) for entry in found[name]]
-
-
 def offers_of(entry_point: EntryPoint) -> list[Offer]:
     """Import a plugin and call its hooks. Whatever goes wrong is an offer with an error."""
     distribution, name, target = entry_point
     if target is None:
-        error = "its metadata can't be read: a line of entry_points.txt is not 'name = module'"
-        return [Offer(name, "plugin", distribution, error=error)]
+        error = f"its metadata can't be read: {name!r} is not 'name = module'"
+        return [Offer(distribution, "plugin", distribution, error=error)]
     try:
-        return list(_call_hooks(metadata.EntryPoint(name, target, GROUP).load(), entry_point))
+        return list(_call_hooks(entry_points.load(target), entry_point))
     except PLUGIN_FAULTS as fault:
         error = f"{target} failed to load: {describe(fault)}"
         return [Offer(name, "plugin", distribution, error=error)]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,9 +11,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from allocator_core import discovery
+from allocator_core import discovery, entry_points
 from allocator_core.contract import ICustomAllocator
-from allocator_core.discovery import PLUGIN_FAULTS, Factory, Kind, Offer, describe, normalise
+from allocator_core.discovery import PLUGIN_FAULTS, Factory, Kind, Offer, describe
+from allocator_core.entry_points import normalise
 from allocator_core.errors import AllocatorError, BackendUnavailableError, PluginError
 
 ALLOCATOR_VARIABLE = "ALLOCATOR_CORE_ALLOCATOR"
@@ -23,7 +23,7 @@ _OWN_DISTRIBUTION = "allocator-core"
 
 _Value = TypeVar("_Value")
 
-_declared = functools.cache(discovery.declared)
+_declared = functools.cache(entry_points.declared)
 _offers_of = functools.cache(discovery.offers_of)
 
 # While a factory runs, the context of the backend that it builds for.
@@ -190,6 +190,8 @@ def _variable(name: str) -> str:
 def _options_from_environment() -> dict[str, object]:
     if not (text := _variable(OPTIONS_VARIABLE)):
         return {}
+    import json
+
     try:
         options = json.loads(text)
     except ValueError as error:

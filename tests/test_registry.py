@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import allocator_core as ac
-from allocator_core import discovery
+from allocator_core import entry_points
 from allocator_core.registry import build_allocator, find_factory
 from installing import install_plugin, offering, output_of
 
@@ -43,6 +43,11 @@ def test_import_loads_no_pluggy_and_listing_loads_no_opencl():
     output_of("""
         import sys, allocator_core as ac
         assert "pluggy" not in sys.modules
+        import pluggy
+        before = set(sys.modules)
+        assert ac.load_allocator("aligned_malloc")
+        # A listing may load it: from Python 3.11.9 on, `importlib.invalidate_caches` does.
+        assert "importlib.metadata" not in set(sys.modules) - before
         assert ac.list_plugins()
         assert "pyopencl" not in sys.modules
     """)
@@ -165,7 +170,7 @@ def test_one_line_wraps_any_plugin(install, open_backend, factory):
 
 def test_each_built_in_allocator_has_an_entry_point_of_its_name():
     own = [r for r in ac.list_plugins() if r.distribution == "allocator-core"]
-    entries = {e.name for e in discovery.declared() if e.distribution == "allocator-core"}
+    entries = {e.name for e in entry_points.declared() if e.distribution == "allocator-core"}
     assert {r.name if r.kind == "allocator" else "backends" for r in own} == entries
 
 

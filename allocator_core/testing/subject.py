@@ -2,15 +2,13 @@
 
 import contextlib
 import dataclasses
-import importlib
 import inspect
-import operator
 import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from allocator_core import registry
+from allocator_core import entry_points, registry
 from allocator_core.backends.base import Backend
 from allocator_core.backends.opening import open_backend
 from allocator_core.contract import MemorySource
@@ -75,7 +73,7 @@ def factory_of(kind: Kind, plugin: str | Factory) -> Factory:
     if (folder := os.path.abspath(folder)) not in sys.path:
         sys.path.insert(0, folder)
     try:
-        factory: Factory = operator.attrgetter(attribute)(importlib.import_module(module))
+        factory: Factory = entry_points.load(f"{module}:{attribute}")
     except PLUGIN_FAULTS as fault:
         is_absent = isinstance(fault, ModuleNotFoundError) and fault.name == module
         hint = f" Nor is it an installed name: {not_installed}" if is_absent else ""

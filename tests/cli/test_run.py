@@ -112,12 +112,18 @@ def test_the_program_pays_only_for_what_it_uses(tmp_path):
         import sys
         assert "numpy" not in sys.modules
         import numpy
-        unneeded = {"typer", "rich", "pyopencl", "allocator_core.regions"}
+        unneeded = {"typer", "rich", "importlib.metadata", "pyopencl", "allocator_core.regions"}
         print(unneeded & set(sys.modules))
     """
     for options in ([], ["--allocator", "pages"]):
         done = run(COMMAND, "run", *options, "-c", source, PYTHONPATH=tmp_path)
         assert (done.stdout, done.stderr) == ("set()\n", "")
+
+
+def test_the_programs_own_modules_are_not_taken_for_the_standard_ones(program, tmp_path):
+    for name in ("calendar", "csv", "email", "json", "random", "socket"):
+        (tmp_path / f"{name}.py").write_text(f"print('its own {name}')")
+    assert_as_under_python(program("import numpy; print(numpy.ones(3)); import email"))
 
 
 def test_the_processes_that_the_program_starts_are_covered(program):
