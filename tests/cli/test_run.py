@@ -121,7 +121,7 @@ def test_the_program_pays_only_for_what_it_uses(tmp_path):
 
 
 def test_the_programs_own_modules_are_not_taken_for_the_standard_ones(program, tmp_path):
-    for name in ("calendar", "csv", "email", "json", "random", "socket"):
+    for name in ("calendar", "csv", "email", "json", "random", "signal", "socket"):
         (tmp_path / f"{name}.py").write_text(f"print('its own {name}')")
     assert_as_under_python(program("import numpy; print(numpy.ones(3)); import email"))
 
