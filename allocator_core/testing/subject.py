@@ -36,13 +36,13 @@ class Subject:
     def open(self, backend: str | None = None, pool: bool = False) -> Backend:
         """A new allocator on a backend. With no pool, each region is one plugin call."""
         if backend is None:
-            reasons = {}
+            reasons = []
             for candidate in _CHEAPEST_FIRST:
                 try:
                     return self.open(candidate, pool)
                 except BackendUnavailableError as error:
-                    reasons[str(error)] = None
-            raise BackendUnavailableError(" ".join(reasons))
+                    reasons.append(str(error))
+            raise BackendUnavailableError(" ".join(dict.fromkeys(reasons)))
         options: dict[str, Any] = {}
         if backend == "opencl":
             with open_backend("opencl", "aligned_malloc") as lender:
