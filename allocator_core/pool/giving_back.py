@@ -12,6 +12,8 @@ from allocator_core.system.waiting import wait_until
 
 # A driver may let go a moment after it has reported a command as finished.
 _DRIVER_PATIENCE_SECONDS = 0.02
+# Bounded, as the commands may be waiting for the thread that allocates.
+_COMMAND_PATIENCE_SECONDS = 0.25
 _WORTH_A_HEAP_TRIM = 8 << 20
 
 
@@ -35,7 +37,7 @@ class GivingBack:
         self._opened_in = lifecycle.fork_count()
         self.awaiting_commands: list[Slab] = []
         self.awaiting_driver: list[Slab] = []
-        self._untrimmed_bytes = 0
+        self._untrimmed_bytes = self._awaited_ticket = 0
 
     @property
     def _purges(self) -> bool:
@@ -50,6 +52,19 @@ class GivingBack:
             size = UNBOUNDED if size >= self._cache.reserved_bytes else size - self._purge(size)
         self.evict(size, count)
         self._policy.watch_for_overflow()
+
+    def purge_to_budget(self) -> None:
+        """Free pages that commands still use are worth a short wait, unless the last was in vain."""
+        self._policy.allow_for_holes(0)
+        self.shrink(self._cache.over_budget(0))
+        if self._policy.is_far_over_budget() and self._purger.has_more and self._is_awaited_over():
+            self._awaited_ticket = self._purger.last_ticket()
+            wait_until(self._is_awaited_over, _COMMAND_PATIENCE_SECONDS)
+            self.shrink(self._cache.over_budget(0))
+        self._policy.allow_for_holes(self._cache.over_budget(0))
+
+    def _is_awaited_over(self) -> bool:
+        return is_over(self.progress, self._awaited_ticket, False)
 
     def shrink(self, size: int) -> int:
         """Give back about `size` bytes of what is idle, and return how many that came to."""

@@ -8,7 +8,6 @@ import collections
 import math
 import operator
 import resource
-from typing import NamedTuple
 
 from allocator_core.contract import MemorySource
 from allocator_core.pool.cache import Cache
@@ -34,71 +33,10 @@ _HARMLESS_SLAB, _IDLE_SLAB_RATIO = 16 << 20, 20
 _NARROW_SPREAD, _WIDE_SPREAD = 2, 12
 # The process's limit on descriptors can change, so it is read again after so many more are cached.
 _DESCRIPTORS_PER_LOOK = 16
-
-
-class _Slack(NamedTuple):
-    """Over the demand."""
-
-    percent: int
-    most_percent: int
-    size: int
-
-
-_WITH_PURGE = _Slack(6, 8, 2 << 20)
-_WITHOUT_PURGE = _Slack(20, 25, 1 << 20)
-_WHEN_SCARCE = _Slack(2, 2, 0)
-_MOST_PERCENT_FOR_A_CYCLE = 190
-
-
-class Budget:
-    """The demand, which is the recent peak of bytes in use, and some slack.
-
-    Memory that goes back while the demand stays level is likely to be asked for again. So the slack
-    then rises, and further for sizes that take turns and can't share slabs, until the calls stop.
-    """
-
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._demand = self._shrunk_bytes = self._served_before = 0
-        self.reset(_WITHOUT_PURGE)
-
-    def reset(self, slack: _Slack) -> None:
-        self._slack, self._percent = slack, slack.percent
-        self._cache.set_bounds(slack_percent=slack.percent, slack_bytes=slack.size)
-
-    @property
-    def has_risen(self) -> bool:
-        return self._percent > self._slack.percent
-
-    def allow_for_holes(self, excess: int) -> None:
-        """Holes too small to purge have left the pool over its budget, if `excess` is positive.
-
-        The budget then has some room above them, or every commit would take the slow path.
-        """
-        more = excess + _LARGEST_SMALL_SLAB if excess > 0 else 0
-        self._cache.set_bounds(slack_bytes=self._slack.size + more)
-
-    def note_shrinking(self, size: int, requested: int) -> None:
-        """`size` bytes went back to keep the budget, with `requested` more about to be in use."""
-        figures, slack = self._cache.read(), self._slack
-        demand = max(figures["demand"], figures["used_bytes"] + requested)
-        if demand > self._demand + self._demand // 32:
-            self._demand, self._shrunk_bytes = demand, 0
-            self._served_before = figures["served_bytes"]
-            return
-        self._demand = min(self._demand, demand)
-        self._shrunk_bytes += size
-        if self._shrunk_bytes * (32 if slack is _WITH_PURGE else 2) <= demand:
-            return
-        served = figures["served_bytes"] - self._served_before
-        if self._percent < slack.most_percent:
-            self._percent = min(self._percent * 3 // 2 + 1, slack.most_percent)
-        elif slack is not _WITHOUT_PURGE or self._shrunk_bytes < 2 * demand:
-            return
-        elif 3 * self._shrunk_bytes > served:
-            self._percent = min(self._percent + 200, _MOST_PERCENT_FOR_A_CYCLE)
-        self._cache.set_bounds(slack_percent=self._percent)
-        self._shrunk_bytes, self._served_before = 0, figures["served_bytes"]
+# The budget is the demand, which is the recent peak of bytes in use, and a slack: percent and bytes.
+_WITH_PURGE, _WITHOUT_PURGE, _WHEN_SCARCE = (8, 2 << 20), (20, 1 << 20), (2, 0)
+_FOR_A_CYCLE = 190, 1 << 20
+_WORTH_A_WAIT = 8 << 20
 
 
 class Ceiling:
@@ -144,8 +82,9 @@ class Policy:
 
     def __init__(self, settings: Settings, cache: Cache, capacity: int | None) -> None:
         self.settings, self._cache = settings, cache
-        self.budget, self.ceiling = Budget(cache), Ceiling(capacity)
+        self.ceiling = Ceiling(capacity)
         self.purges = self._was_scarce = False
+        self._level_demand = self._evicted_bytes = self._served_before = 0  # see `note_eviction`
         self._large_share_of_limit = max(settings.most_bytes // 8, _LARGEST_SMALL_SLAB)
         self._freed_bytes = 0  # in all, when the last slab was added
         self._spread, self._widened_at = _NARROW_SPREAD, 0
@@ -159,12 +98,52 @@ class Policy:
             sweep_seconds=settings.cache_seconds,
             fills_small_slabs=settings.limit is not None or not settings.divisible,
         )
+        self._reset_slack()
         self.watch_for_overflow()
 
     def set_purging(self, purges: bool) -> None:
         self.purges = purges
         self._cache.set_bounds(purges=purges)
-        self.budget.reset(_WITH_PURGE if purges else _WITHOUT_PURGE)
+        self._reset_slack()
+
+    # How much the pool may hold
+
+    def _reset_slack(self) -> None:
+        self._set_slack(
+            *_WITH_PURGE if self.purges else _WHEN_SCARCE if self._was_scarce else _WITHOUT_PURGE
+        )
+
+    def _set_slack(self, percent: int, size: int) -> None:
+        self._cache.set_bounds(slack_percent=percent, slack_bytes=size)
+
+    def allow_for_holes(self, excess: int) -> None:
+        """Holes too small to purge have left the pool over its budget, if `excess` is positive.
+
+        The budget then has some room above them, or every commit would take the slow path.
+        """
+        percent, size = _WITH_PURGE
+        self._set_slack(percent, size + (excess + _LARGEST_SMALL_SLAB if excess > 0 else 0))
+
+    def is_far_over_budget(self) -> bool:
+        return self._cache.over_budget(0) > max(_WORTH_A_WAIT, self._cache.reserved_bytes // 16)
+
+    def note_eviction(self, size: int, requested: int) -> None:
+        """`size` bytes of slabs went back to make room for a request.
+
+        If most requests do that while the demand stays level, sets of sizes are taking turns and
+        can't share slabs. The slack then rises, so that each set keeps its own.
+        """
+        figures = self._cache.read()
+        demand = max(figures["demand"], figures["used_bytes"] + requested)
+        self._evicted_bytes += size
+        if demand <= self._level_demand + self._level_demand // 32:
+            if self._evicted_bytes < 2 * demand:
+                return
+            served = figures["served_bytes"] - self._served_before
+            if 2 * self._evicted_bytes > served and not self._was_scarce:
+                self._set_slack(*_FOR_A_CYCLE)
+        self._level_demand, self._evicted_bytes = demand, 0
+        self._served_before = figures["served_bytes"]
 
     # How the pool grows
 
@@ -175,12 +154,12 @@ class Policy:
         is_scarce = self._is_scarce(needed)
         if is_scarce != self._was_scarce:
             self._was_scarce = is_scarce
-            self.budget.reset(_WHEN_SCARCE if is_scarce else _WITHOUT_PURGE)
+            self._reset_slack()
             self._cache.set_bounds(fills_small_slabs=True)
             self._set_spread(self._spread)
 
     def adapt_spread(self, size: int) -> bool:
-        """Widen the spread once keeping sizes apart costs memory or plugin calls, and tell if so.
+        """Widen the spread once keeping sizes apart costs memory, and tell if so.
 
         The spread narrows again once the demand has risen or fallen, as that is a new phase of work.
         """
@@ -189,11 +168,10 @@ class Policy:
         demand = self._cache.read()["demand"]
         if self._spread == _WIDE_SPREAD:
             if not self._widened_at // 4 <= demand <= self._widened_at * 5 // 4:
-                self.budget.reset(_WHEN_SCARCE if self._was_scarce else _WITHOUT_PURGE)
+                self._reset_slack()
                 self._set_spread(_NARROW_SPREAD)
             return False
-        excess = self._cache.over_budget(size) + size
-        if excess <= 2 * _LARGEST_SMALL_SLAB and not self.budget.has_risen:
+        if self._cache.over_budget(size) + size <= 2 * _LARGEST_SMALL_SLAB:
             return False
         self._widened_at = demand
         self._set_spread(_WIDE_SPREAD)
@@ -234,10 +212,8 @@ class Policy:
             bounds.append(addresses // 16)
         return max(needed, min(bounds) & -PAGE)
 
-    def slab_size(
-        self, needed: int, is_small: bool, replaced: int = 0, room: int = UNBOUNDED
-    ) -> int:
-        """`replaced` bytes of idle slabs have just gone back, and this takes over their work."""
+    def slab_size(self, needed: int, is_small: bool, room: int = UNBOUNDED) -> int:
+        """`room` is what the budget leaves."""
         if self._is_scarce(needed):
             most = _SMALLEST_SLAB if is_small else needed
         elif is_small:
@@ -257,7 +233,7 @@ class Policy:
             alike = self._bytes_by_magnitude[needed.bit_length()]
             most = min(most, max(least if is_small else _LARGEST_SMALL_SLAB, alike))
         wanted = min(most, max(least, in_use // (5 if is_filling else 32)))
-        return max(needed, wanted - wanted % needed, min(replaced, most) & -self.settings.unit)
+        return max(needed, wanted - wanted % needed)
 
     def admission(self, slab_size: int, is_small: bool, purgeable: bool) -> dict[str, int]:
         """Which requests may lie in a slab, as the struct of this name in blocks.pxd says."""

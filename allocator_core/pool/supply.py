@@ -99,9 +99,7 @@ class Supply:
                 return str(refusal)
             if self._policy.purges:
                 # The new pages are untouched, so purging old ones now keeps the resident peak down.
-                self._policy.budget.allow_for_holes(0)
-                self._shrink(self._cache.over_budget(0), 0)
-                self._policy.budget.allow_for_holes(self._cache.over_budget(0))
+                self._giving_back.purge_to_budget()
             self._cache.note_peak()
         return None
 
@@ -112,11 +110,6 @@ class Supply:
         needed = request.size + request.alignment + PAGE
         excess = self._cache.reserved_bytes + needed - self._limit
         return self._giving_back.shrink(excess) > 0 and request.take_purged()
-
-    def _shrink(self, excess: int, requested: int) -> int:
-        shrunk = self._giving_back.shrink(excess)
-        self._policy.budget.note_shrinking(shrunk, requested)
-        return shrunk
 
     def _add_slab(self, request: Request, frugally: bool) -> None:
         settings, size = self._settings, max(request.size, 1)
@@ -161,9 +154,10 @@ class Supply:
         if self._policy.purges:
             return wanted
         self._policy.adapt_to_scarcity(needed)
-        shrunk = self._shrink(self._cache.over_budget(request.size) + wanted, request.size)
+        evicted = self._giving_back.shrink(self._cache.over_budget(request.size) + wanted)
+        self._policy.note_eviction(evicted, request.size)
         room = -self._cache.over_budget(request.size)
-        return self._policy.slab_size(needed, request.is_small, shrunk, room)
+        return self._policy.slab_size(needed, request.is_small, room)
 
     def _add_arena(self, request: Request) -> bool:
         """A large slab that starts out purged. False where only one of the exact size will do."""

@@ -10,7 +10,9 @@ import time
 import pytest
 
 import allocator_core as ac
+from allocator_core.pool import giving_back
 from allocator_core.system.host import PAGE
+from allocator_core.system.waiting import wait_until
 from allocator_core_aligned_malloc import AlignedMallocAllocator
 from installing import run as run_program
 from support import KIB, MIB, Ledger, eventually, held, kernel, read, run_python, write
@@ -312,6 +314,33 @@ def test_pages_under_a_queued_command_are_not_purged(open_backend):
         assert reserved(backend) == 2 * MIB
     assert set(read(result)) == {6}
     eventually(lambda: reserved(backend) == MIB)
+
+
+@pytest.mark.unified_memory
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_growth_waits_a_little_for_free_pages_that_commands_still_use(
+    open_backend, monkeypatch, is_stuck
+):
+    backend = open_backend("opencl", cache_seconds=None)
+    regions, fill = [backend.allocate(16 * MIB) for _ in range(8)], kernel(backend, "fill")
+    fill(16, regions[0], 1)
+    backend.finish()
+    with held(backend.queue) as let_go:
+        for index in range(0, 8, 2):
+            fill(16, regions[index], 1)
+        del regions[::2]
+        if not is_stuck:
+            monkeypatch.setattr(giving_back, "wait_until", once_waiting(let_go))
+        regions.append(backend.allocate(60 * MIB))
+        assert (reserved(backend) > 1.2 * 128 * MIB) == is_stuck
+
+
+def once_waiting(action):
+    def wait(condition, _seconds):
+        action()
+        return wait_until(condition, 10)
+
+    return wait
 
 
 def test_a_purge_that_fails_is_reported_and_loses_nothing(open_backend, monkeypatch):

@@ -18,6 +18,7 @@ from support import KIB, MIB, Ledger
 MADV_COLLAPSE = 25
 libc = ctypes.CDLL(None)
 libc.madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+libc.mincore.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p
 SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 needs_huge_pages = pytest.mark.skipif(
     HUGE_PAGE != 2 * MIB or not SETTING.exists() or "[never]" in SETTING.read_text(),
@@ -34,6 +35,10 @@ class Recorded(AlignedMallocAllocator):
         address = super().allocate(size, alignment)
         self.ranges.append(range(address, address + size))
         return address
+
+    def free(self, handle):
+        self.ranges = [each for each in self.ranges if each.start != handle]
+        super().free(handle)
 
     def purge(self, handle, offset, size):
         super().purge(handle, offset, size)
@@ -56,6 +61,8 @@ class ThirdParty(ac.ICustomAllocator):
         handle.madvise(mmap.MADV_REMOVE if self.is_shared else mmap.MADV_DONTNEED, offset, size)
 
     def free(self, handle):
+        address = np.frombuffer(handle, np.uint8).ctypes.data
+        self.ranges = [each for each in self.ranges if each.start != address]
         handle.close()
 
     def GetMemorySourceType(self):
@@ -70,6 +77,16 @@ def kernel_figures(plugin, name):
         for start, stop, size in re.findall(pattern, Path("/proc/self/smaps").read_text())
         if any(int(start, 16) < each.stop and each.start < int(stop, 16) for each in plugin.ranges)
     ]
+
+
+def resident_bytes(plugin):
+    """Not from smaps, where a small slab's mapping merges with any that lies beside it."""
+    total = 0
+    for each in plugin.ranges:
+        states = ctypes.create_string_buffer(-(-len(each) // PAGE))
+        assert libc.mincore(each.start, len(each), states) == 0
+        total += PAGE * np.count_nonzero(np.frombuffer(states, np.uint8) & 1)
+    return total
 
 
 def collapse_as_khugepaged_would(plugin):
@@ -90,7 +107,7 @@ def test_resident_memory_stays_within_reserved_memory(open_backend, make):
             backend.trim()
         kept.append(np.ones(9 * MIB, np.uint8))
     collapse_as_khugepaged_would(plugin)
-    assert sum(kernel_figures(plugin, "Rss")) <= backend.stats().reserved_bytes + 2 * MIB
+    assert 0 < resident_bytes(plugin) <= backend.stats().reserved_bytes + 2 * MIB
     assert all(each.all() for each in kept)
 
 
