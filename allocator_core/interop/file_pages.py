@@ -8,22 +8,18 @@ import warnings
 from allocator_core.errors import format_bytes
 from allocator_core.system.address_space import Area, shared_mappings
 from allocator_core.system.file_mappings import data_in, file_under, is_on_disk
-from allocator_core.system.host import PAGE, map_anonymous
+from allocator_core.system.host import MAP_FIXED, MAP_NORESERVE, PAGE, checked, libc, map_anonymous
 
 _CHUNK = 256 * PAGE
 _ZERO_RANGE_KEEPING_SIZE = 0x11
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MOVE_TO_FIXED_ADDRESS = 3
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _int, _long, _size = ctypes.c_int, ctypes.c_long, ctypes.c_size_t
-_libc.madvise.argtypes = _size, _size, _int
-_libc.fallocate.argtypes = _int, _int, _long, _long
-_libc.mmap.argtypes = _size, _size, _int, _int, _int, _long
-_libc.mremap.argtypes = _size, _size, _size, _int, _size
+libc.fallocate.argtypes = _int, _int, _long, _long
+libc.mremap.argtypes = _size, _size, _size, _int, _size
 # Conda's Pythons are built against a glibc that is too old for `os` to have this.
-_libc.copy_file_range.argtypes = *(_int, ctypes.POINTER(_long)) * 2, _size, ctypes.c_uint
-_libc.mmap.restype = _libc.mremap.restype = _libc.copy_file_range.restype = ctypes.c_ssize_t
+libc.copy_file_range.argtypes = *(_int, ctypes.POINTER(_long)) * 2, _size, ctypes.c_uint
+libc.mremap.restype = libc.copy_file_range.restype = ctypes.c_ssize_t
 
 
 def zero(address: int, size: int) -> bool:
@@ -45,11 +41,11 @@ def zero(address: int, size: int) -> bool:
 def _zero(mapping: Area, start: int, size: int) -> bool:
     with file_under(mapping) as file:
         if file is None:
-            return is_on_disk(mapping) and not _libc.madvise(start, size, mmap.MADV_REMOVE)
+            return is_on_disk(mapping) and not libc.madvise(start, size, mmap.MADV_REMOVE)
         # Punching a hole would give up space that the plugin may have reserved against a full disk.
         origin = mapping.start - mapping.offset
         for part in data_in(file, start - origin, start + size - origin):
-            if _libc.fallocate(file, _ZERO_RANGE_KEEPING_SIZE, part.start, len(part)):
+            if libc.fallocate(file, _ZERO_RANGE_KEEPING_SIZE, part.start, len(part)):
                 ctypes.memset(origin + part.start, 0, len(part))
     return True
 
@@ -67,10 +63,8 @@ class MemoryCopy:
         origin, shift = mapping.start - mapping.offset, self._copy.address - pages.start
         with file_under(mapping) as file:
             for each in used:
-                start, stop = (
-                    max(each.start, pages.start) - origin,
-                    min(each.stop, pages.stop) - origin,
-                )
+                start = max(each.start, pages.start) - origin
+                stop = min(each.stop, pages.stop) - origin
                 parts = [range(start, stop)]
                 if file is not None and stop - start >= _CHUNK:  # Reading a hole would fill it.
                     parts = data_in(file, start, stop)
@@ -82,7 +76,7 @@ class MemoryCopy:
 
     def adopt(self) -> None:
         size, place = len(self.addresses), self.addresses.start
-        _check(_libc.mremap(self._copy.address, size, size, _MOVE_TO_FIXED_ADDRESS, place))
+        _check(libc.mremap(self._copy.address, size, size, _MOVE_TO_FIXED_ADDRESS, place))
 
 
 class DiskCopy:
@@ -113,7 +107,7 @@ class DiskCopy:
                 if original is None:
                     raise
                 self._file, self._offset = os.dup(original), mapping.offset
-                self._flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+                self._flags = mmap.MAP_PRIVATE | MAP_NORESERVE
                 self._warn(error)
 
     def _copy_data(self, original: int, offset: int, copy: int) -> None:
@@ -123,9 +117,9 @@ class DiskCopy:
             at = part.start
             while at < part.stop:
                 source, target = _long(at), _long(at - offset)
-                count = _libc.copy_file_range(original, source, copy, target, part.stop - at, 0)
-                if count < 0:
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+                count = checked(
+                    libc.copy_file_range(original, source, copy, target, part.stop - at, 0)
+                )
                 at = at + count if count else part.stop
 
     def _copy_through_mapping(self, copy: int) -> None:
@@ -135,7 +129,7 @@ class DiskCopy:
             if data != bytes(len(data)):
                 self._require_room(len(data))
                 os.pwrite(copy, data, at - self._start)
-            _libc.madvise(at, len(data), mmap.MADV_DONTNEED)
+            libc.madvise(at, len(data), mmap.MADV_DONTNEED)
 
     def _require_room(self, size: int) -> None:
         # On a full disk, the next write to a sparse array would kill either process.
@@ -156,8 +150,8 @@ class DiskCopy:
 
     def adopt(self) -> None:
         """In the child, put the copy in place. It stays open for the child's own forks."""
-        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, self._flags | _MAP_FIXED
-        _check(_libc.mmap(self._start, self._size, protection, flags, self._file, self._offset))
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, self._flags | MAP_FIXED
+        _check(libc.mmap(self._start, self._size, protection, flags, self._file, self._offset))
 
 
 def _check(address: int) -> None:

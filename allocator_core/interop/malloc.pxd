@@ -1,11 +1,12 @@
 cimport cython
 
 from allocator_core.pool.blocks cimport Block, place_of
-from allocator_core.pool.cache cimport DEFERRED, UNKNOWN
+from allocator_core.pool.cache cimport DEFERRED, UNKNOWN, Cache
 from allocator_core.pool.pool cimport Pool
 
 cdef class Malloc:
     cdef readonly Pool pool
+    cdef Cache cache
     cdef object backend
 
     @cython.final

@@ -34,6 +34,7 @@ class Malloc:
 
     def __init__(self, backend: Backend | BarePool, library: str) -> None:
         self.pool = backend._pool
+        self.cache = self.pool.cache
         if self.pool.source != MemorySource.Malloc:
             obstacle = (
                 "each allocation would hold a descriptor, and need mapping around every access"
@@ -53,7 +54,7 @@ class Malloc:
     def allocate(self, size: int) -> Pointer:
         """At least one byte that no command uses, or NULL at exhaustion."""
         block = self.pool.take_pinned(size or 1)
-        if block and self.pool.is_idle(block):
+        if block and self.cache.is_idle(block):
             return cython.cast(cython.p_void, place_of(block).address)
         with cython.gil:
             return self._allocate_slowly(size or 1, block)
@@ -92,7 +93,7 @@ class Malloc:
 
     def release(self, data: Pointer, size: int) -> None:
         """`size` is only passed on, for memory from elsewhere."""
-        outcome = self.pool.release_at(cython.cast(cython.size_t, data))
+        outcome = self.cache.release_at(cython.cast(cython.size_t, data))
         if outcome == UNKNOWN:
             self.release_elsewhere(data, size)
         elif outcome == DEFERRED:
@@ -102,7 +103,7 @@ class Malloc:
     def _release_slowly(self, data: Pointer) -> None:
         in_flight = cython.declare(cython.pointer[PyObject][3])
         PyErr_Fetch(in_flight, in_flight + 1, in_flight + 2)
-        self.pool.release(self.pool.block_at(cython.cast(cython.size_t, data)), True, 0, False)
+        self.pool.release(self.cache.block_at(cython.cast(cython.size_t, data)), True, 0, False)
         PyErr_Restore(in_flight[0], in_flight[1], in_flight[2])
 
     def refuse(self, size: int, error: Exception) -> Pointer:

@@ -15,10 +15,6 @@ def use_for_numpy(backend: Backend) -> UseForNumPy:
 
     They outlive the block and the backend. Exhaustion is NumPy's usual `MemoryError`.
     """
-    return UseForNumPy(_checked(backend))
-
-
-def _checked(backend: Backend) -> Backend:
     if not isinstance(backend, Backend):
         raise TypeError(f"backend must come from open_backend(), not be {backend!r}")
-    return backend
+    return UseForNumPy(backend)

@@ -15,8 +15,7 @@ cdef PyDataMemAllocator *_numpy
 @cython.final
 cdef class Handler(Malloc):
     cdef PyDataMem_Handler callbacks
-    cdef bint has_device, has_margins
-    cdef Flag may_drop_pages
+    cdef bint has_device, has_margins, may_drop_pages
     cdef readonly Flag is_bypassed
 
     @cython.locals(address=size_t, capacity=size_t, least=size_t, lazy=bint, is_sparse=bint, count=size_t, magnitude=int, may_ask_file=bint)

@@ -72,8 +72,8 @@ class Handler(Malloc):
         Malloc.__init__(self, backend, "NumPy")
         self.has_device = backend.name != "host"
         self.has_margins = self.pool.settings.margin > 0
-        may_drop_pages = cython.declare(cython.bint, self.pool.upstream.can_purge)
-        self.may_drop_pages = may_drop_pages and not self.has_device
+        # Dropping resident pages that a plugin or a driver has pinned would cut its device off.
+        self.may_drop_pages = self.pool.upstream.can_purge and not self.has_device
         self.is_bypassed = False
         strcpy(self.callbacks.name, b"allocator_core")
         self.callbacks.version = 1
@@ -116,14 +116,10 @@ class Handler(Malloc):
             memset(data, 0, size)
             return
         address = cython.cast(cython.size_t, data)
-        # One page says little of an array that is touched here and there.
+        # One page says little of an array that is touched here and there. Pinned ones are resident.
         lazy = is_sparse = not is_resident(address + size // 2) or (
             size >= _WORTH_A_TRIAL and resident_eighths(address, size) < 5
         )
-        # Dropping pages that a plugin or a driver has pinned would cut its device off from them.
-        # Those are always resident, so one absent page shows that the plugin pins none.
-        if lazy and not self.has_device and not self.may_drop_pages:
-            self.may_drop_pages = True
         # Clearing resident pages is cheaper than faulting them in again, up to a point. But they
         # then stay resident, so now and then a trial shows whether the program touches them.
         magnitude = leading_zeros(size)
@@ -134,7 +130,7 @@ class Handler(Malloc):
             lazy = count % _CLEARINGS_PER_TRIAL == 0 or size >= _ALWAYS_MAPPED_BY_MALLOC
         least = _WORTH_A_FILE_LOOKUP if lazy else _ALWAYS_MAPPED_BY_MALLOC
         may_ask_file = size >= least and not self.has_device
-        block = self.pool.block_at(address)
+        block = self.cache.block_at(address)
         capacity = place_of(block).capacity if block and not self.has_margins else size
         with cython.nogil:
             if lazy and _zero_lazily(address, size, capacity, is_sparse):
@@ -146,7 +142,7 @@ class Handler(Malloc):
             memset(data, 0, size)
 
     def reallocate(self, data: Pointer, size: int) -> Pointer:
-        block = self.pool.block_at(cython.cast(cython.size_t, data))
+        block = self.cache.block_at(cython.cast(cython.size_t, data))
         if not block:
             with cython.gil:
                 return _numpy.realloc(_numpy.ctx, data, size)

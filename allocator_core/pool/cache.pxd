@@ -138,9 +138,8 @@ cdef class Cache:
     cdef void ask_for_attention(self) noexcept nogil
     cpdef void plan_sweep(self) noexcept
     cpdef void set_attention(self, bint attention) noexcept
-    cdef inline bint _has_overflowed(self) noexcept nogil
-    cdef bint has_overflowed(self) noexcept
-    cdef bint has_too_many_slabs(self, Py_ssize_t more) noexcept
+    cdef inline bint _has_overflowed(self, Py_ssize_t more_slabs) noexcept nogil
+    cdef bint has_overflowed(self, Py_ssize_t more_slabs) noexcept
     cpdef Figures read(self) noexcept
     cpdef Py_ssize_t over_budget(self, Py_ssize_t size) noexcept
     cpdef void note_peak(self) noexcept

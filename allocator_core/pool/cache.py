@@ -166,6 +166,7 @@ class Cache:
         return round_to_class(size, self.unit)  # type: ignore[no-any-return]
 
     def is_idle(self, block: Pointer) -> bool:
+        """Whether its earlier owners' commands are known to be over."""
         return block.ticket <= self.completed[0]  # type: ignore[no-any-return]
 
     def take(self, size: int, alignment: int) -> Pointer:
@@ -353,7 +354,7 @@ class Cache:
         return block
 
     def release_at(self, address: int) -> int:
-        """`release` by address, where that needs no GIL."""
+        """`release` by address, without the GIL. It does nothing if DEFERRED or UNKNOWN."""
         hold(cython.address(self.mutex))
         block = self._pinned_at(address)
         if not block:
@@ -397,10 +398,10 @@ class Cache:
         self.bins.push(block)
         block.slab.is_filling = False
         self.leave_slab(block.slab)
-        return OVERFLOWED if self._has_overflowed() else RECYCLED
+        return OVERFLOWED if self._has_overflowed(0) else RECYCLED
 
-    def _has_overflowed(self) -> bool:
-        if self.figures.idle_slabs > self.bounds.idle_slabs:
+    def _has_overflowed(self, more_slabs: int) -> bool:
+        if self.figures.idle_slabs + more_slabs > self.bounds.idle_slabs:
             return True
         return self.cached_bytes() > self.bounds.cached_bytes  # type: ignore[no-any-return]
 
@@ -493,18 +494,12 @@ class Cache:
         let_go(cython.address(self.mutex))
         return excess
 
-    def has_overflowed(self) -> bool:
+    def has_overflowed(self, more_slabs: int) -> bool:
+        """Whether the cache passes a bound, counting `more_slabs` that are about to be idle."""
         hold(cython.address(self.mutex))
-        has_overflowed = self._has_overflowed()
+        has_overflowed = self._has_overflowed(more_slabs)
         let_go(cython.address(self.mutex))
         return has_overflowed
-
-    def has_too_many_slabs(self, more: int) -> bool:
-        """Whether the idle slabs, with `more` that are about to be idle, pass their bound."""
-        hold(cython.address(self.mutex))
-        too_many = self.figures.idle_slabs + more > self.bounds.idle_slabs
-        let_go(cython.address(self.mutex))
-        return too_many  # type: ignore[no-any-return]
 
     def note_peak(self) -> None:
         figures = cython.address(self.figures)

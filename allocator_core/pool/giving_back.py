@@ -54,7 +54,7 @@ class GivingBack:
         self._policy.watch_for_overflow()
 
     def purge_to_budget(self) -> None:
-        """Free pages that commands still use are worth a short wait, unless the last was in vain."""
+        """Free pages that commands still use are worth a short wait, unless the last failed."""
         self._policy.allow_for_holes(0)
         self.shrink(self._cache.over_budget(0))
         if self._policy.is_far_over_budget() and self._purger.has_more and self._is_awaited_over():

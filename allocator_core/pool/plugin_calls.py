@@ -54,15 +54,8 @@ class PluginCalls:
         return True
 
     def _free_queued(self) -> None:
-        lock = self._lock
-        while self._to_free and not lock.is_mine():
-            try:
-                if not lock.try_enter():
-                    return
-                self._free_now()
-            finally:
-                if lock.is_mine():
-                    lock.leave()
+        while self._to_free and self._lock.call_if_free(self._free_now):
+            pass
 
     def _free_now(self) -> None:
         while self._to_free:

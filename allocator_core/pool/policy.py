@@ -33,7 +33,7 @@ _HARMLESS_SLAB, _IDLE_SLAB_RATIO = 16 << 20, 20
 _NARROW_SPREAD, _WIDE_SPREAD = 2, 12
 # The process's limit on descriptors can change, so it is read again after so many more are cached.
 _DESCRIPTORS_PER_LOOK = 16
-# The budget is the demand, which is the recent peak of bytes in use, and a slack: percent and bytes.
+# The demand is the recent peak of bytes in use. The budget adds a slack: a percentage, and bytes.
 _WITH_PURGE, _WITHOUT_PURGE, _WHEN_SCARCE = (8, 2 << 20), (20, 1 << 20), (2, 0)
 _FOR_A_CYCLE = 190, 1 << 20
 _WORTH_A_WAIT = 8 << 20
@@ -161,7 +161,7 @@ class Policy:
     def adapt_spread(self, size: int) -> bool:
         """Widen the spread once keeping sizes apart costs memory, and tell if so.
 
-        The spread narrows again once the demand has risen or fallen, as that is a new phase of work.
+        The spread narrows again once the demand has risen or fallen, as that is a new phase.
         """
         if self.purges or not self.settings.divisible:
             return False

@@ -1,8 +1,8 @@
 cimport cython
 
 from allocator_core.pool.attachment cimport Attachment, HeldBlock, Progress, hold_block
-from allocator_core.pool.blocks cimport INSPECT, RECYCLE, SHARED, Block
-from allocator_core.pool.cache cimport OVERFLOWED, RECYCLED, UNPINNED, WITHHELD, Cache
+from allocator_core.pool.blocks cimport INSPECT, LOST, RECYCLE, SHARED, Block
+from allocator_core.pool.cache cimport KEPT, OVERFLOWED, RECYCLED, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.slabs cimport Request, Slabs
 from allocator_core.system.atomics cimport Flag
 from allocator_core.system.interrupts cimport call_from_finaliser
@@ -15,7 +15,6 @@ cdef object _last_module
 @cython.final
 cdef class Reclaimer:
     cdef Cache cache
-    cdef Slabs slabs
     cdef Progress progress
     cdef Lock lock
     cdef object giving_back
@@ -24,11 +23,10 @@ cdef class Reclaimer:
     cdef Py_ssize_t untouched_bytes
 
     cpdef catch_up(self)
-    @cython.locals(attachment=Attachment, is_left=bint, index=Py_ssize_t)
-    cpdef reclaim(self, bint wait)
+    @cython.locals(attachment=Attachment, is_left=bint)
+    cpdef reclaim(self, bint wait=*)
     @cython.locals(held=HeldBlock, attachment=Attachment)
     cdef int _pass_on_returned(self) except -1
-    cdef Attachment _attachment(self, Py_ssize_t index)
     cdef void _take_back(self, HeldBlock held) noexcept
 
 @cython.final
@@ -53,14 +51,10 @@ cdef class Pool:
     @cython.locals(request=Request, held=HeldBlock)
     cdef Block *_miss(self, Py_ssize_t size, Py_ssize_t alignment, object owner, bint is_nested) except NULL
     cdef int _serve(self, Request request) except -1
-    cdef int _announce(self, Block *block) except -1
     @cython.locals(observer=Attachment)
     cdef int _tell_allocated(self, Block *block) except -1
     cdef Block *take_pinned(self, size_t size) noexcept nogil
     cdef Block *acquire_pinned(self, object size, object owner) except NULL
-    cdef Block *block_at(self, size_t address) noexcept nogil
-    cdef int release_at(self, size_t address) noexcept nogil
-    cdef bint is_idle(self, Block *block) noexcept nogil
     cdef int wait_until_idle(self, Block *block) except -1
     cdef void retain(self, Block *block) noexcept
     cdef bint is_pinned(self, Block *block) noexcept

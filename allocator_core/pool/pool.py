@@ -24,7 +24,7 @@ from allocator_core.system.unraisable import call_unraisably
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.attachment import Attachment, HeldBlock, Progress, hold_block
-    from allocator_core.pool.cache import OVERFLOWED, RECYCLED, UNPINNED, WITHHELD, Cache
+    from allocator_core.pool.cache import KEPT, OVERFLOWED, RECYCLED, UNPINNED, WITHHELD, Cache
     from allocator_core.pool.memory import Owner
     from allocator_core.pool.settings import Settings
     from allocator_core.pool.slabs import BlockInUse, Request, Slab, Slabs
@@ -32,7 +32,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.system.interrupts import call_from_finaliser
 
     Pointer = Any
-    INSPECT = RECYCLE = SHARED = 0
+    INSPECT = LOST = RECYCLE = SHARED = 0
 
 _RETRY_SECONDS = 0.01
 _last_module = lifecycle.last_module
@@ -48,15 +48,10 @@ class Reclaimer:
     hold the pool's lock, which the background thread's chores only try.
     """
 
-    def __init__(
-        self,
-        slabs: Slabs,
-        progress: Progress,
-        giving_back: GivingBack,
-        attachments: list[Attachment],
-    ) -> None:
-        self.slabs, self.giving_back, self.attachments = slabs, giving_back, attachments
-        self.cache, self.progress, self.lock = slabs.cache, progress, progress.lock
+    def __init__(self, giving_back: GivingBack) -> None:
+        self.giving_back, self.attachments = giving_back, giving_back.attachments
+        self.cache, self.progress = giving_back.slabs.cache, giving_back.progress
+        self.lock = self.progress.lock
         self.awaiting_commands = giving_back.awaiting_commands
         self.awaiting_driver = giving_back.awaiting_driver
         self.returned: list[HeldBlock] = []
@@ -68,23 +63,22 @@ class Reclaimer:
             self.progress.poll()
             self.reclaim(False)
 
-    def reclaim(self, wait: bool) -> None:
+    def reclaim(self, wait: bool = False) -> None:
         """Do the work that finalisers have left. With `wait`, also what waits for the device."""
         if self.cache.closed:
             return
         self.cache.set_attention(False)
         try:
-            is_left, index = False, 0
+            is_left = False
             self._pass_on_returned()
-            while (attachment := self._attachment(index)) is not None:
+            for attachment in self.attachments[:]:  # Observers come and go without the lock.
                 is_left = attachment.collect(wait) or is_left
                 self._pass_on_returned()
-                index += 1
             if self.untouched_bytes:
                 size, self.untouched_bytes = self.untouched_bytes, 0
                 self.cache.lower_demand(size)
                 self.giving_back.shrink(self.cache.over_budget(0))
-            if self.has_retired or self.cache.has_overflowed():
+            if self.has_retired or self.cache.has_overflowed(0):
                 self.giving_back.enforce_bounds()
                 self.has_retired = False
             if self.awaiting_commands or self.awaiting_driver:
@@ -98,10 +92,10 @@ class Reclaimer:
     def _pass_on_returned(self) -> int:
         while self.returned and not self.cache.closed:
             held = self.returned.pop()
-            while held.block and (attachment := self._attachment(held.stage)) is not None:
+            for attachment in self.attachments[held.stage :]:
                 held.stage += 1
                 try:
-                    if attachment.keep(held):
+                    if not held.block or attachment.keep(held):
                         break
                 except BaseException:
                     held.stage -= 1
@@ -110,13 +104,6 @@ class Reclaimer:
             else:
                 self._take_back(held)
         return 0
-
-    def _attachment(self, index: int) -> Attachment | None:
-        """Observers come and go without the lock, so the list may shrink at any time."""
-        try:
-            return self.attachments[index] if index < len(self.attachments) else None
-        except IndexError:
-            return None
 
     def _take_back(self, held: HeldBlock) -> None:
         block, held.block = held.block, cython.NULL
@@ -131,37 +118,29 @@ class Reclaimer:
             block.fate = RECYCLE
             self.cache.recycle(block)
             self.cache.unlock(RECYCLED)
-        else:
-            let_go(cython.address(self.cache.mutex))
-            self.slabs.retire_block(block)
-            self.has_retired = True
+        else:  # It is never used again, so its slab goes back as soon as that is idle.
+            block.state, block.slab.retired, self.has_retired = LOST, True, True
+            self.cache.leave_slab(block.slab)
+            self.cache.unlock(KEPT)
 
     def sweep_when_due(self) -> float | None:
         """The pool's lasting chore. A release plans a sweep, as does a sweep that leaves any."""
         seconds = self.cache.seconds_to_sweep()
-        if seconds > 0 and not self.cache.has_overflowed():
+        if seconds > 0 and not self.cache.has_overflowed(0):
             return seconds
-        if not self.lock.try_enter():
+        if not self.lock.call_if_free(self._sweep if seconds <= 0 else self.catch_up):
             return _RETRY_SECONDS
-        try:
-            if seconds <= 0:
-                self.cache.begin_sweep()
-            self.catch_up()
-            if seconds <= 0 and not self.cache.closed:
-                self.giving_back.sweep()
-        finally:
-            self.lock.leave()
         return self.cache.seconds_to_sweep()
 
+    def _sweep(self) -> None:
+        self.cache.begin_sweep()
+        self.catch_up()
+        if not self.cache.closed:
+            self.giving_back.sweep()
+
     def reclaim_if_free(self) -> float | None:
-        """`reclaim`, unless another thread has the lock. As a chore, it then tries again."""
-        if not self.lock.try_enter():
-            return _RETRY_SECONDS
-        try:
-            self.reclaim(False)
-        finally:
-            self.lock.leave()
-        return None
+        """`reclaim`, unless the lock is taken. As a chore, it then tries again."""
+        return None if self.lock.call_if_free(self.reclaim) else _RETRY_SECONDS
 
 
 class Pool:
@@ -184,14 +163,12 @@ class Pool:
         self.checkers: list[Attachment] = []
 
         self.cache = Cache(settings.unit)
-        self.slabs = slabs = Slabs(self.cache)
+        self.slabs = Slabs(self.cache)
         policy = Policy(settings, self.cache, upstream.capacity)
-        self.giving_back = giving_back = GivingBack(
-            policy, upstream, progress, slabs, self.attachments
-        )
-        self.reclaimer = Reclaimer(slabs, progress, giving_back, self.attachments)
-        self.supply = Supply(policy, upstream, self.lock, giving_back, self.reclaimer.reclaim)
-        self.shutdown = Shutdown(giving_back, self._end)
+        self.giving_back = GivingBack(policy, upstream, progress, self.slabs, self.attachments)
+        self.reclaimer = Reclaimer(self.giving_back)
+        self.supply = Supply(policy, upstream, self.giving_back, self.reclaimer.reclaim)
+        self.shutdown = Shutdown(self.giving_back, self._end)
         self._use_progress(progress)
         _open_pools.add(self)
         background.add(self.reclaimer.sweep_when_due, float("inf"))
@@ -217,7 +194,11 @@ class Pool:
         if not block:
             block = self._miss(size, alignment, owner, is_nested)
         if self.cache.observed:
-            self._announce(block)
+            try:
+                self._tell_allocated(block)
+            except BaseException:
+                self.release(block, False, 0, False)
+                raise
         return block
 
     def _miss(self, size: int, alignment: int, owner: Owner, is_nested: bool) -> Pointer:
@@ -254,13 +235,6 @@ class Pool:
                 raise MemoryError("no memory is left for the pool's own records")
         return 0
 
-    def _announce(self, block: Pointer) -> int:
-        try:
-            return self._tell_allocated(block)
-        except BaseException:
-            self.release(block, False, 0, False)
-            raise
-
     def _tell_allocated(self, block: Pointer) -> int:
         with cython.critical_section(self):
             observers = self.observers
@@ -285,17 +259,6 @@ class Pool:
         finally:
             self.lock.leave()
         return block
-
-    def block_at(self, address: int) -> Pointer:
-        return self.cache.block_at(address)
-
-    def release_at(self, address: int) -> int:
-        """`release` of such a block, without the GIL. It does nothing if DEFERRED or UNKNOWN."""
-        return self.cache.release_at(address)
-
-    def is_idle(self, block: Pointer) -> bool:
-        """Whether its earlier owners' commands are known to be over."""
-        return self.cache.is_idle(block)
 
     def wait_until_idle(self, block: Pointer) -> int:
         return self.reclaimer.progress.settle(block.ticket)
@@ -339,7 +302,7 @@ class Pool:
         # The program may need a descriptor before any other thread has had a turn, and a plugin
         # that wipes shouldn't be left waiting with a secret.
         is_urgent = not self.upstream.reusable or (
-            self.by_descriptor and self.cache.has_too_many_slabs(len(self.reclaimer.returned))
+            self.by_descriptor and self.cache.has_overflowed(len(self.reclaimer.returned))
         )
         if is_urgent and _last_module.intact and not self.lock.is_mine():
             _finish_uninterrupted(self.reclaimer.reclaim_if_free)

@@ -44,9 +44,8 @@ cdef class Slabs:
     @cython.locals(slab=Slab)
     cpdef list detach(self, list slabs)
     cdef void _dismantle(self, Slab slab) noexcept
-    cdef void _withdraw_leaving(self) noexcept
+    cdef void _prune_candidates(self) noexcept
     cpdef forget(self, Slab slab)
-    cdef void retire_block(self, Block *block) noexcept
     cpdef mark_live_as_shared(self, Slab slab)
     cpdef stop_reusing(self, Slab slab)
     cpdef make_purgeable(self, Slab slab)

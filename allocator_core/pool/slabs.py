@@ -181,14 +181,11 @@ class Slabs:
         found: list[Slab] = []
         hold(cython.address(self.cache.mutex))
         try:
-            link = cython.address(self.cache.candidates)
-            while link[0]:
-                record = link[0]
-                if _is_unused(self.cache, record):
-                    found.append(cython.cast(Slab, record.slab))
-                    link = cython.address(record.next_candidate)
-                else:
-                    record.is_candidate, link[0] = False, record.next_candidate
+            self._prune_candidates()
+            record = self.cache.candidates
+            while record:
+                found.append(cython.cast(Slab, record.slab))
+                record = record.next_candidate
         finally:
             let_go(cython.address(self.cache.mutex))
         return found
@@ -199,25 +196,26 @@ class Slabs:
         hold(cython.address(self.cache.mutex))
         try:
             for slab in slabs:
-                if not slab.record.leaving and _is_unused(self.cache, cython.address(slab.record)):
+                if _is_unused(self.cache, cython.address(slab.record)):
                     detached.append(slab)
                     slab.record.leaving = slab.record.retired = True
             if detached:
                 self.cache.merge(False)
-                self._withdraw_leaving()
+                self._prune_candidates()
             for slab in detached:
                 self._dismantle(slab)
         finally:
             let_go(cython.address(self.cache.mutex))
         return detached
 
-    def _withdraw_leaving(self) -> None:
+    def _prune_candidates(self) -> None:
         link = cython.address(self.cache.candidates)
         while link[0]:
-            if link[0].leaving:
-                link[0] = link[0].next_candidate
+            record = link[0]
+            if _is_unused(self.cache, record):
+                link = cython.address(record.next_candidate)
             else:
-                link = cython.address(link[0].next_candidate)
+                record.is_candidate, link[0] = False, record.next_candidate
 
     def _dismantle(self, slab: Slab) -> None:
         self.cache.figures.small_slab_bytes -= slab.record.size if slab.record.small else 0
@@ -242,13 +240,6 @@ class Slabs:
         del self.members[slab]
         hold(cython.address(self.cache.mutex))
         self.cache.figures.reserved_bytes -= slab.record.size - slab.record.purged_bytes
-        let_go(cython.address(self.cache.mutex))
-
-    def retire_block(self, block: Pointer) -> None:
-        """Never use this HELD block again, and so give its slab back as soon as that is idle."""
-        hold(cython.address(self.cache.mutex))
-        block.state, block.slab.retired = LOST, True
-        self.cache.leave_slab(block.slab)
         let_go(cython.address(self.cache.mutex))
 
     def mark_live_as_shared(self, slab: Slab) -> None:
@@ -468,7 +459,7 @@ class Purger:
 
 
 def _is_unused(cache: Cache, slab: Pointer) -> bool:
-    return not (slab.pins if cache.closed else slab.live)
+    return not slab.leaving and not (slab.pins if cache.closed else slab.live)
 
 
 def _last_ticket(heap: Heap) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from allocator_core.contract import MemorySource
 from allocator_core.errors import OutOfMemoryError, format_bytes
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.memory import Memory, Owner, Wrapper
+from allocator_core.pool.memory import Memory, Wrapper
 from allocator_core.pool.policy import Policy
 from allocator_core.pool.slabs import Request, Slab
 from allocator_core.pool.upstream import Upstream
@@ -15,7 +15,7 @@ from allocator_core.system.garbage import collect_until
 from allocator_core.system.host import PAGE, gets_huge_pages
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
-from allocator_core.system.waiting import Lock, wait_until
+from allocator_core.system.waiting import wait_until
 
 # Two pools that both run out may each hold the lock that the other asks for.
 _OTHER_POOL_PATIENCE_SECONDS = 0.2
@@ -35,12 +35,12 @@ class Supply:
         self,
         policy: Policy,
         upstream: Upstream,
-        lock: Lock,
         giving_back: GivingBack,
         reclaim: Callable[[bool], object],
     ) -> None:
         self._policy, self._settings, self._upstream = policy, policy.settings, upstream
-        self._lock, self._giving_back, self._reclaim = lock, giving_back, reclaim
+        self._giving_back, self._reclaim = giving_back, reclaim
+        self._lock = giving_back.progress.lock
         self._slabs, self._cache = giving_back.slabs, giving_back.slabs.cache
         self._limit = self._settings.most_bytes
         self._may_purge = upstream.can_purge and self._settings.divisible
@@ -238,16 +238,13 @@ class Supply:
 
     def _trim_for_other_pool(self) -> None:
         """Give back all that is idle, as the plugin has refused another of its pools."""
-        lock = self._lock
-        if lock.is_mine():
-            return
-        try:
-            if wait_until(lock.try_enter, _OTHER_POOL_PATIENCE_SECONDS) and not self._cache.closed:
-                self._reclaim(True)
-                self._giving_back.give_back_all(True)
-        finally:
-            if lock.is_mine():
-                lock.leave()
+        if not self._lock.is_mine():
+            wait_until(lambda: self._lock.call_if_free(self._trim), _OTHER_POOL_PATIENCE_SECONDS)
+
+    def _trim(self) -> None:
+        if not self._cache.closed:
+            self._reclaim(True)
+            self._giving_back.give_back_all(True)
 
     def refuse_impossible(self, size: int) -> None:
         if self._settings.limit is not None and size > self._settings.limit:

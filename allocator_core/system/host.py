@@ -25,7 +25,7 @@ HUGE_PAGE = huge_page_size()
 # Some Arm kernels have huge pages of 32 or 512 MiB, too much to make resident at one touch.
 _LARGEST_USEFUL_HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 14, 22, 25
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
@@ -34,13 +34,13 @@ _TMPFS_MAGIC = 0x01021994
 _HUGETLBFS_MAGIC = 0x958458F6
 _FilesystemStatus = ctypes.c_long * 32  # room for a `struct statfs`, which starts with the type
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 _int, _size = ctypes.c_int, ctypes.c_size_t
-_libc.mmap.argtypes = _size, _size, _int, _int, _int, ctypes.c_long
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.munmap.argtypes = _size, _size
-_libc.madvise.argtypes = _size, _size, _int
-_libc.mincore.argtypes = _size, _size, ctypes.c_char_p
+libc.mmap.argtypes = _size, _size, _int, _int, _int, ctypes.c_long
+libc.mmap.restype = ctypes.c_ssize_t
+libc.munmap.argtypes = _size, _size
+libc.madvise.argtypes = _size, _size, _int
+libc.mincore.argtypes = _size, _size, ctypes.c_char_p
 
 
 class HostMemory:
@@ -117,7 +117,7 @@ def export_buffer(owner: Any) -> HostMemory:
 def map_anonymous(size: int, alignment: int = PAGE, is_sparse: bool = False) -> HostMemory:
     """Private pages, which cost nothing until they are touched. Sparse ones may exceed the RAM."""
     large = size >= HUGE_PAGE
-    boundary, flags = max(alignment, HUGE_PAGE if large else PAGE), _MAP_NORESERVE * is_sparse
+    boundary, flags = max(alignment, HUGE_PAGE if large else PAGE), MAP_NORESERVE * is_sparse
     base, length, address = _reserve(size, boundary, _READ_WRITE, flags)
     if large:
         allow_huge_pages(address, size)
@@ -154,7 +154,7 @@ def map_read_only(descriptor: int, size: int) -> HostMemory:
 
 def map_copy_on_write(descriptor: int, size: int) -> HostMemory:
     """Shows a memfd's bytes, and takes a write without passing it on."""
-    return _map_file(descriptor, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return _map_file(descriptor, size, _READ_WRITE, mmap.MAP_PRIVATE | MAP_NORESERVE)
 
 
 def give_huge_pages(descriptor: int, size: int) -> None:
@@ -175,13 +175,13 @@ def give_huge_pages(descriptor: int, size: int) -> None:
     except OSError:  # Small pages need no address space.
         return
     try:
-        _libc.madvise(memory.address, size, _MADV_COLLAPSE)
+        libc.madvise(memory.address, size, _MADV_COLLAPSE)
     finally:
         memory.close()
 
 
 def allow_huge_pages(address: int, size: int) -> None:
-    _libc.madvise(address, size, _MADV_HUGEPAGE)
+    libc.madvise(address, size, _MADV_HUGEPAGE)
 
 
 def gets_huge_pages(address: int, size: int) -> bool:
@@ -195,29 +195,29 @@ def gets_huge_pages(address: int, size: int) -> bool:
 
 
 def is_mapped(address: int) -> bool:
-    return not _libc.mincore(address & -PAGE, PAGE, ctypes.create_string_buffer(1))
+    return not libc.mincore(address & -PAGE, PAGE, ctypes.create_string_buffer(1))
 
 
 def _is_resident(page: int) -> bool:
     state = ctypes.create_string_buffer(b"\1")
-    _libc.mincore(page, PAGE, state)
+    libc.mincore(page, PAGE, state)
     return bool(state.raw[0] & 1)
 
 
 def drop_pages(address: int, size: int) -> bool:
     """Give private pages back to the kernel. Tell whether it took them."""
-    return not _libc.madvise(address, size, mmap.MADV_DONTNEED)
+    return not libc.madvise(address, size, mmap.MADV_DONTNEED)
 
 
 def replace_pages(address: int, size: int) -> bool:
     """Put untouched private pages in place of whatever is mapped there. Tell whether it worked."""
-    flags = _ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
-    return bool(_libc.mmap(address, size, _READ_WRITE, flags, -1, 0) != -1)
+    flags = _ANONYMOUS | MAP_FIXED | MAP_NORESERVE
+    return bool(libc.mmap(address, size, _READ_WRITE, flags, -1, 0) != -1)
 
 
 def is_past_end_of_file(address: int) -> bool:
     """Whether touching the address would raise SIGBUS. Linux before 5.14 can't tell."""
-    failed = _libc.madvise(address & -PAGE, PAGE, _MADV_POPULATE_READ)
+    failed = libc.madvise(address & -PAGE, PAGE, _MADV_POPULATE_READ)
     return bool(failed) and ctypes.get_errno() == errno.EFAULT
 
 
@@ -232,7 +232,7 @@ def is_shared_memory(descriptor: int) -> bool:
 def _filesystem(descriptor: int) -> int:
     # `os.fstatvfs` leaves the type out.
     status = _FilesystemStatus()
-    return 0 if _libc.fstatfs(descriptor, status) else int(status[0])
+    return 0 if libc.fstatfs(descriptor, status) else int(status[0])
 
 
 def _page_size(descriptor: int) -> int:
@@ -264,7 +264,7 @@ def _overlay(
 ) -> HostMemory:
     """Put a file in reserved memory, after its lead."""
     try:
-        _map(memory.address + memory.lead, size, protection, flags | _MAP_FIXED, descriptor)
+        _map(memory.address + memory.lead, size, protection, flags | MAP_FIXED, descriptor)
     except BaseException:
         memory.close()
         raise
@@ -281,11 +281,15 @@ def _reserve(size: int, alignment: int, protection: int, flags: int = 0) -> tupl
 def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
     """Python's own mmap duplicates the descriptor, which would halve how many can be open."""
     size = min(size, sys.maxsize)  # ctypes would silently wrap a larger one around.
-    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
-    if mapped == -1:
+    return checked(libc.mmap(address, size, protection, flags, descriptor, 0))
+
+
+def checked(result: int) -> int:
+    """What a call of `libc` returned. Raises its error if that is -1."""
+    if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return mapped
+    return result
 
 
 def _unmapping(address: int, size: int) -> Callable[[], object]:
-    return functools.partial(_libc.munmap, address, size)
+    return functools.partial(libc.munmap, address, size)

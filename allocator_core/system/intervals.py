@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -176,7 +177,7 @@ class RangeSet:
         """Put the bytes from `start` to `stop` in the set, or take them out."""
         if start >= stop:
             return
-        first, last = self._edges_below(start), self._edges_below(stop + 1)
+        first, last = bisect_left(self._edges, start), bisect_right(self._edges, stop)
         if first < last:
             del self._edges[first:last]
         if last % 2 != member:
@@ -186,19 +187,8 @@ class RangeSet:
 
     def within(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The parts of the set that lie between `start` and `stop`."""
-        parts: list[tuple[int, int]] = []
+        edges, parts = self._edges, []
         if start < stop:
-            for index in range(self._edges_below(start + 1) & ~1, self._edges_below(stop), 2):
-                parts.append((max(self._edges[index], start), min(self._edges[index + 1], stop)))
+            for index in range(bisect_right(edges, start) & ~1, bisect_left(edges, stop), 2):
+                parts.append((max(edges[index], start), min(edges[index + 1], stop)))
         return parts
-
-    def _edges_below(self, position: int) -> int:
-        low, high = 0, len(self._edges)
-        while low < high:
-            middle = (low + high) // 2
-            edge = self._edges[middle]
-            if edge < position:
-                low = middle + 1
-            else:
-                high = middle
-        return low

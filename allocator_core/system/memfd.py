@@ -3,7 +3,6 @@
 Python has both only if it was built against a recent C library, and conda's builds are not.
 """
 
-import ctypes
 import fcntl
 import os
 
@@ -18,7 +17,6 @@ SEAL_FUTURE_WRITE = 16
 _CLOEXEC_AND_ALLOW_SEALING = 1 | 2
 # A container may hide either.
 _UDMABUF_PATHS = "/dev/udmabuf", "/sys/class/misc/udmabuf"
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def create_memfd(
@@ -57,8 +55,4 @@ def _has_udmabuf() -> bool:
 
 
 def empty_memfd() -> int:
-    descriptor: int = _libc.memfd_create(b"allocator-core", _CLOEXEC_AND_ALLOW_SEALING)
-    if descriptor < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return descriptor
+    return host.checked(host.libc.memfd_create(b"allocator-core", _CLOEXEC_AND_ALLOW_SEALING))

@@ -36,6 +36,7 @@ cdef class Lock:
     cdef bint _wait(self) noexcept
     cpdef void leave(self) noexcept
     cdef void renew(self) noexcept
+    cpdef bint call_if_free(self, object function) except -1
     @cython.locals(depth=Py_ssize_t)
     cpdef call_without(self, object function)
 

@@ -156,6 +156,16 @@ class Lock:
             if atomics.exchange(cython.address(self.state), _FREE, atomics.RELEASE) == _CONTENDED:
                 wake_on(cython.address(self.state), 1)
 
+    def call_if_free(self, function: Callable[[], object]) -> bool:
+        """Call `function` under the lock. False if any thread has that already, even this one."""
+        if self.is_mine() or not self.try_enter():
+            return False
+        try:
+            function()
+        finally:
+            self.leave()
+        return True
+
     def call_without(self, function: Callable[[], object]) -> object:
         """Let go while `function` runs, however often this thread has entered."""
         depth, self.depth = self.depth, 1

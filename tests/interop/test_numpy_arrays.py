@@ -164,6 +164,25 @@ def test_zeros_keeps_the_pages_of_a_plugin_that_may_have_pinned_them(open_backen
     assert resident_bytes() - before > zeros.nbytes // 2
 
 
+def test_zeros_keeps_the_resident_pages_of_a_plugin_without_purge(open_backend):
+    class Private(Ledger):
+        def allocate(self, size, alignment):
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+
+        def free(self, handle):
+            handle.close()
+
+    before = resident_bytes()
+    with ac.use_for_numpy(open_backend("host", Private(), cache_seconds=None)):
+        zeros = np.zeros(40 * MIB, np.uint8)
+        assert resident_bytes() - before < 8 * MIB
+        zeros[:] = 1
+        del zeros
+        zeros = np.zeros(40 * MIB, np.uint8)
+    assert resident_bytes() - before > zeros.nbytes // 2
+    assert not zeros.any()
+
+
 def test_random_use_keeps_every_array_intact(host):
     choices, arrays = random.Random(1), {}
     with ac.use_for_numpy(host):

@@ -161,3 +161,15 @@ def test_an_exit_that_is_dropped_uncalled_undoes_only_its_own_entry():
         del skipped
         assert lock.is_mine()
     assert not lock.is_mine()
+
+
+def test_call_if_free_calls_only_when_no_thread_has_the_lock():
+    lock, calls = Lock(), []
+    with lock:
+        assert not lock.call_if_free(calls.clear)
+        assert not on_another_thread(lambda: lock.call_if_free(calls.clear))
+    assert lock.call_if_free(lambda: calls.append(lock.is_mine()))
+    with pytest.raises(ZeroDivisionError):
+        lock.call_if_free(lambda: 1 / 0)
+    assert calls == [True]
+    assert on_another_thread(lock.try_enter)
