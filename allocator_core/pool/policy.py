@@ -35,7 +35,7 @@ _NARROW_SPREAD, _WIDE_SPREAD = 2, 12
 _DESCRIPTORS_PER_LOOK = 16
 # The demand is the recent peak of bytes in use. The budget adds a slack: a percentage, and bytes.
 _WITH_PURGE, _WITHOUT_PURGE, _WHEN_SCARCE = (8, 2 << 20), (20, 1 << 20), (2, 0)
-_FOR_A_CYCLE = 190, 1 << 20
+_WHILE_LEVEL, _FOR_A_CYCLE = (25, 1 << 20), (190, 1 << 20)
 _WORTH_A_WAIT = 8 << 20
 
 
@@ -110,11 +110,12 @@ class Policy:
 
     def _reset_slack(self) -> None:
         self._set_slack(
-            *_WITH_PURGE if self.purges else _WHEN_SCARCE if self._was_scarce else _WITHOUT_PURGE
+            _WITH_PURGE if self.purges else _WHEN_SCARCE if self._was_scarce else _WITHOUT_PURGE
         )
 
-    def _set_slack(self, percent: int, size: int) -> None:
-        self._cache.set_bounds(slack_percent=percent, slack_bytes=size)
+    def _set_slack(self, slack: tuple[int, int]) -> None:
+        self._slack = slack
+        self._cache.set_bounds(slack_percent=slack[0], slack_bytes=slack[1])
 
     def allow_for_holes(self, excess: int) -> None:
         """Holes too small to purge have left the pool over its budget, if `excess` is positive.
@@ -122,7 +123,7 @@ class Policy:
         The budget then has some room above them, or every commit would take the slow path.
         """
         percent, size = _WITH_PURGE
-        self._set_slack(percent, size + (excess + _LARGEST_SMALL_SLAB if excess > 0 else 0))
+        self._set_slack((percent, size + (excess + _LARGEST_SMALL_SLAB if excess > 0 else 0)))
 
     def is_far_over_budget(self) -> bool:
         return self._cache.over_budget(0) > max(_WORTH_A_WAIT, self._cache.reserved_bytes // 16)
@@ -130,18 +131,19 @@ class Policy:
     def note_eviction(self, size: int, requested: int) -> None:
         """`size` bytes of slabs went back to make room for a request.
 
-        If most requests do that while the demand stays level, sets of sizes are taking turns and
-        can't share slabs. The slack then rises, so that each set keeps its own.
+        While the demand stays level they are likely to be asked for again, so the slack rises. It
+        rises far if a third of all bytes come so: sets of sizes take turns, and can't share slabs.
         """
         figures = self._cache.read()
         demand = max(figures["demand"], figures["used_bytes"] + requested)
         self._evicted_bytes += size
-        if demand <= self._level_demand + self._level_demand // 32:
+        if demand <= self._level_demand + self._level_demand // 32 and not self._was_scarce:
+            if 4 * self._evicted_bytes > demand:
+                self._set_slack(max(self._slack, _WHILE_LEVEL))
             if self._evicted_bytes < 2 * demand:
                 return
-            served = figures["served_bytes"] - self._served_before
-            if 2 * self._evicted_bytes > served and not self._was_scarce:
-                self._set_slack(*_FOR_A_CYCLE)
+            if 3 * self._evicted_bytes > figures["served_bytes"] - self._served_before:
+                self._set_slack(_FOR_A_CYCLE)
         self._level_demand, self._evicted_bytes = demand, 0
         self._served_before = figures["served_bytes"]
 

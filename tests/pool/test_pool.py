@@ -390,3 +390,11 @@ def test_small_sizes_that_take_turns_each_keep_a_block(open_backend):
     addresses()
     assert len(set(addresses())) == 4
     assert backend.stats().reserved_bytes <= MIB + 128 * KIB
+
+
+def test_a_program_that_repeats_itself_stops_calling_a_plugin_without_purge(open_backend):
+    backend, calls = open_backend("host", Ledger(), cache_seconds=None), []
+    for _ in range(8):
+        WORKLOADS["replay"](WORKLOADS["decoding"](2027), backend.allocate)
+        calls.append(backend.stats().upstream_allocations)
+    assert calls[3] == calls[-1]
