@@ -85,16 +85,16 @@ class StreamPool(Attachment):
             raise
         return address
 
-    def drop_on(self, address: int, handle: int, holder: object) -> bool:
+    def drop_on(self, address: int, handle: int, holder: object, shared: Hashable = None) -> bool:
         """Ahead of a release while that stream is current. True if a graph keeps the block instead.
 
         Safe in a finaliser.
         """
         stream = self.streams.named(handle, holder)
-        graph = self.streams.graph_on(stream)
+        graph, lane = self.streams.graph_on(stream, shared), self.lanes.lane_at(address)
         if graph is None:
             self.lanes.note_use(address, stream.key)
-        elif self.lanes.has(address, True):
+        elif isinstance(lane, StreamLane) and lane.graph is not graph:
             graph.kept.append(address)
             return True
         return False
@@ -108,28 +108,48 @@ class StreamPool(Attachment):
         band, lane = self._bands[number], self.streams.lane(number, stream, graph)
         capacity = size + -size % (UNIT if self.lanes.reuses else GRANULE)
         try:
-            for make_way in (self._take_idle, self._take_if_over_budget, self._shed):
+            for make_way in (self._take_idle, self._take_if_over_budget):
                 if address := lane.take(size, capacity):
                     return address
                 make_way(band, lane, capacity)
+            if address := lane.take(size, capacity):
+                return address
+            if self._should_spill(band, lane, capacity) and (
+                address := self._take_in(number + 1, size, capacity, stream, graph)
+            ):
+                return address
+            self._shed(band, lane, capacity)
             while not (address := lane.take(size, capacity)):
                 band.grow(lane, size)
             return address
         except OutOfMemoryError:
             # The gaps between live blocks are idle by now, unless a capture was in the way.
-            for number, band in list(self._bands.items()):
-                self._take_idle(band, lane := self.streams.lane(number, stream, graph), capacity)
-                self._take_from_others(band, lane, capacity)
-                if address := lane.take(size, capacity):
+            for number in list(self._bands):
+                if address := self._take_in(number, size, capacity, stream, graph):
                     return address
             self._pool.catch_up()
             raise
+
+    def _take_in(
+        self, number: int, size: int, capacity: int, stream: Stream, graph: Graph | None
+    ) -> int:
+        """Any free block of that band, or 0."""
+        band, lane = self._bands[number], self.streams.lane(number, stream, graph)
+        for make_way in (self._take_idle, self._take_from_others):
+            if address := lane.take(size, capacity):
+                return address
+            make_way(band, lane, capacity)
+        return lane.take(size, capacity)
 
     def _excess(self, band: Band, lane: StreamLane, size: int) -> int:
         """How much must go back, if the lane is to grow for `size`."""
         missing, reserved = band.place(lane, size)[0], self._pool.reserved_bytes
         over_budget = self.lanes.over_budget(size) - _SLACK_BYTES - reserved // _SLACK_SHARE
         return missing + min(0, max(over_budget, reserved - self._pool.settings.most_bytes))
+
+    def _should_spill(self, band: Band, lane: StreamLane, size: int) -> bool:
+        may_spill = self.lanes.spills(lane.band) and lane.band + 1 in self._bands
+        return may_spill and self._excess(band, lane, size) > 0
 
     def _take_idle(self, band: Band, lane: StreamLane, size: int) -> None:
         blocks = Bundle()
@@ -187,7 +207,11 @@ class StreamPool(Attachment):
             for piece in reversed(band.pieces_within(start, stop) if stop != growing_at else []):
                 if blocks.size < excess:
                     blocks.take_range(lane, piece.start, piece.stop)
-        if self._send_off(blocks, band):
+        shed = self._send_off(blocks, band)
+        if self.lanes.spills(lane.band - 1):  # Those sizes can use what this band gains.
+            smaller = [each for each in self.streams.lanes() if each.band == lane.band - 1]
+            shed += self._retire(smaller, excess - shed)
+        if shed:
             self._end_waits(_PATIENCE_SECONDS)
             self._pool.catch_up()
 

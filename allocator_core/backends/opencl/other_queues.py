@@ -1,11 +1,13 @@
 """The queues of a backend's context other than its own, on which a caller may use its buffers."""
 
 import collections
+import contextlib
 import weakref
 from collections.abc import Callable
 
 import pyopencl as cl
 
+from allocator_core.backends.opencl.pyopencl_internals import is_running
 from allocator_core.backends.opencl.queue_watch import private_reference
 
 
@@ -13,20 +15,28 @@ class _Presence:
     """An attribute of a `CommandQueue`, which itself takes no weak reference."""
 
 
+class _Reference:
+    """All that the backends hold of a queue. With one each, none could tell that it is the last."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self.queue = private_reference(queue)
+        # PoCL 3.1 aborts the process if a command fails after its event was released.
+        self.unfinished: collections.deque[cl.Event] = collections.deque()
+
+
+_references = weakref.WeakValueDictionary[int, _Reference]()
+
+
 class OtherQueue:
     """One queue, from when it is made until its callers have dropped it and its work is over."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
-        self._queue = private_reference(queue)
+        self._shared = _references.setdefault(queue.int_ptr, _Reference(queue))
+        self._queue, self._unfinished = self._shared.queue, self._shared.unfinished
         self._holders: list[weakref.ref[_Presence]] = []
         self.is_named = False
         """The caller told us of it, and so may also use it through a bare handle."""
         self._last_marker: cl.Event | None = None
-        # PoCL 3.1 aborts the process if a command fails after its event was released.
-        self._unfinished: collections.deque[cl.Event] = collections.deque()
-        self._awaited: cl.Event | None = None
-        self._before_waiting: cl.Event | None = None
-        self._marks_while_waiting = 0
 
     def add_holder(self, queue: cl.CommandQueue, on_drop: Callable[..., object]) -> None:
         presence = vars(queue).setdefault("_allocator_core_presence", _Presence())
@@ -47,31 +57,13 @@ class OtherQueue:
     def marker(self) -> cl.Event:
         """An event for the queue's work so far."""
         self.check_if_dropped()
-        self._marks_while_waiting += 1
         return self._last_marker or self._enqueue_marker()
 
     def hold(self, event: cl.Event) -> None:
         """Make later commands wait for an event of the backend's queue."""
         if not self.is_dropped:
-            if not _is_running(self._awaited):
-                self._before_waiting, self._marks_while_waiting = self._enqueue_marker(), 0
-            self._awaited = event
+            self._drop_finished()
             self._unfinished.append(cl.enqueue_barrier(self._queue, wait_for=[event]))
-
-    def is_busy(self) -> bool:
-        self._drop_finished()
-        return bool(self._unfinished)
-
-    def only_waits_for_backend(self) -> bool:
-        """Whether it was idle when `hold` stopped it, and has been stopped for two markers.
-
-        It may have got work since, which nothing can tell. So this only chooses between safe ways.
-        """
-        return (
-            self._marks_while_waiting > 1
-            and _is_running(self._awaited)
-            and not _is_running(self._before_waiting)
-        )
 
     def _enqueue_marker(self) -> cl.Event:
         self._drop_finished()
@@ -80,11 +72,7 @@ class OtherQueue:
         return marker
 
     def _drop_finished(self) -> None:
-        while self._unfinished and not _is_running(self._unfinished[0]):
-            self._unfinished.popleft()
-        if not self._unfinished:
-            self._before_waiting = self._awaited = None  # On PoCL an event holds its queue.
-
-
-def _is_running(event: cl.Event | None) -> bool:
-    return event is not None and event.command_execution_status > 0
+        """On PoCL an event holds its queue, and so shows in the queue's reference count."""
+        with contextlib.suppress(IndexError, ValueError):  # Another backend's thread came first.
+            while self._unfinished and not is_running(oldest := self._unfinished[0]):
+                self._unfinished.remove(oldest)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import select
 import sys
+import threading
 import time
 
 from allocator_core.backends.base import Backend
@@ -32,7 +33,6 @@ from allocator_core.tensors.info import TensorInfo
 
 _ANSWER_SECONDS = 0.05  # for the writer's thread, however short the caller's timeout
 _TICK_SECONDS = 0.25
-_DYING_SECONDS = 1.0  # A process that outlives an uncaught exception by this wasn't ended by it.
 _CAMERA_BUFFERS = 4  # Foreign memory may run out before the slots do.
 
 
@@ -78,7 +78,10 @@ class Subscriber:
                 self._joining = None if joining.is_welcome or joining.has_hung_up else joining
             finally:
                 if joining.is_welcome:
-                    self._subscriptions, self._failure = (*self._subscriptions, joining), None
+                    # A writer that keeps restarting mustn't use up a busy reader's descriptors.
+                    first, rest = self._subscriptions[:1], self._subscriptions[1:]
+                    unread = [each for each in rest if each.inbox.frames_of_others()]
+                    self._subscriptions, self._failure = (*first, *unread, joining), None
                     self._turn_to_first()
                 elif self._joining is None:
                     self.waiter.unwatch(joining.link.fileno())
@@ -105,7 +108,11 @@ class Subscriber:
                 continue
             if not has_time:
                 raise TimedOutError(self._why_no_frame())
-            has_time, has_waited = waiter.wait(deadline), True
+            until = deadline
+            if not subscriptions or subscriptions[0].inbox.awaits_others:
+                # Nothing signals a new writer, or another member's end.
+                until = min(deadline, deadline_after(names.RETRY_SECONDS))
+            has_time, has_waited = waiter.wait(until) or until < deadline, True
 
     def _frame_of(self, subscription: Subscription, hold: Hold) -> Frame:
         try:
@@ -163,7 +170,6 @@ class Subscriber:
             return True
         first.inbox.mark_held()
         if first.inbox.awaits_others:
-            background.wake_within(names.RETRY_SECONDS)
             self.waiter.refresh()
             return False
         first.forget_unneeded()
@@ -209,7 +215,6 @@ class Subscriber:
                 self.waiter.unwatch(subscription.link.fileno())
             if subscription.inbox.awaits_others:
                 subscription.watch_others()
-            subscription.inbox.confirm_drops(_DYING_SECONDS)
         if self._terms.reconnect and all(each.has_hung_up for each in self._subscriptions):
             try:
                 self._advance_join(True)
@@ -230,26 +235,22 @@ class Subscriber:
 
     def _tend(self) -> float | None:
         """The background thread's chore, for a reader that is busy elsewhere."""
-        if not self.waiter.is_closed and self.waiter.try_lock():
+        if not self.waiter.is_closed:
             with contextlib.suppress(SharingError):  # `receive` reports a full descriptor table.
-                try:
-                    subjects = self._read_letters()
-                finally:
-                    self.waiter.unlock()
-                self._act_on(subjects)
+                self._act_on(self.waiter.try_with_lock(self._read_letters) or set())
         if self.waiter.is_closed:
             self._leave(False)  # A finaliser may have closed the reader during this call.
             return None
-        is_ending = any(each.inbox.awaits_others for each in self._subscriptions)
-        return names.RETRY_SECONDS if self._terms.reconnect or is_ending else _TICK_SECONDS
+        return names.RETRY_SECONDS if self._terms.reconnect else _TICK_SECONDS
 
     def close(self, finished: bool, wait: bool) -> None:
         """A finaliser passes no `wait`."""
         if self.waiter.is_inherited():
             return
-        # A `finally` may be closing a member on its way out, with a frame that is not done.
-        error = sys.exception() if self._terms.group else None
-        self._leave(finished and isinstance(error, EOFError | TimeoutError | None))
+        if finished and self._terms.group is not None:
+            # A `finally` or an `atexit` handler may be closing a member whose frame is not done.
+            finished = sys.exception() is None and threading.current_thread().is_alive()
+        self._leave(finished)
         self.waiter.close()
         background.remove(self._tend)
         if wait:
