@@ -397,4 +397,4 @@ def test_a_program_that_repeats_itself_stops_calling_a_plugin_without_purge(open
     for _ in range(8):
         WORKLOADS["replay"](WORKLOADS["decoding"](2027), backend.allocate)
         calls.append(backend.stats().upstream_allocations)
-    assert calls[3] == calls[-1]
+    assert calls[1] == calls[-1]
