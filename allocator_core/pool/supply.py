@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from allocator_core.contract import MemorySource
 from allocator_core.errors import OutOfMemoryError, format_bytes
 from allocator_core.pool.giving_back import GivingBack
-from allocator_core.pool.memory import Memory, Owner, Wrapper
+from allocator_core.pool.memory import Memory, Wrapper
 from allocator_core.pool.policy import Policy
 from allocator_core.pool.slabs import Request, Slab
 from allocator_core.pool.upstream import Upstream
@@ -15,7 +15,7 @@ from allocator_core.system.garbage import collect_until
 from allocator_core.system.host import PAGE, gets_huge_pages
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
-from allocator_core.system.waiting import Lock, wait_until
+from allocator_core.system.waiting import wait_until
 
 # Two pools that both run out may each hold the lock that the other asks for.
 _OTHER_POOL_PATIENCE_SECONDS = 0.2
@@ -35,12 +35,12 @@ class Supply:
         self,
         policy: Policy,
         upstream: Upstream,
-        lock: Lock,
         giving_back: GivingBack,
         reclaim: Callable[[bool], object],
     ) -> None:
         self._policy, self._settings, self._upstream = policy, policy.settings, upstream
-        self._lock, self._giving_back, self._reclaim = lock, giving_back, reclaim
+        self._giving_back, self._reclaim = giving_back, reclaim
+        self._lock = giving_back.progress.lock
         self._slabs, self._cache = giving_back.slabs, giving_back.slabs.cache
         self._limit = self._settings.most_bytes
         self._may_purge = upstream.can_purge and self._settings.divisible
@@ -99,9 +99,7 @@ class Supply:
                 return str(refusal)
             if self._policy.purges:
                 # The new pages are untouched, so purging old ones now keeps the resident peak down.
-                self._policy.budget.allow_for_holes(0)
-                self._shrink(self._cache.over_budget(0), 0)
-                self._policy.budget.allow_for_holes(self._cache.over_budget(0))
+                self._giving_back.purge_to_budget()
             self._cache.note_peak()
         return None
 
@@ -112,11 +110,6 @@ class Supply:
         needed = request.size + request.alignment + PAGE
         excess = self._cache.reserved_bytes + needed - self._limit
         return self._giving_back.shrink(excess) > 0 and request.take_purged()
-
-    def _shrink(self, excess: int, requested: int) -> int:
-        shrunk = self._giving_back.shrink(excess)
-        self._policy.budget.note_shrinking(shrunk, requested)
-        return shrunk
 
     def _add_slab(self, request: Request, frugally: bool) -> None:
         settings, size = self._settings, max(request.size, 1)
@@ -161,9 +154,10 @@ class Supply:
         if self._policy.purges:
             return wanted
         self._policy.adapt_to_scarcity(needed)
-        shrunk = self._shrink(self._cache.over_budget(request.size) + wanted, request.size)
+        evicted = self._giving_back.shrink(self._cache.over_budget(request.size) + wanted)
+        self._policy.note_eviction(evicted, request.size)
         room = -self._cache.over_budget(request.size)
-        return self._policy.slab_size(needed, request.is_small, shrunk, room)
+        return self._policy.slab_size(needed, request.is_small, room)
 
     def _add_arena(self, request: Request) -> bool:
         """A large slab that starts out purged. False where only one of the exact size will do."""
@@ -244,16 +238,13 @@ class Supply:
 
     def _trim_for_other_pool(self) -> None:
         """Give back all that is idle, as the plugin has refused another of its pools."""
-        lock = self._lock
-        if lock.is_mine():
-            return
-        try:
-            if wait_until(lock.try_enter, _OTHER_POOL_PATIENCE_SECONDS) and not self._cache.closed:
-                self._reclaim(True)
-                self._giving_back.give_back_all(True)
-        finally:
-            if lock.is_mine():
-                lock.leave()
+        if not self._lock.is_mine():
+            wait_until(lambda: self._lock.call_if_free(self._trim), _OTHER_POOL_PATIENCE_SECONDS)
+
+    def _trim(self) -> None:
+        if not self._cache.closed:
+            self._reclaim(True)
+            self._giving_back.give_back_all(True)
 
     def refuse_impossible(self, size: int) -> None:
         if self._settings.limit is not None and size > self._settings.limit:
