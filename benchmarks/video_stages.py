@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 import allocator_core as ac
-from allocator_core.interop.gstreamer import callbacks, frames
+from allocator_core.interop.gstreamer import frames
 from allocator_core.interop.gstreamer.appsink import Listener
-from allocator_core.interop.gstreamer.library import Gst, add_probe, pointer_to
+from allocator_core.interop.gstreamer.library import Gst
 from allocator_core.interop.gstreamer.memory import memory_on
 from stream_trips import iceoryx_services
 
@@ -153,11 +153,8 @@ def send_descriptors(job):
     pipeline = source(job, f"unixfdsink name=sink sync=false socket-path={job.folder}/socket")
     # The sink's own allocator of memfds fails in conda-forge's build, so this one stands in for it.
     # It is called only for the first few frames.
-    sink = pipeline.get_by_name("sink")
-    listener = Listener(sink, None)
-    listener.supply.allocate = lambda size, _: memory_on(0, 0, size, ac.create_memfd(size), False)
-    data = callbacks.HANDLE, callbacks.hold(listener.on_query), None
-    add_probe(pointer_to(sink.get_static_pad("sink")), Gst.PadProbeType.QUERY_DOWNSTREAM, *data)
+    supply = Listener(pipeline.get_by_name("sink"), pipeline, None).supply
+    supply.allocate = lambda _, size, __: memory_on(0, 0, size, ac.create_memfd(size), False)
     pipeline.set_state(Gst.State.PAUSED)
     yield
     pipeline.set_state(Gst.State.PLAYING)

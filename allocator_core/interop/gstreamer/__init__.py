@@ -12,15 +12,16 @@ from allocator_core.tensors.tensor import Tensor
 __all__ = ["frames", "planes", "to_buffer"]
 
 
-def frames(appsink: Any, backend: Backend) -> Iterator[Frame]:
+def frames(appsink: Any, backend: Backend, *, pipeline: Any = None) -> Iterator[Frame]:
     """The raw video from `appsink`, as read-only tensors. Call it before the pipeline plays.
 
     Upstream elements then allocate from `backend`, and a source's own dma-bufs are imported.
     The end of the stream ends the iterator, and a pipeline's error raises `SharingError`.
+    Name the `pipeline` if the sink isn't in it yet, as with the `video-sink` of a `playbin`.
     """
     from allocator_core.interop.gstreamer.appsink import Frames
 
-    return Frames(appsink, backend)
+    return Frames(appsink, backend, pipeline)
 
 
 def to_buffer(tensor: Tensor | MemoryRegion) -> Any:

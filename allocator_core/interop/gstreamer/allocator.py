@@ -1,5 +1,6 @@
 """A `GstAllocator` on a backend, and the answer that offers it to the elements upstream."""
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -25,13 +26,18 @@ class Block:
 
     def __init__(self, backend: Backend, size: int, alignment: int) -> None:
         self.backend, self.region = backend, backend.allocate(size, alignment)
-        self.array = lending.keep_alive(self.region)
+        self.array, self.descriptor = lending.keep_alive(self.region), None
         self.needs_map = not lending.is_coherent(self.region)
         self._mapping = self.region.map("discard")  # This waits for an earlier owner's commands.
         self._frames: set[int] = set()  # An element may send the same memory twice.
         self._lock = threading.Lock()
+        self.array[:] = 0  # or a reader would find an earlier owner's bytes between the rows
         if not self.needs_map:
             self.region.unmap()
+        # A device needs the dma-buf. A memfd goes by address, as a channel may seal it.
+        is_file = self.region.source == MemorySource.DmaBuf
+        if is_file and is_dma_buf(lending.descriptor_number(self.region)):
+            self.descriptor = self.region.fileno()
 
     def begin_frame(self, loan: callbacks.Loan) -> None:
         loan.before_return = functools.partial(self._end_frame, loan.sample)
@@ -60,18 +66,20 @@ class Supply:
     def __init__(self, backend: Backend) -> None:
         self.backend: Backend | None = backend
         self.failure: Exception | None = None
-        """Why an element got no memory. GStreamer would only report a stream that stopped."""
+        """Why an element got none of the backend's memory, which the element isn't told."""
 
-    def allocate(self, size: int, parameters: int) -> int:
-        if (backend := self.backend) is not None and size:
-            try:
-                return _memory_from(backend, size, c.AllocationParams.from_address(parameters))
-            except Exception as error:
-                if not pool_of(backend).closed:  # After that, the pipeline may have other work.
-                    self.failure = self.failure or error.with_traceback(None)
-                    return 0
-        memory: int = c.allocate(None, size, parameters)
-        return memory
+    def allocate(self, spares: list[Block], size: int, parameters: int) -> int:
+        """A `GstMemory`, or 0. `spares` are the blocks that this allocator's pools have dropped.
+
+        A pool drops each buffer whose memory went on in another buffer, as after `videorate`.
+        """
+        if (backend := self.backend) is None or not size:
+            return 0
+        try:
+            return _memory_from(backend, spares, size, c.AllocationParams.from_address(parameters))
+        except Exception as error:
+            self.failure, self.backend = error.with_traceback(None), None
+            return 0
 
     def offer(self, query: int, takes_any_layout: bool) -> None:
         """Answer an allocation query."""
@@ -81,7 +89,8 @@ class Supply:
         if (info := video_info(text)) is None:
             return
         allocator = GObject.new(_ALLOCATOR_TYPE)
-        c.set_object_data(c.pointer_to(allocator), c.HOLDER, callbacks.hold(self), callbacks.DROP)
+        allocate = callbacks.hold(functools.partial(self.allocate, []))
+        c.set_object_data(c.pointer_to(allocator), c.HOLDER, allocate, callbacks.DROP)
         c.offer_allocator(query, c.pointer_to(allocator), None)
         if not takes_any_layout:
             return
@@ -95,24 +104,21 @@ class Supply:
         c.offer_pool(query, c.pointer_to(pool) if needs_pool else None, info.size, 0, 0)
 
 
-def _memory_from(backend: Backend, size: int, parameters: c.AllocationParams) -> int:
+def _memory_from(
+    backend: Backend, spares: list[Block], size: int, parameters: c.AllocationParams
+) -> int:
     start, stop = parameters.prefix, parameters.prefix + size
-    block = Block(backend, stop + parameters.padding, parameters.align + 1)
-    region, descriptor = block.region, None
+    whole, block = stop + parameters.padding, None
+    with contextlib.suppress(IndexError):  # Another streaming thread may take the last one.
+        block = spares.pop()
+    if block is None or block.array.size != whole or block.array.ctypes.data & parameters.align:
+        block = None  # Its memory may be needed for the new one.
+        block = Block(backend, whole, parameters.align + 1)
     block.array[:start] = block.array[stop:] = 0
-    if region.source == MemorySource.DmaBuf:
-        block.array[:] = 0  # or a reader would find an earlier owner's bytes between the rows
-        # A device needs the dma-buf. A memfd goes by address, as a channel may seal it.
-        if is_dma_buf(lending.descriptor_number(region)):
-            descriptor = region.fileno()
-    memory = memory_on(block, block.array.ctypes.data, region.size, descriptor, False)
-    c.resize_memory(memory, start, size)
-    return memory
-
-
-def _allocate(allocator: int, size: int, parameters: int) -> int:
-    supply: Supply = callbacks.held_at(c.object_data(allocator, c.HOLDER))
-    return supply.allocate(size, parameters)
+    use = callbacks.BlockUse(block, spares)
+    use.memory = memory_on(use, block.array.ctypes.data, whole, block.descriptor, False)
+    c.resize_memory(use.memory, start, size)
+    return use.memory
 
 
 def _register_allocator_type(name: str) -> object:
@@ -122,7 +128,7 @@ def _register_allocator_type(name: str) -> object:
     made = c.register_type(c.type_from_name(b"GstAllocator"), name.encode(), *sizes, 0)
     # `alloc` is the first member of the class after those that it inherits.
     alloc = ctypes.c_void_p.from_address(c.class_of(made) + its_parent.class_size)
-    alloc.value = callbacks.allocate_with(_allocate)
+    alloc.value = callbacks.ALLOCATE
     return GObject.type_from_name(name)
 
 

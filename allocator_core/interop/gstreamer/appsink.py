@@ -1,8 +1,10 @@
 """The iterator over an appsink's frames."""
 
+import ctypes
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any, Self
 
 from allocator_core.backends.base import Backend
@@ -23,71 +25,79 @@ _QUEUED_FRAMES = 2
 class Listener:
     """What the streaming threads tell the iterator. GStreamer holds it, so it holds no element."""
 
-    def __init__(self, sink: Any, backend: Backend) -> None:
-        self.supply, self._sink = Supply(backend), sink.weak_ref()
-        self.has_run = False
+    def __init__(self, sink: Any, pipeline: Any, backend: Backend) -> None:
+        self.supply, self._pipeline = Supply(backend), pipeline.weak_ref()
+        self.has_run, self.has_ended = not _is_stopped(pipeline), False
         self.error: str | None = None
-        self._bus: Any = None
-        self._handler = 0
+        self._forks, self._bus = lifecycle.fork_count(), pipeline.get_bus()
+        self._pad = sink.get_static_pad("sink")
+        kind = Gst.PadProbeType.QUERY_DOWNSTREAM
+        self._probe = c.add_probe(c.pointer_to(self._pad), kind, *_callback(self._on_query))
+        # This signal leaves the messages on the bus, for the program's own watch.
+        self._bus.enable_sync_message_emission()
+        handlers = {
+            b"error": self._on_error,
+            b"eos": self._on_end,
+            b"state-changed": self._on_state,
+        }
+        self._handlers = [
+            c.connect(c.pointer_to(self._bus), b"sync-message::" + name, *_callback(handler), 0)
+            for name, handler in handlers.items()
+        ]
+        if self._pad.has_current_caps():  # It plays already, so its elements must ask again.
+            self._pad.push_event(Gst.Event.new_reconfigure())
 
-    def on_query(self, pad: int, probe: int, _: int) -> int:
+    def _on_query(self, pad: int, probe: int) -> int:
         query = c.ProbeInfo.from_address(probe).data
         if c.Query.from_address(query).kind != Gst.QueryType.ALLOCATION:
             return int(Gst.PadProbeReturn.OK)
-        self.has_run = True
-        self.supply.offer(query, takes_any_layout=not _has_libav_decoder(_top_of(self._sink())))
+        self.supply.offer(query, takes_any_layout=not _has_libav_decoder(self._pipeline()))
         return int(Gst.PadProbeReturn.HANDLED)
 
-    def watch(self, element: Any) -> None:
-        """Hear of errors without taking them from the program's own watch on the bus."""
-        element = _top_of(element)
-        # A sink that was given to `playbin` joins the pipeline only once that plays.
-        if self._bus is None and isinstance(element, Gst.Pipeline):
-            bus = element.get_bus()
-            bus.enable_sync_message_emission()
-            data = callbacks.HANDLE, callbacks.hold(self._on_error), callbacks.DROP
-            self._handler = c.connect(c.pointer_to(bus), b"sync-message::error", *data, 0)
-            self._bus = bus
-
-    def _on_error(self, bus: int, message: int, _: int) -> None:
+    def _on_error(self, bus: int, message: int) -> None:
         self.error = self.error or c.error_text(message)
+
+    def _on_end(self, bus: int, message: int) -> None:
+        self.has_ended = True
+
+    def _on_state(self, bus: int, message: int) -> None:
+        state = ctypes.c_int()
+        c.parse_state_change(message, None, ctypes.byref(state), None)
+        if state.value > Gst.State.READY:
+            self.has_run = True
 
     def has_failed(self) -> bool:
         return self.error is not None or self.supply.failure is not None
 
-    def leave(self, pad: Any, probe: int, forks: int) -> None:
-        self.supply.backend = None
-        if forks == lifecycle.fork_count():  # In a child, a thread that is gone may hold its locks.
-            pad.remove_probe(probe)
-            if self._bus is not None:
-                self._bus.disconnect(self._handler)
-                self._bus.disable_sync_message_emission()
+    def leave(self) -> None:
+        # A raised failure holds the sink, which holds the supply where the collector can't see.
+        self.supply.backend = self.supply.failure = None
+        # In a child, a thread that is gone may hold GStreamer's locks.
+        if self._forks == lifecycle.fork_count():
+            self._pad.remove_probe(self._probe)
+            for handler in self._handlers:
+                self._bus.disconnect(handler)
+            self._bus.disable_sync_message_emission()
 
 
 class Frames:
     """Like a generator, it is over once it has ended or raised the pipeline's error."""
 
-    def __init__(self, appsink: Any, backend: Backend) -> None:
+    def __init__(self, appsink: Any, backend: Backend, pipeline: Any) -> None:
         if not _is_a(appsink, GstApp.AppSink):
             raise TypeError(f"frames takes an appsink element, not {appsink!r}")
         require_backend(backend)
         self._converter = Converter(backend)
+        # None once it is over, as a stopped sink may still hold a buffer
+        self._elements: tuple[Any, Any] | None = appsink, _pipeline_of(appsink, pipeline)
         self._turn = threading.RLock()  # An appsink loses wake-ups if several threads wait on it.
-        self._sink: Any = appsink  # None once it is over, as a stopped sink may still hold a buffer
         self._pointer, self._backend = c.pointer_to(appsink), backend
-        self._forks, self._listener = lifecycle.fork_count(), Listener(appsink, backend)
         # Left alone, a sink would keep the newest buffer, and queue others until memory ran out.
         self._left_before_error = appsink.props.max_buffers or _QUEUED_FRAMES
         appsink.props.max_buffers, appsink.props.enable_last_sample = self._left_before_error, False
-        pad = appsink.get_static_pad("sink")
-        data = callbacks.HANDLE, callbacks.hold(self._listener.on_query), callbacks.DROP
-        probe = c.add_probe(c.pointer_to(pad), Gst.PadProbeType.QUERY_DOWNSTREAM, *data)
-        self._leave = weakref.finalize(self, self._listener.leave, pad, probe, self._forks)
+        self._forks, self._listener = lifecycle.fork_count(), Listener(*self._elements, backend)
+        self._leave = weakref.finalize(self, self._listener.leave)
         self._leave.atexit = False
-        self._listener.watch(appsink)
-        if pad.has_current_caps():  # It plays already, so its elements must ask again.
-            self._listener.has_run = True
-            pad.push_event(Gst.Event.new_reconfigure())
 
     def __iter__(self) -> Self:
         return self
@@ -100,35 +110,50 @@ class Frames:
 
     def _wait_for_frame(self) -> Frame:
         listener = self._listener
-        while (sink := self._sink) is not None:
+        while (elements := self._elements) is not None:
             has_failed = listener.has_failed()
             if has_failed:  # The frames that were queued by then come first.
                 self._left_before_error -= 1
             if self._left_before_error >= 0:
                 loan = callbacks.pull(self._pointer, 0 if has_failed else _POLL_NANOSECONDS)
                 if loan is not None:
-                    listener.has_run = True
-                    return self._converter.frame_of(loan)
+                    if listener.supply.failure is None or _is_on_blocks(loan):
+                        return self._converter.frame_of(loan)
+                    has_failed = True  # This is the frame that the backend had no memory for.
             if has_failed:
+                try:
+                    raise listener.supply.failure or SharingError(listener.error)
+                finally:
+                    self._end()
+            require_backend(self._backend)
+            if self._has_ended(*elements) and not listener.has_failed():
                 self._end()
-                raise listener.supply.failure or SharingError(listener.error)
-            self._look_around(sink)
         raise StopIteration
 
-    def _look_around(self, sink: Any) -> None:
+    def _has_ended(self, sink: Any, pipeline: Any) -> bool:
         """No frame came. The stream may have ended, or not begun."""
-        require_backend(self._backend)
-        self._listener.watch(sink)
-        # A sink that is off says that it is at the end, and doesn't wait for a sample.
-        is_off = sink.get_state(0).state == Gst.State.NULL
-        if is_off and not self._listener.has_run:
-            time.sleep(0.002)
-        elif sink.props.eos and not self._listener.has_failed():
-            self._end()
+        if not _is_stopped(sink):
+            return bool(sink.props.eos)
+        time.sleep(0.002)  # A sink that is off doesn't wait for a sample.
+        # `playbin` leaves its sink off if there is no video.
+        return self._listener.has_ended or (self._listener.has_run and _is_stopped(pipeline))
 
     def _end(self) -> None:
-        self._sink = None
+        self._elements = None
         self._leave()
+
+
+def _is_on_blocks(loan: callbacks.Loan) -> bool:
+    return all(isinstance(holder, callbacks.BlockUse) for _, holder in loan.owners)
+
+
+def _callback(handler: Callable[[int, int], object]) -> tuple[int, int, int]:
+    return callbacks.HANDLE, callbacks.hold(handler), callbacks.DROP
+
+
+def _is_stopped(element: Any) -> bool:
+    _, state, pending = element.get_state(0)
+    return bool(max(state, pending) <= Gst.State.READY)
 
 
 def _is_a(element: Any, kind: Any) -> bool:
@@ -136,9 +161,15 @@ def _is_a(element: Any, kind: Any) -> bool:
     return isinstance(element, Gst.Element) and element.__gtype__.is_a(kind.__gtype__)
 
 
-def _top_of(element: Any) -> Any:
-    while (parent := element.get_parent()) is not None:
+def _pipeline_of(sink: Any, named: Any) -> Any:
+    element = sink if named is None else named
+    while isinstance(element, Gst.Element) and (parent := element.get_parent()) is not None:
         element = parent
+    if not isinstance(element, Gst.Pipeline):
+        raise ValueError(
+            f"frames must hear the errors of the appsink's pipeline, and {element!r} is in none. "
+            "Add it to one first, or for a playbin's sink pass pipeline=playbin."
+        )
     return element
 
 
@@ -148,7 +179,7 @@ def _has_libav_decoder(pipeline: Any) -> bool:
     If it must keep to the default layout, that one copy goes into the backend's memory.
     """
     found: list[Any] = []
-    if isinstance(pipeline, Gst.Bin):
+    if pipeline is not None:
         elements = pipeline.iterate_recurse()
         while elements.foreach(found.append) == Gst.IteratorResult.RESYNC:
             elements.resync()

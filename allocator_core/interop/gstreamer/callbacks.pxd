@@ -42,13 +42,22 @@ cdef struct Calls:
     VideoMeta *(*video_meta_of)(Buffer *buffer) noexcept nogil
     void *(*memory_data)(Memory *memory, unsigned key) noexcept nogil
     int (*set_flags)(Buffer *buffer, unsigned flags) noexcept nogil
+    int (*lock)(size_t memory, unsigned flags) noexcept nogil
+    void *(*object_data)(void *instance, unsigned key) noexcept nogil
+    size_t (*allocate)(void *allocator, size_t size, size_t parameters) noexcept nogil
 
 cdef Calls _gst
 cdef Flag _is_exiting
 cdef Count _callers
 cdef long _forks_made
-cdef unsigned _holder_key, _tag_memory
-cdef void *_allocating_function
+cdef unsigned _holder_key, _tag_memory, _exclusive
+
+@cython.final
+@cython.no_gc
+cdef class BlockUse:
+    cdef readonly object block
+    cdef list spares
+    cdef public size_t memory
 
 @cython.final
 @cython.no_gc
@@ -58,6 +67,7 @@ cdef class Loan(FrameLease):
     cdef readonly tuple video_meta, pieces
     cdef readonly list owners
     cdef public object before_return
+    cdef public BlockUse use
     cdef long forks, forks_made
     cdef bint is_exported
 
@@ -66,10 +76,10 @@ cdef class Loan(FrameLease):
 
 @cython.locals(loan=Loan, sample=cython.p_void)
 cpdef Loan pull(size_t sink, int64_t nanoseconds)
-cpdef _give_back(size_t sample, bint is_retired, object before_return)
+cpdef _give_back(size_t sample, BlockUse use, bint is_retired, object before_return)
 cdef bint _enter() noexcept nogil
-cdef size_t _call(void *function, size_t first, size_t second, size_t third) noexcept nogil
-cdef size_t _call_with_gil(void *function, size_t first, size_t second, size_t third) noexcept
-cdef size_t _allocate(size_t allocator, size_t size, size_t parameters) noexcept nogil
+cdef size_t _call(void *function, size_t first, size_t second) noexcept nogil
+cdef size_t _call_with_gil(void *function, size_t first, size_t second) noexcept
+cdef size_t _allocate(void *allocator, size_t size, size_t parameters) noexcept nogil
 cdef int _handle(size_t sender, size_t subject, void *handler) noexcept nogil
 cdef void _drop(void *holder) noexcept nogil

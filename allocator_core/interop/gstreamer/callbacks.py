@@ -23,24 +23,40 @@ if not cython.compiled:  # the .pxd has these
 
     increase: Any = None
     _gst: Any = None
-    _is_exiting, _callers, _forks_made, _holder_key, _tag_memory = False, 0, 0, 0, 0
-    _allocating_function = None
+    _is_exiting, _callers, _forks_made = False, 0, 0
+    _holder_key, _tag_memory, _exclusive = 0, 0, 0
 
 CALLS = (
     "gst_app_sink_try_pull_sample gst_mini_object_unref gst_sample_get_buffer gst_buffer_n_memory "
     "gst_buffer_peek_memory gst_buffer_get_video_meta gst_mini_object_get_qdata "
-    "gst_buffer_set_flags"
+    "gst_buffer_set_flags gst_mini_object_lock g_object_get_qdata gst_allocator_alloc"
 )
 _PATIENCE_SECONDS = 1.0
 _PROBE_PASSES_ON = cython.declare(cython.int, 1)
 
 
-def bind(addresses: list[int], holder_key: int, tag_memory: int) -> None:
+def bind(addresses: list[int], holder_key: int, tag_memory: int, exclusive: int) -> None:
     """Take the addresses of `CALLS`, as this module isn't linked against GStreamer."""
-    global _holder_key, _tag_memory
-    _holder_key, _tag_memory = holder_key, tag_memory
+    global _holder_key, _tag_memory, _exclusive
+    _holder_key, _tag_memory, _exclusive = holder_key, tag_memory, exclusive
     for index, address in enumerate(addresses):
         cython.cast(cython.p_size_t, cython.address(_gst))[index] = address
+
+
+@cython.no_gc
+@cython.cclass
+class BlockUse:
+    """The holder of a `GstMemory` on a block. When that memory goes, the block joins `spares`."""
+
+    if TYPE_CHECKING:
+        memory: int
+
+    def __init__(self, block: Any, spares: list[Any] | None) -> None:
+        self.block, self.spares = block, spares  # `spares` is None once the block is retired.
+
+    def __dealloc__(self) -> None:
+        if self.spares is not None:
+            self.spares.append(self.block)
 
 
 @cython.no_gc
@@ -56,6 +72,7 @@ class Loan(FrameLease):
         pieces: tuple[tuple[int, int, int], ...]  # each memory's offset, size and `maxsize`
         owners: list[tuple[int, object]]  # the `GstMemory` that each is a part of, and its holder
         before_return: Callable[[], object] | None  # for the background thread
+        use: BlockUse | None  # if the frame lies on a block
         forks: int
         forks_made: int
 
@@ -90,11 +107,13 @@ class Loan(FrameLease):
         # Another process may go on reading what it got by descriptor, or by a fork.
         is_retired = self.is_exported or self.forks_made != _forks_made
         if self.whole is None or not (self.before_return or may_be_busy(self.whole)):
-            _give_back(self.sample, is_retired, None)
+            _give_back(self.sample, self.use, is_retired, None)
         else:
             background.call_when(
                 functools.partial(poll_commands, self.whole),
-                functools.partial(_give_back, self.sample, is_retired, self.before_return),
+                functools.partial(
+                    _give_back, self.sample, self.use, is_retired, self.before_return
+                ),
             )
 
 
@@ -110,9 +129,13 @@ def pull(sink: int, nanoseconds: int) -> Loan | None:
     return loan
 
 
-def _give_back(sample: int, is_retired: bool, before_return: Any) -> None:
+def _give_back(sample: int, use: BlockUse | None, is_retired: bool, before_return: Any) -> None:
     if before_return is not None and not call_from_finaliser(before_return):
         is_retired = True
+    if is_retired and use is not None and use.spares is not None:
+        use.spares = None
+        # The buffer may be a shallow copy of the pool's, and a pool drops memory that is locked.
+        _gst.lock(use.memory, _exclusive)
     pointer = cython.declare(cython.p_void, cython.cast(cython.p_void, sample))
     with cython.nogil:  # A thread that has the pool's lock may be waiting for the GIL.
         if is_retired:  # A pool frees a buffer that has this tag, and never fills it again.
@@ -126,44 +149,34 @@ def hold(holder: object) -> int:
     return id(holder)
 
 
-def held_at(reference: int) -> Any:
-    return cython.cast(object, cython.cast(cython.p_void, cython.cast(cython.size_t, reference)))
-
-
-def allocate_with(function: Callable[[int, int, int], int]) -> int:
-    """The address of a `GstAllocatorClass.alloc` that calls `function`."""
-    global _allocating_function
-    Py_INCREF(function)
-    _allocating_function = cython.cast(cython.p_void, function)
-    return cython.cast(cython.size_t, _allocate)  # type: ignore[no-any-return]
-
-
 def _enter() -> bool:
     increase(cython.address(_callers), 1)
     return not _is_exiting
 
 
-def _call(function: Any, first: int, second: int, third: int) -> int:
+def _call(function: Any, first: int, second: int) -> int:
     """0 if the function raises, or if Python can no longer run."""
     result = cython.declare(cython.size_t, 0)
     if _enter():
         with cython.gil:
-            result = _call_with_gil(function, first, second, third)
+            result = _call_with_gil(function, first, second)
     increase(cython.address(_callers), -1)
     return result  # type: ignore[no-any-return]
 
 
-def _call_with_gil(function: Any, first: int, second: int, third: int) -> int:
-    step = functools.partial(cython.cast(object, function), first, second, third)
+def _call_with_gil(function: Any, first: int, second: int) -> int:
+    step = functools.partial(cython.cast(object, function), first, second)
     return call_from_finaliser(step) or 0  # type: ignore[return-value]
 
 
-def _allocate(allocator: int, size: int, parameters: int) -> int:
-    return _call(_allocating_function, allocator, size, parameters)
+def _allocate(allocator: Any, size: int, parameters: int) -> int:
+    """GStreamer's own memory stands in for ours, as libav's decoders crash on NULL."""
+    memory = _call(_gst.object_data(allocator, _holder_key), size, parameters)
+    return memory or _gst.allocate(cython.NULL, size, parameters)  # type: ignore[no-any-return]
 
 
 def _handle(sender: int, subject: int, handler: Any) -> int:
-    return _call(handler, sender, subject, 0) or _PROBE_PASSES_ON
+    return _call(handler, sender, subject) or _PROBE_PASSES_ON
 
 
 def _drop(holder: Any) -> None:
@@ -195,8 +208,10 @@ def _forget_callers() -> None:
     _callers = 0
 
 
+ALLOCATE: int = cython.cast(cython.size_t, _allocate)
+"""A `GstAllocatorClass.alloc`. The allocator's holder is a `function(size, parameters)`."""
 HANDLE: int = cython.cast(cython.size_t, _handle)
-"""A pad's probe or a signal's handler, whose data is a held `function(sender, subject, 0)`."""
+"""A pad's probe or a signal's handler, whose data is a held `function(sender, subject)`."""
 DROP: int = cython.cast(cython.size_t, _drop)
 """A `GDestroyNotify` for what `hold` gave."""
 

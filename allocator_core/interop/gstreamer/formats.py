@@ -44,6 +44,8 @@ def _plane(pixels: Any, number: int, width: int, height: int, stride: int) -> di
     first = components[0]
     height = -(-height >> pixels.h_sub[first])
     width = -(-width >> pixels.w_sub[first])
+    # In YUY2 two pixels share a U and a V, so the last V of an odd row is in the next pixel.
+    width += -width % (1 << (pixels.w_sub[components[-1]] - pixels.w_sub[first]))
     step = pixels.pixel_stride[first]
     dtype, size = "u1", 1
     # Components that share their words, as in RGB10A2, stay bytes.

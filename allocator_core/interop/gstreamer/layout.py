@@ -9,9 +9,19 @@ from allocator_core.tensors.tensor import Tensor
 _KEYS = frozenset(("format", "width", "height", "planes"))
 
 
-def video_meta_of(tensor: object) -> dict[str, Any] | None:
+def video_meta_of(tensor: Any) -> dict[str, Any] | None:
+    """Raises if the planes don't fit, as when a result was published with its frame's `meta`."""
     meta = getattr(tensor, "meta", None)
-    return meta if isinstance(meta, dict) and meta.keys() >= _KEYS else None
+    if not (isinstance(meta, dict) and meta.keys() >= _KEYS):
+        return None
+    for plane in meta["planes"]:
+        if not 0 <= plane["offset"] <= tensor.region.size - info_of(plane).nbytes:
+            raise ValueError(
+                f"this tensor's meta describes a {meta['width']} x {meta['height']} "
+                f"{meta['format']} frame, which its {tensor.region.size} bytes can't hold. Publish "
+                "it without that frame's 'planes'."
+            )
+    return meta
 
 
 def end_of(plane: dict[str, Any]) -> int:

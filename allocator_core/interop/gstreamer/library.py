@@ -67,7 +67,6 @@ register_type = _bind(
     "g_type_register_static_simple", _SIZE, _SIZE, c_char_p, c_uint, _P, c_uint, _P, c_uint
 )
 class_of = _bind("g_type_class_ref", _P, _SIZE)
-object_data = _bind("g_object_get_qdata", _P, _P, c_uint)
 set_object_data = _bind("g_object_set_qdata_full", None, _P, c_uint, _P, _P)
 connect = _bind("g_signal_connect_data", ctypes.c_ulong, _P, c_char_p, _P, _P, _P, c_uint)
 set_memory_data = _bind("gst_mini_object_set_qdata", None, _P, c_uint, _P, _P)
@@ -76,7 +75,6 @@ wrap_descriptor = _bind("gst_fd_allocator_alloc", _P, _P, c_int, _SIZE, c_uint)
 resize_memory = _bind("gst_memory_resize", None, _P, ctypes.c_ssize_t, _SIZE)
 has_descriptor = _bind("gst_is_fd_memory", c_int, _P)
 descriptor_of = _bind("gst_fd_memory_get_fd", c_int, _P)
-allocate = _bind("gst_allocator_alloc", _P, _P, _SIZE, _P)
 append_memory = _bind("gst_buffer_append_memory", None, _P, _P)
 extract = _bind("gst_buffer_extract", _SIZE, _P, _SIZE, _P, _SIZE)
 caps_of = _bind("gst_sample_get_caps", _P, _P)
@@ -85,6 +83,7 @@ parse_allocation = _bind("gst_query_parse_allocation", None, _P, _P, _P)
 offer_allocator = _bind("gst_query_add_allocation_param", None, _P, _P, _P)
 offer_pool = _bind("gst_query_add_allocation_pool", None, _P, _P, c_uint, c_uint, c_uint)
 offer_meta = _bind("gst_query_add_allocation_meta", None, _P, _SIZE, _P)
+parse_state_change = _bind("gst_message_parse_state_changed", None, _P, _P, _P, _P)
 HOLDER: int = _bind("g_quark_from_string", c_uint, c_char_p)(b"allocator-core-holder")
 """The key under which one of GStreamer's objects keeps one of ours."""
 VIDEO_META_API: int = _bind("gst_video_meta_api_get_type", _SIZE)()
@@ -136,4 +135,5 @@ callbacks.bind(
     [ctypes.cast(_library_of(name)[name], _P).value or 0 for name in callbacks.CALLS.split()],
     HOLDER,
     int(Gst.BufferFlags.TAG_MEMORY),
+    int(Gst.LockFlags.EXCLUSIVE),
 )

@@ -11,12 +11,12 @@ from allocator_core.contract import MemorySource
 from allocator_core.errors import BackendUnavailableError, MemoryImportError
 from allocator_core.interop.gstreamer import formats
 from allocator_core.interop.gstreamer import library as c
-from allocator_core.interop.gstreamer.allocator import Block
-from allocator_core.interop.gstreamer.callbacks import Loan
+from allocator_core.interop.gstreamer.callbacks import BlockUse, Loan
 from allocator_core.interop.gstreamer.layout import end_of, info_of
 from allocator_core.regions import lending
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing.channel.frames import Frame, encode_meta
+from allocator_core.system.host import PAGE
 from allocator_core.tensors.info import TensorInfo
 
 _ADVICE = "A frame from GStreamer can't be changed: write to a copy."
@@ -51,8 +51,9 @@ class Converter:
         if owner is None or (others and not all(_is_same(owner, other) for other in others)):
             return None
         _, start, size, _ = layout = self._layout(loan, loan.pieces)
-        if isinstance(owner, Block):
-            whole = owner.region.subregion(start, size) if start else owner.region
+        if isinstance(owner, BlockUse):
+            loan.use, whole = owner, owner.block.region
+            whole = whole.subregion(start, size) if start else whole
         else:
             try:
                 whole = self._backend.import_memory(
@@ -62,13 +63,13 @@ class Converter:
                 return None
         loan.advice = _ADVICE
         region = lending.lend(whole, loan, size, True)
-        if isinstance(owner, Block) and owner.needs_map:
-            owner.begin_frame(loan)
+        if isinstance(owner, BlockUse) and owner.block.needs_map:
+            owner.block.begin_frame(loan)
         return layout, region
 
-    def _owner_of(self, memory: int, holder: object) -> Block | int | None:
+    def _owner_of(self, memory: int, holder: object) -> BlockUse | int | None:
         """The backend's block, or else the descriptor, that a memory lies on."""
-        if isinstance(holder, Block) and holder.backend is self._backend:
+        if isinstance(holder, BlockUse) and holder.block.backend is self._backend:
             return holder
         return c.descriptor_of(memory) if c.has_descriptor(memory) else None
 
@@ -94,7 +95,7 @@ class Converter:
         return last[1]
 
 
-def _is_same(owner: Block | int, other: Block | int | None) -> bool:
+def _is_same(owner: BlockUse | int, other: BlockUse | int | None) -> bool:
     if isinstance(owner, int) and isinstance(other, int):
         return os.path.sameopenfile(owner, other)
     return owner is other
@@ -102,7 +103,7 @@ def _is_same(owner: Block | int, other: Block | int | None) -> bool:
 
 @functools.lru_cache(64)
 def _lay_out(caps: str, video_meta: tuple[Any, ...], pieces: Pieces) -> Layout:
-    """A packed frame starts at its first pixel, and a planar one at the start of its memory."""
+    """A packed frame starts at its first pixel, and a planar one at the start of a page."""
     meta = formats.describe(caps, video_meta)
     planes, stop = meta["planes"], 0
     for plane in planes:
@@ -111,13 +112,16 @@ def _lay_out(caps: str, video_meta: tuple[Any, ...], pieces: Pieces) -> Layout:
             size = sum(size for _, size, _ in pieces)
             raise MemoryImportError(f"a buffer of {size} bytes is too short for {caps}")
         stop = max(stop, min(plane["offset"] + room, end_of(plane)))
+    start, is_packed = min(plane["offset"] for plane in planes), len(planes) == 1
     # A channel shares only whole descriptors, so take all of one that has no room for two frames.
-    if stop < pieces[0][2] < 2 * stop:
-        stop = pieces[0][2]
-    if len(planes) > 1:
-        return Layout(TensorInfo(stop, np.uint8), 0, stop, encode_meta(meta))
-    start, planes[0]["offset"] = planes[0]["offset"], 0
-    return Layout(info_of(planes[0]), start, stop - start, encode_meta(meta))
+    if is_whole := pieces[0][2] < 2 * (stop - start):
+        stop = max(stop, pieces[0][2])
+    if not is_packed:
+        start = 0 if is_whole else start - start % PAGE
+    for plane in planes:
+        plane["offset"] -= start
+    info = info_of(planes[0]) if is_packed else TensorInfo(stop - start, np.uint8)
+    return Layout(info, start, stop - start, encode_meta(meta))
 
 
 def _find(offset: int, pieces: Pieces) -> tuple[int, int]:

@@ -68,6 +68,7 @@ def test_kernels_and_the_host_see_every_frame_on_any_backend(backend):
         "videoconvert ! video/x-raw,format=RGB ! identity",
         "videoscale ! video/x-raw,width=90 ! queue",
         "jpegenc ! jpegdec",
+        "videorate",  # whose pool drops every buffer
         RECODING,
     ],
 )
@@ -127,6 +128,14 @@ def test_a_decoders_own_padding_comes_from_the_video_meta(host, width, height):
                 place = default.offset[number], default.stride[number]
                 assert np.array_equal(plane.numpy(), rows(expected, *place, *plane.shape))
     assert plane.shape == ((height + 1) // 2, (width + 1) // 2)
+
+
+def test_an_odd_row_of_yuy2_keeps_its_last_colour(host):
+    description = source(1, "YUY2", 33, 2)
+    with playing(description, host) as (stream, _):
+        (frame,) = stream
+    assert (frame.shape, frame.meta["width"]) == ((2, 34, 2), 33)
+    assert frame.numpy()[-1, -1, 1] == plain_bytes(description)[0][-1]
 
 
 def test_the_size_may_change_in_mid_stream(host):
@@ -242,6 +251,21 @@ def test_a_sources_descriptors_are_imported_if_the_planes_share_a_safe_one(host,
     os.close(first), os.close(second)
 
 
+def test_a_frame_in_a_ring_of_frames_shows_none_of_the_others(host):
+    size, allocator = 64 * 128 * 3 // 2, GstAllocators.FdAllocator.new()
+    pictures = [bytes([number]) * size for number in range(4)]
+    descriptor = ac.create_memfd(4 * size)
+    os.pwrite(descriptor, b"".join(pictures), 0)
+    ring = GstAllocators.FdAllocator.alloc(allocator, descriptor, 4 * size, 0)
+    buffers = [Gst.Buffer.new() for _ in pictures]
+    for number, buffer in enumerate(buffers):
+        buffer.append_memory(ring.share(number * size, size))
+    prepare = feed(buffers, "video/x-raw,format=NV12,width=64,height=128")
+    with playing("appsrc name=source", host, prepare) as (stream, _):
+        assert [frame.tobytes() for frame in stream] == pictures
+    assert host.stats().copied_bytes == 0
+
+
 @pytest.mark.parametrize("name", ["NV12", "RGB"])
 def test_frames_go_through_a_channel_in_place(host, open_backend, name):
     description, written = source(30, name, 854, 480), []
@@ -262,7 +286,9 @@ def test_frames_go_through_a_channel_in_place(host, open_backend, name):
     assert len(set(written)) < 15
 
 
-def test_a_frames_padding_shows_nothing_of_an_earlier_owner(host):
+@pytest.mark.parametrize("allocator", ["memfd", "aligned_malloc"])
+def test_a_frames_padding_shows_nothing_of_an_earlier_owner(open_backend, allocator):
+    host = open_backend("host", allocator)
     for region in [host.allocate(856 * 720) for _ in range(4)]:
         np.asarray(region)[:] = 77
         region.free()
@@ -302,7 +328,7 @@ def test_an_error_in_another_branch_raises_though_frames_go_on(host):
         all(stream)
 
 
-@pytest.mark.parametrize("steps", ["identity", "jpegenc ! jpegdec", "videoflip method=1"])
+@pytest.mark.parametrize("steps", ["identity", "jpegenc ! jpegdec", "videoflip method=1", RECODING])
 @pytest.mark.parametrize("limit", [MIB // 4, 3 * MIB])
 def test_exhaustion_in_a_streaming_thread_raises_with_the_figures(open_backend, steps, limit):
     backend = open_backend("host-memfd", limit=limit)
@@ -312,6 +338,16 @@ def test_exhaustion_in_a_streaming_thread_raises_with_the_figures(open_backend, 
     ):
         list(stream)
     assert backend.stats().peak_reserved_bytes <= limit
+    del stream, _
+    eventually(lambda: gc.collect() >= 0 and backend.stats().live_bytes == 0)
+
+
+def test_exhaustion_gives_no_frame_by_copy_and_ends_the_iterator(open_backend):
+    backend = open_backend("host-memfd", limit=MIB // 4, require_zero_copy=True)
+    with playing(source(50, "I420", 640, 480), backend) as (stream, _):
+        with pytest.raises(ac.OutOfMemoryError, match="limit"):
+            next(stream)
+        assert list(stream) == []
 
 
 @pytest.mark.parametrize(
@@ -340,6 +376,8 @@ def test_wrong_arguments_are_named(host):
         frames(Gst.ElementFactory.make("fakesink"), host)
     with pytest.raises(TypeError, match="open_backend"):
         frames(Gst.ElementFactory.make("appsink"), "host")
+    with pytest.raises(ValueError, match="pipeline=playbin"):
+        frames(Gst.ElementFactory.make("appsink"), host)
     with pytest.raises(ValueError, match="meta"):
         planes(host.tensor(4, np.uint8))
 
@@ -353,6 +391,26 @@ def test_the_iterator_waits_for_the_pipeline_to_play_and_ends_when_it_is_stopped
     assert all(stream)
 
 
+@pytest.mark.parametrize("state", [Gst.State.READY, Gst.State.NULL])
+@pytest.mark.parametrize("description", [source(-1), "appsrc"], ids=["frames", "no frames"])
+def test_the_iterator_ends_if_the_pipeline_was_stopped_between_calls(host, description, state):
+    with playing(description, host) as (stream, pipeline):
+        pipeline.set_state(state)
+        assert list(stream) == []
+
+
+def test_the_iterator_goes_on_through_pauses_and_seeks(host):
+    with playing(source(-1), host) as (stream, pipeline):
+        for second in range(20):
+            next(stream)
+            pipeline.set_state(Gst.State.PAUSED)
+            pipeline.seek_simple(Gst.Format.TIME, Gst.SeekFlags.FLUSH, second * Gst.SECOND)
+            pipeline.set_state(Gst.State.PLAYING)
+            assert next(stream).timestamp == second * Gst.SECOND
+        assert host.stats().copied_bytes == 0
+        assert host.stats().live_regions < 12
+
+
 def test_a_pipeline_that_plays_already_moves_to_the_backend(host):
     pipeline = Gst.parse_launch(f"{source(30)} ! {SINK} max-buffers=1")
     pipeline.set_state(Gst.State.PLAYING)
@@ -363,14 +421,31 @@ def test_a_pipeline_that_plays_already_moves_to_the_backend(host):
     assert 0 < host.stats().copied_bytes <= 3 * found[0].size
 
 
-def test_a_sink_that_playbin_has_yet_to_adopt_works(host, tmp_path):
-    (tmp_path / "picture.jpg").write_bytes(plain_bytes(f"{source(1)} ! jpegenc")[0])
+def widths_from_playbin(path, backend):
     player, sink = Gst.ElementFactory.make("playbin"), Gst.ElementFactory.make("appsink")
-    player.props.uri, player.props.video_sink = (tmp_path / "picture.jpg").as_uri(), sink
-    stream = frames(sink, host)
+    player.props.uri, player.props.video_sink = path.as_uri(), sink
+    player.props.audio_sink = Gst.ElementFactory.make("fakesink")
+    stream = frames(sink, backend, pipeline=player)
     player.set_state(Gst.State.PLAYING)
-    assert [frame.meta["width"] for frame in stream] == [64]
-    player.set_state(Gst.State.NULL)
+    try:
+        return [frame.meta["width"] for frame in stream]
+    finally:
+        player.set_state(Gst.State.NULL)
+
+
+@pytest.mark.parametrize(
+    ("content", "widths"),
+    [(f"{source(1)} ! jpegenc", [64]), ("audiotestsrc num-buffers=2 ! vorbisenc ! oggmux", [])],
+    ids=["a picture", "no video"],
+)
+def test_a_sink_that_playbin_has_yet_to_adopt_works(host, tmp_path, content, widths):
+    (tmp_path / "file").write_bytes(b"".join(plain_bytes(content)))
+    assert widths_from_playbin(tmp_path / "file", host) == widths
+
+
+def test_playbins_error_raises_though_it_never_adopted_the_sink(host, tmp_path):
+    with pytest.raises(ac.SharingError, match="absent"):
+        widths_from_playbin(tmp_path / "absent", host)
 
 
 def test_threads_share_the_frames_out(host):
@@ -412,10 +487,34 @@ def test_a_dropped_iterator_leaves_the_pipeline_to_itself(host):
     eventually(lambda: host.stats().live_regions == 0)
 
 
-def test_a_frames_descriptor_shows_that_frame_for_good(host):
-    with playing(source(20), host) as (stream, _):
+@pytest.mark.parametrize("steps", ["identity", "videorate"])
+def test_a_frames_descriptor_shows_that_frame_for_good(host, steps):
+    with playing(f"{source(20)} ! {steps}", host) as (stream, _):
         frame = next(stream)
         with open(os.dup(frame.region.fileno()), "rb") as file:
             frame.free()
-            assert sum(1 for _ in stream) == 19
+            assert sum(1 for _ in stream) >= 19
             assert file.read(frame.nbytes) == plain_bytes(source(1))[0].tobytes()
+
+
+def test_so_it_does_where_the_pools_buffer_outlasts_the_sinks_copy_of_it(host):
+    originals = []
+
+    def keep_first(_, probe):
+        if not (originals or is_released):
+            originals.append(probe.get_buffer())
+        return Gst.PadProbeReturn.OK
+
+    def prepare(pipeline):
+        pad = pipeline.get_by_name("source").get_static_pad("src")
+        pad.add_probe(Gst.PadProbeType.BUFFER, keep_first)
+
+    is_released = False
+    with playing(f"{source(30)} ! videorate", host, prepare) as (stream, _):
+        with open(os.dup(next(stream).region.fileno()), "rb") as file:
+            next(stream)
+            is_released = True
+            originals.clear()
+            assert all(stream)
+            first = plain_bytes(source(1))[0].tobytes()
+            assert file.read(len(first)) == first

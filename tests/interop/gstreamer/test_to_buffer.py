@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from allocator_core.interop.gstreamer import to_buffer
+from allocator_core.interop.gstreamer import planes, to_buffer
 from allocator_core.system import memfd
 from pipelines import RECODING, Gst, GstAllocators, feed, plain_bytes, playing, source
 from places import address_of, address_of_buffer, place_of
@@ -116,6 +116,20 @@ def test_a_received_frame_brings_its_layout_and_gives_its_slot_back(host, name):
     assert np.array_equal(found, expected)
     assert len(found) == len(set(times)) == 8
     assert all(given == wanted for given, wanted in times)
+
+
+def test_a_result_that_was_published_with_its_frames_meta_is_refused(host):
+    channel = f"to-buffer-{os.getpid()}"
+    with (
+        ac.Channel.create(channel, host, (8, 8, 4), np.uint8) as writer,
+        ac.Channel.open(channel, host, 60) as reader,
+        playing(source(1, "BGRx"), host) as (stream, _),
+    ):
+        writer.publish(writer.borrow(), meta=next(stream).meta)
+        result = reader.receive(60)
+        for function in (to_buffer, planes):
+            with pytest.raises(ValueError, match="64 x 48 BGRx frame, which its 256 bytes"):
+                function(result)
 
 
 def test_what_gstreamer_would_misread_is_refused(host):
