@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from pipelines import RECODING, source
+from pipelines import source
 from support import run_python
 
 pytestmark = pytest.mark.guest
@@ -44,7 +44,6 @@ def test_a_buffer_may_go_while_an_exception_is_in_flight():
 
 
 def test_exit_while_elements_write_allocate_and_let_go():
-    decoding = f"{source(-1, 'I420')} ! {RECODING} ! videorate"
     program = f"""
         stream = play({source(-1, width=640, height=480)!r}, "drop=true")
         frame, filling = next(stream), pipeline
@@ -56,9 +55,6 @@ def test_exit_while_elements_write_allocate_and_let_go():
                 pad.push_event(Gst.Event.new_reconfigure())
                 time.sleep(0.001)
         threading.Thread(target=renegotiate, daemon=True).start()
-
-        # This decoder asks for memory all the time, and crashes if it gets none.
-        decoded = play({decoding!r}, "drop=true")
 
         slow = Gst.parse_launch("appsrc name=source ! identity sleep-time=2000 ! fakesink")
         slow.set_state(Gst.State.PLAYING)

@@ -391,11 +391,11 @@ def test_the_iterator_waits_for_the_pipeline_to_play_and_ends_when_it_is_stopped
     assert all(stream)
 
 
-@pytest.mark.parametrize("state", [Gst.State.READY, Gst.State.NULL])
+@pytest.mark.parametrize("state", ["READY", "NULL"])
 @pytest.mark.parametrize("description", [source(-1), "appsrc"], ids=["frames", "no frames"])
 def test_the_iterator_ends_if_the_pipeline_was_stopped_between_calls(host, description, state):
     with playing(description, host) as (stream, pipeline):
-        pipeline.set_state(state)
+        pipeline.set_state(getattr(Gst.State, state))
         assert list(stream) == []
 
 
@@ -497,24 +497,22 @@ def test_a_frames_descriptor_shows_that_frame_for_good(host, steps):
             assert file.read(frame.nbytes) == plain_bytes(source(1))[0].tobytes()
 
 
-def test_so_it_does_where_the_pools_buffer_outlasts_the_sinks_copy_of_it(host):
-    originals = []
+def test_a_descriptor_keeps_its_frame_where_the_pools_buffer_outlasts_the_sinks_copy(host):
+    originals, first = [], plain_bytes(source(1))[0].tobytes()
 
     def keep_first(_, probe):
-        if not (originals or is_released):
-            originals.append(probe.get_buffer())
-        return Gst.PadProbeReturn.OK
+        originals.append(probe.get_buffer())
+        return Gst.PadProbeReturn.REMOVE
 
     def prepare(pipeline):
         pad = pipeline.get_by_name("source").get_static_pad("src")
         pad.add_probe(Gst.PadProbeType.BUFFER, keep_first)
 
-    is_released = False
-    with playing(f"{source(30)} ! videorate", host, prepare) as (stream, _):
-        with open(os.dup(next(stream).region.fileno()), "rb") as file:
-            next(stream)
-            is_released = True
-            originals.clear()
-            assert all(stream)
-            first = plain_bytes(source(1))[0].tobytes()
-            assert file.read(len(first)) == first
+    with (
+        playing(f"{source(30)} ! videorate", host, prepare) as (stream, _),
+        open(os.dup(next(stream).region.fileno()), "rb") as file,
+    ):
+        next(stream)
+        originals.clear()
+        assert all(stream)
+        assert file.read(len(first)) == first
