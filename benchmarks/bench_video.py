@@ -16,7 +16,7 @@ from harness import from_samples
 
 SPAWN = multiprocessing.get_context("spawn")
 SIZES = {"1080p": (1920, 1080), "4K": (3840, 2160)}
-ROUNDS, ROUND_FRAMES = 7, 40
+ROUNDS, ROUND_FRAMES = 11, 100
 
 
 def serve(stage, job, link, is_last):

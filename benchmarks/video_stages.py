@@ -36,8 +36,8 @@ def source(job, sink):
 
 
 def cpu_seconds():
-    """This process's, less those of the source's thread."""
-    seconds = time.process_time()
+    """This process's, less those of the source's thread and of the thread that asks."""
+    seconds = time.process_time() - time.thread_time()
     for thread in Path("/proc/self/task").iterdir():
         try:
             if (thread / "comm").read_text() == "camera:src\n":
