@@ -172,7 +172,7 @@ def _call_with_gil(function: Any, first: int, second: int) -> int:
 def _allocate(allocator: Any, size: int, parameters: int) -> int:
     """GStreamer's own memory stands in for ours, as libav's decoders crash on NULL."""
     memory = _call(_gst.object_data(allocator, _holder_key), size, parameters)
-    return memory or _gst.allocate(cython.NULL, size, parameters)  # type: ignore[no-any-return]
+    return memory or _gst.allocate(cython.NULL, size, parameters)
 
 
 def _handle(sender: int, subject: int, handler: Any) -> int:

@@ -90,9 +90,6 @@ VIDEO_META_API: int = _bind("gst_video_meta_api_get_type", _SIZE)()
 _caps_to_string = _bind("gst_caps_to_string", _P, _P)
 _parse_error = _bind("gst_message_parse_error", None, _P, _P, _P)
 _free_error = _bind("g_error_free", None, _P)
-_capsule_pointer = ctypes.PYFUNCTYPE(_P, ctypes.py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def caps_text(caps: int | None) -> str:
@@ -114,20 +111,14 @@ def error_text(message: int) -> str:
 
 
 def pointer_to(instance: Any) -> int:
-    """The C object under one of the bindings' `GObject`s."""
-    pointer: int = _capsule_pointer(instance.__gpointer__, None)
-    return pointer
-
-
-def pointer_to_buffer(buffer: Any) -> int:
-    """The bindings hash a struct by its address, and `_require_addresses` has tried that."""
-    return hash(buffer)
+    """The bindings hash an object or a struct by its address, as `_require_addresses` has tried."""
+    return hash(instance)
 
 
 def _require_addresses() -> None:
-    buffer = Gst.Buffer.new()
-    if f"GstBuffer at {pointer_to_buffer(buffer):#x}" not in repr(buffer):
-        raise BackendUnavailableError(f"PyGObject {gi.__version__} hides a buffer's address.")
+    for instance in (Gst.Buffer.new(), Gst.Bus.new()):
+        if f" at {pointer_to(instance):#x})" not in repr(instance):
+            raise BackendUnavailableError(f"PyGObject {gi.__version__} hides an object's address.")
 
 
 _require_addresses()

@@ -60,7 +60,7 @@ def buffer_on(tensor: Tensor | MemoryRegion) -> Any:
         size = min(whole_rows, size if descriptor is None else os.fstat(descriptor).st_size)
     with uninterrupted:
         memory = memory_on(view, view.ctypes.data, size, descriptor, region.read_only)
-        c.append_memory(c.pointer_to_buffer(buffer), memory)
+        c.append_memory(c.pointer_to(buffer), memory)
     if meta is not None:
         _add_video_meta(buffer, meta)
         if isinstance(tensor, Frame) and tensor.timestamp is not None and tensor.timestamp >= 0:

@@ -116,6 +116,18 @@ def test_a_forked_child_keeps_its_frame_and_leaves_the_pipeline_alone():
     assert run(program) == "True True\n0 39\n"
 
 
+@pytest.mark.parametrize("kind", ["Buffer", "Bus"])
+def test_bindings_that_hide_addresses_are_refused(kind):
+    program = f"""
+        Gst.{kind}.__hash__ = lambda self: 16
+        try:
+            to_buffer(None)
+        except ac.BackendUnavailableError as error:
+            print("hides an object's address" in str(error))
+    """
+    assert run(program) == "True\n"
+
+
 def test_without_the_bindings_only_planes_works():
     program = """
         sys.modules["gi"] = None

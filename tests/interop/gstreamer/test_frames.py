@@ -45,12 +45,14 @@ def watch_places(places, element="source"):
     return prepare
 
 
-def test_kernels_and_the_host_see_every_frame_on_any_backend(backend):
+@pytest.mark.profiles
+@pytest.mark.parametrize("steps", ["identity", "videorate"])
+def test_kernels_and_the_host_see_every_frame_on_any_backend(backend, steps):
     if backend.allocate(1).source == ac.MemorySource.Gralloc:
         with pytest.raises(ac.BackendUnavailableError, match="Malloc or DmaBuf"):
             frames(Gst.ElementFactory.make("appsink"), backend)
         return
-    description = source(12, "BGRx")
+    description = f"{source(12, 'BGRx')} ! {steps}"
     add, out = kernel(backend, "add"), backend.allocate(64 * 48 * 4)
     with playing(description, backend) as (stream, _):
         for frame, expected in zip(stream, plain_bytes(description), strict=True):
@@ -81,7 +83,8 @@ def test_elements_write_into_a_few_blocks_of_the_plugin(kind, steps):
                 seen.append(place_of(address_of(frame)))
                 frame.free()
         del pipeline
-        assert (seen, len(seen)) == (written, 40)
+        assert seen == written
+        assert len(seen) in (40, 41)  # A newer `videorate` repeats the last frame.
         blocks = sum(site.regions for site in tracer.snapshot().allocated_by_site())
         assert len(set(seen)) <= blocks < (12 if "queue" not in steps else 41)
         eventually(lambda: backend.stats().live_bytes == 0)
