@@ -29,17 +29,16 @@ def array_for_bytes(exporter: Any, flags: int) -> Any:
     array = exporter.__array__()
     if flags & ~_WRITABLE != _ANY_CONTIGUOUS:
         return array
-    pin = array.base._without_view()
-    if pin is not None and flags & _WRITABLE:  # NumPy asks for that first.
+    if (consumer := _consumer()) and "_multiarray_umath" not in consumer:
+        return array  # Others hold their buffer, and a pin would keep the memory past `free`.
+    if (pin := array.base._without_view()) is None:
+        del array  # The traceback would keep its view open.
+        raise BufferError(
+            "np.ndarray(buffer=...) ends its view at once, and without one the host and the "
+            "device don't see each other's writes to this memory. Pass buffer=np.asarray(...)."
+        )
+    if flags & _WRITABLE:  # NumPy asks for that first.
         _keep_with(exporter, array.ctypes.data, pin)
-    elif pin is None:
-        consumer = _consumer()
-        if not consumer or "_multiarray_umath" in consumer:
-            del array  # The traceback would keep its view open.
-            raise BufferError(
-                "np.ndarray(buffer=...) ends its view at once, and without one the host and the "
-                "device don't see each other's writes to this memory. Pass buffer=np.asarray(...)."
-            )
     return array
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import threading
 
 import numpy as np
 import pyopencl as cl
@@ -46,3 +47,13 @@ def test_pytorch_gets_no_raw_bytes_of_a_tensor_but_files_and_hashes_do(open_back
     assert hashlib.sha256(tensor).digest() == hashlib.sha256(b"abcdefgh").digest()
     assert torch.frombuffer(tensor.region, dtype=torch.uint8).tolist() == list(b"abcdefgh")
     assert torch.as_tensor(tensor).tolist() == tensor.numpy().tolist()
+
+
+def test_a_copy_by_pyopencl_keeps_nothing_once_it_is_over(open_backend):
+    device, released = open_backend("opencl"), threading.Event()
+    source = cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.ones(4, np.uint32))
+    tensor = open_backend("host").tensor(4, np.uint32)
+    tensor.import_memory(bytearray(16), on_release=released.set)
+    cl.enqueue_copy(device.queue, tensor, source)
+    tensor.import_memory(bytearray(16))
+    assert released.wait(10)
