@@ -6,16 +6,20 @@ from allocator_core.pool.attachment cimport Attachment
 from allocator_core.pool.pool cimport Pool
 from allocator_core.regions.manager cimport WAIT, MemoryManager
 from allocator_core.regions.pins cimport Lease, prepare_private_pages
+from allocator_core.regions.region cimport MemoryRegion, make_region
 from allocator_core.system.intervals cimport Interval, Intervals
 from allocator_core.system.waiting cimport Lock
 
 @cython.final
 cdef class Import(Interval):
-    cdef Allocation allocation
-    cdef object space, source, founder, place, witness
+    cdef readonly Allocation allocation
+    cdef readonly object source, place
+    cdef public object founder, witness
+    cdef object space
     cdef Import in_file
-    cdef bint read_only, reusable, is_own, is_stale
-    cdef dict exports
+    cdef bint read_only, reusable, is_stale
+    cdef readonly bint is_own
+    cdef readonly dict exports
 
 cdef class ImportLease(Lease):
     cdef ImportCache cache
@@ -26,7 +30,7 @@ cdef class ImportCache(Attachment):
     cdef MemoryManager manager
     cdef Pool pool
     cdef Lock lock
-    cdef object addresses
+    cdef readonly object addresses
     cdef dict spaces, by_allocation, idle
     cdef list ended, unused
     cdef long long leases
@@ -35,19 +39,21 @@ cdef class ImportCache(Attachment):
     @cython.locals(known=Intervals)
     cdef list overlapping(self, object space, Py_ssize_t start, Py_ssize_t stop)
     @cython.locals(entry=Import)
-    cdef Import find(self, object space, Py_ssize_t start, Py_ssize_t stop, object source, bint read_only)
+    cpdef Import find(self, object space, Py_ssize_t start, Py_ssize_t stop, object source, bint read_only)
     @cython.locals(entry=Import)
-    cdef list make_way(self, object space, Py_ssize_t start, Py_ssize_t stop)
+    cpdef list make_way(self, object space, Py_ssize_t start, Py_ssize_t stop)
     @cython.locals(entry=Import, allocation=Allocation)
-    cdef Import add(self, object space, Py_ssize_t start, object storage, bint reusable)
-    cdef int note_place(self, Import entry, object place) except -1
+    cpdef Import add(self, object space, Py_ssize_t start, object storage, bint reusable, object place)
     @cython.locals(other=Import)
     cdef int _link_aliases(self, object space, Py_ssize_t start, Allocation allocation) except -1
     @cython.locals(entry=Import, known=Intervals)
     cdef Import _enter(self, object space, Py_ssize_t start, Allocation allocation)
+    cpdef MemoryRegion region(self, object backend, Allocation allocation, Py_ssize_t start, Py_ssize_t size, bint read_only, object export)
     @cython.locals(lease=ImportLease)
-    cdef ImportLease lease(self, Import entry, object export)
+    cdef ImportLease _lease(self, Import entry, object export)
     cpdef tuple end_lease(self, Import entry, object number)
+    cdef int _note_unused(self, Import entry) except -1
+    cdef bint _is_overfull(self) except -1
     cdef int end_leases_if_unused(self, Import entry) except -1
     @cython.locals(entry=Import)
     cpdef bint collect(self, bint wait) except -1

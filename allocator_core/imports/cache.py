@@ -20,6 +20,7 @@ import cython
 from cython.cimports.allocator_core.system.free_threading import NO_GIL
 
 from allocator_core.contract import MemorySource
+from allocator_core.imports.exports import Export
 from allocator_core.pool.attachment import Attachment
 from allocator_core.regions.pins import Lease
 from allocator_core.system.address_space import AddressSpace
@@ -37,6 +38,7 @@ if not cython.compiled:  # the .pxd imports these
     from allocator_core.access.storage import Memory, Storage
     from allocator_core.regions.manager import WAIT, MemoryManager
     from allocator_core.regions.pins import prepare_private_pages
+    from allocator_core.regions.region import MemoryRegion, make_region
     from allocator_core.system.intervals import Intervals
 
 _MOST_CACHED = 64
@@ -170,7 +172,8 @@ class ImportCache(Attachment):
                 self._release(entry)
         return self.overlapping(space, start, stop)
 
-    def add(self, space: Any, start: int, storage: Storage, reusable: bool) -> Import:
+    def add(self, space: Any, start: int, storage: Storage, reusable: bool, place: Any) -> Import:
+        """A `place` lets a range of addresses meet the other names of its pages."""
         segment = self.manager.add_segment(storage, space is None)
         allocation = allocation_on(segment, 0, storage.memory.size)
         # A device buffer's owner uses it in commands, and any other owner through its bytes.
@@ -179,16 +182,11 @@ class ImportCache(Attachment):
         allocation.aliases = []
         self._link_aliases(space, start, allocation)
         entry = self.by_allocation[allocation] = self._enter(space, start, allocation)
-        entry.reusable = reusable
-        return entry
-
-    def note_place(self, entry: Import, place: Any) -> int:
-        """Let a range of addresses meet the other names of its pages."""
-        entry.place = place
+        entry.reusable, entry.place = reusable, place
         if place is not None and place[0] is not None:
-            self._link_aliases(place[0], place[1], entry.allocation)
-            entry.in_file = self._enter(place[0], place[1], entry.allocation)
-        return 0
+            self._link_aliases(place[0], place[1], allocation)
+            entry.in_file = self._enter(place[0], place[1], allocation)
+        return entry
 
     def _link_aliases(self, space: Any, start: int, allocation: Allocation) -> int:
         for other in self.overlapping(space, start, start + allocation.size):
@@ -223,7 +221,22 @@ class ImportCache(Attachment):
         known.add(entry)
         return entry
 
-    def lease(self, entry: Import, export: object) -> ImportLease:
+    def region(
+        self, backend: Any, allocation: Allocation, start: int, size: int, read_only: bool,
+        export: object,
+    ) -> MemoryRegion:  # fmt: skip
+        """Raises `ReferenceError` if a finaliser has just dropped one of the pool's allocations."""
+        if not allocation.retain_if_held():
+            raise ReferenceError
+        region = make_region(self.manager, backend, allocation, start, size)
+        region.imported, region.read_only = True, read_only
+        if allocation in self.by_allocation:
+            region.lease = self._lease(self.by_allocation[allocation], export)
+        elif read_only:
+            region.lease = Lease()  # for the private pages of its arrays
+        return region
+
+    def _lease(self, entry: Import, export: object) -> ImportLease:
         """Keep `export` until the lease is dropped and the commands from its time are over."""
         lease = ImportLease.__new__(ImportLease)
         self.leases += 1
@@ -242,27 +255,34 @@ class ImportCache(Attachment):
         if number not in entry.exports:  # `end_leases_if_unused` came first.
             return None, None
         exports = entry.exports.pop(number, None), entry.founder
-        if entry.exports or not (entry.is_own or entry.allocation in self.by_allocation):
-            return exports
+        if not entry.exports and entry.allocation in self.by_allocation:
+            self._note_unused(entry)
+        for export in exports:
+            if export is not entry.founder:
+                _release_now(export)
+        return exports
+
+    def _note_unused(self, entry: Import) -> int:
         if entry.reusable:
             entry.founder, entry.is_stale = None, False
             self.idle[entry] = None
             self.idle_bytes += entry.allocation.size
-            if len(self.idle) <= self.most_entries and self.idle_bytes <= self.most_bytes:
-                self.pool.plan_sweep()
-                return exports
         else:
             self.unused.append(entry)
-        self.pool.ask_for_attention()
-        return exports
+        if entry.reusable and not self._is_overfull():
+            self.pool.plan_sweep()
+        else:
+            self.pool.ask_for_attention()
+        return 0
+
+    def _is_overfull(self) -> bool:
+        return len(self.idle) > self.most_entries or self.idle_bytes > self.most_bytes
 
     def end_leases_if_unused(self, entry: Import) -> int:
         allocation = entry.allocation
-        if not (entry.is_own or allocation.is_busy() or allocation.holders > 1):
+        if not (allocation.is_busy() or allocation.holders > 1):
             for number in list(entry.exports):
-                for export in self.end_lease(entry, number):
-                    if export is not entry.founder:
-                        _release_now(export)
+                self.end_lease(entry, number)
         return 0
 
     def collect(self, wait: bool) -> bool:
@@ -278,9 +298,7 @@ class ImportCache(Attachment):
         if wait:
             timeline.settle_followers()
             self.addresses.close()
-        while self.idle and (
-            wait or len(self.idle) > self.most_entries or self.idle_bytes > self.most_bytes
-        ):
+        while self.idle and (wait or self._is_overfull()):
             self._expire(next(iter(self.idle)))
         if self.unused:
             with uninterrupted:
@@ -359,14 +377,13 @@ class ImportCache(Attachment):
             give_back()
 
 
-def _release_now(export: Any) -> None:
-    if hasattr(export, "release"):
+def _release_now(export: object) -> None:
+    if NO_GIL and isinstance(export, Export):
         export.release()
 
 
-def _give_back(memory: Memory, entry: Any) -> None:
+def _give_back(memory: Memory, entry: Import) -> None:
     memory.release()
-    if NO_GIL:
-        _release_now(cython.cast(Import, entry).founder)
-    cython.cast(Import, entry).founder = None
-    cython.cast(Import, entry).exports.clear()
+    _release_now(entry.founder)
+    entry.founder = None
+    entry.exports.clear()

@@ -12,6 +12,7 @@ from allocator_core.errors import MemoryImportError
 from allocator_core.pool.upstream import is_exhaustion
 from allocator_core.system import host, memfd
 
+_WRITE_SEALS = memfd.SEAL_WRITE | memfd.SEAL_FUTURE_WRITE
 _KINDS = {
     stat.S_IFIFO: "a pipe",
     stat.S_IFSOCK: "a socket",
@@ -28,6 +29,24 @@ class DescriptorMemory(Memory):
         if self.host.dma_buf is None and not self.protected:
             self.handle = -1
             self.close_handle()
+
+
+def file_of(descriptor: int) -> tuple[tuple[int, int], int, bool]:
+    """Its device and inode, its size, and whether this descriptor can't map it for writing."""
+    try:
+        status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except (OSError, OverflowError, ValueError):
+        raise MemoryImportError(f"cannot import descriptor {descriptor}: it is closed.") from None
+    if flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_PATH:
+        raise MemoryImportError(
+            f"cannot import descriptor {descriptor}: it isn't open for reading, or is a pipe."
+        )
+    try:
+        is_sealed = fcntl.fcntl(descriptor, memfd.F_GET_SEALS) & _WRITE_SEALS != 0
+    except OSError:  # Only shared memory has seals.
+        is_sealed = False
+    read_only = is_sealed or flags & os.O_ACCMODE != os.O_RDWR
+    return (status.st_dev, status.st_ino), status.st_size, read_only
 
 
 def open_descriptor(descriptor: int, source: MemorySource, size: int, read_only: bool) -> Memory:

@@ -65,18 +65,19 @@ def export(
 ) -> Any:
     """A capsule on a view of the region, or of the tensor that `info` lays over it."""
     _require_cpu(stream, device)
-    view = region._view(info, not copy)
-    if not (copy or view.flags.writeable):
-        view = view.base._array(info, True)  # It is writable if it lies on private pages.
-    return _harmless_capsule(view, max_version, copy)
+    return _harmless_capsule(region._view(info, not copy), max_version, copy)
 
 
 def _harmless_capsule(array: Any, max_version: Any, copy: bool | None) -> Any:
-    """Read-only memory goes as a copy: PyTorch would write to it, and JAX would refuse it."""
+    """No capsule is read-only: PyTorch would write to it all the same, and JAX would refuse it."""
+    pin = _owner_of(array)
     if copy or array.flags.writeable:
         return _capsule_on(array, max_version, copy)
-    pin = _owner_of(array)
     if array.size and hasattr(pin, "_count_copy"):
+        if (pages := pin._array(None, True)).flags.writeable:  # so they are private
+            offset = array.ctypes.data - pages.ctypes.data
+            alias = np.ndarray(array.shape, array.dtype, pages, offset, array.strides)
+            return _capsule_on(alias, max_version, copy)
         if copy is not None:
             raise BufferError(
                 "this memory is read-only, which not every DLPack consumer respects, and it has "
@@ -86,10 +87,10 @@ def _harmless_capsule(array: Any, max_version: Any, copy: bool | None) -> Any:
     return _capsule_on(array, max_version, True)
 
 
-class CopiedOnExport(np.ndarray[Any, Any]):
-    """The array of a map of read-only memory that can't be mapped copy-on-write, such as a dma-buf.
+class ReadOnlyArray(np.ndarray[Any, Any]):
+    """The array of a map of read-only memory, where a plain one's DLPack capsule wouldn't do.
 
-    It and its slices give `from_dlpack` a copy. In all else it is a plain ndarray.
+    It and its slices give `from_dlpack` what the region would. In all else it is a plain ndarray.
     """
 
     __slots__ = ()

@@ -47,7 +47,7 @@ cdef class MemoryManager(Attachment):
     @cython.locals(claim=HostClaim, claims=Claims, access=Access, other=Claim)
     cdef HostClaim open_claim(self, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, str mode, Purpose purpose)
     @cython.locals(allocation=Allocation, claim=Claim, index=Intervals)
-    cdef Allocation claimed_around(self, Py_ssize_t start, Py_ssize_t stop)
+    cpdef Allocation claimed_around(self, Py_ssize_t start, Py_ssize_t stop)
     @cython.locals(allocation=Allocation, claims=Claims, found=list)
     cdef list _open_claims(self)
     @cython.locals(untracker=Untracker)

@@ -246,7 +246,7 @@ class HostClaim(Claim):
         ticket: int
         address: int  # where its array starts
         awaited: list[Event]  # its own transfers, and those of others that bring the same bytes
-        siblings: set[HostClaim] | None  # its region's open read maps, once there have been two
+        siblings: set[HostClaim] | None  # if it is a map: its region's open ones
         kernel_thread: int  # 0 unless a kernel of the host is running on it
         is_in_bare_use: bool  # the caller has taken its array or address, with no `with`
         array: weakref.ref[NDArray[Any]] | None  # a map's, if it writes

@@ -17,7 +17,7 @@ from cython.cimports.posix.resource import RUSAGE_SELF, getrusage, rusage
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, OutOfMemoryError
-from allocator_core.regions.dlpack import CopiedOnExport
+from allocator_core.regions.dlpack import ReadOnlyArray
 from allocator_core.regions.written_pages import drop_written_pages, kernel_shows_writes
 from allocator_core.system import host
 from allocator_core.system.interrupts import uninterrupted
@@ -231,6 +231,10 @@ class Pin:
                 pin.show_privately()
         return pin
 
+    def _place_in(self, manager: MemoryManager) -> tuple[Allocation, int, bool] | None:
+        """Its allocation, its start there and whether it is read-only, unless it is another's."""
+        return (self.allocation, self.start, not self.writable) if self.manager is manager else None
+
     def _count_copy(self, size: int, cause: str) -> None:
         if self.allocation is not None:
             self.manager.copies.count(size, cause)
@@ -306,8 +310,9 @@ class Mapping:
         if not self.claim.is_ready:
             self.claim.wait()
         array = pin._array(self.info, pin.writable)
-        if self.is_users and not pin.writable and pin.pages is None:
-            array = array.view(CopiedOnExport)
+        # On private pages a write is harmless, and only JAX minds that the array is read-only.
+        if self.is_users and not pin.writable and (pin.pages is None or "jax" in sys.modules):
+            array = array.view(ReadOnlyArray)
         reference = PyWeakref_NewRef(array, None) if self.claim.writes else None
         with cython.critical_section(self.claim):
             if self.taken is None and self.pin is not None:

@@ -21,7 +21,7 @@ cdef class MemoryRegion:
     cdef readonly object _backend
     cdef Py_ssize_t start
     cdef readonly Py_ssize_t size
-    cdef HostClaim claim
+    cdef set maps
     cdef readonly bint imported, read_only
     cdef Lease lease
     cdef object __weakref__
@@ -35,9 +35,8 @@ cdef class MemoryRegion:
     cdef Pin _pin(self, Py_ssize_t size)
     @cython.locals(pin=Pin)
     cdef Pin _pin_for_host(self, Py_ssize_t size)
-    @cython.locals(claim=HostClaim)
     cdef HostClaim _open_map(self)
-    cdef int _add_lease(self, Lease lease) except -1
+    cpdef int _add_lease(self, Lease lease) except -1
     cpdef Py_ssize_t _lead(self) except -1
     @cython.locals(mapping=Mapping, mapped=HostClaim, claim=HostClaim, size=Py_ssize_t, manager=MemoryManager, allocation=Allocation)
     cpdef Mapping _map(self, object mode, bint blocking, object info, bint is_users)
@@ -46,7 +45,7 @@ cdef class MemoryRegion:
     @cython.locals(pin=Pin, size=Py_ssize_t, stop=Py_ssize_t, manager=MemoryManager)
     cpdef _view(self, object info, bint is_users)
     @cython.locals(part=MemoryRegion)
-    cdef MemoryRegion _part(self, Py_ssize_t first, Py_ssize_t count)
+    cpdef MemoryRegion _part(self, Py_ssize_t first, Py_ssize_t count, bint is_import)
     @cython.locals(lease=Lease, lock=Lock, pool=Pool, allocation=Allocation)
     cpdef free(self)
     @cython.locals(pin=Pin, allocation=Allocation, manager=MemoryManager)
@@ -72,4 +71,4 @@ cdef class RegionSource:
     @cython.final
     cdef int _acquire(self, MemoryRegion region, object size, object alignment) except -1
 
-cdef MemoryManager manager_of(RegionSource backend)
+cpdef MemoryManager manager_of(RegionSource backend)

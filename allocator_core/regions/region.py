@@ -57,7 +57,7 @@ class MemoryRegion:
         allocation: Any  # None before that, and once freed
         manager: MemoryManager
         start: int
-        claim: HostClaim | None  # of its newest map
+        maps: Any  # the set of its open maps, from the first on
         imported: bool
         read_only: bool
         """Whether it is imported memory that may not be written."""
@@ -73,11 +73,8 @@ class MemoryRegion:
         if self.block:
             self.manager.pool.release(self.block, False, 0, False)
         elif self.allocation is not None:
-            if self.claim is not None and self.claim.siblings is not None:
-                for claim in list(self.claim.siblings):
-                    cython.cast(HostClaim, claim).abandon()
-            elif self.claim is not None and self.claim.is_open:
-                self.claim.abandon()
+            for claim in list(self.maps) if self.maps else ():
+                cython.cast(HostClaim, claim).abandon()
             self.allocation.drop()
 
     def require_live(self) -> Allocation:
@@ -94,6 +91,10 @@ class MemoryRegion:
             when = "has been freed" if self.is_freed() else "was freed when its backend closed"
             raise RegionFreedError(f"this region of {format_bytes(self.size)} {when}.")
         return allocation
+
+    def _allocation(self) -> Allocation:
+        """`require_live`, for code that isn't compiled."""
+        return self.require_live()
 
     def is_freed(self) -> bool:
         with cython.critical_section(self):
@@ -138,14 +139,14 @@ class MemoryRegion:
         return pin
 
     def _open_map(self) -> HostClaim | None:
+        """Any one, as there are several only if all read."""
         with cython.critical_section(self):
-            claim = self.claim
-        if claim is None or claim.is_open:
-            return claim
-        if claim.siblings is None:
+            maps = self.maps
+        if not maps:
             return None
-        with self.manager.lock:
-            return next(iter(claim.siblings), None)
+        with cython.critical_section(maps):
+            claim = next(iter(maps), None)
+        return claim  # noqa: RET504, as above
 
     def _add_lease(self, lease: Lease) -> int:
         """For a region that nobody else has yet."""
@@ -204,6 +205,10 @@ class MemoryRegion:
         manager, size = self.manager, self._size_of(info)
         if info is not None and mode == "discard" and info.has_gaps:
             mode = "rw"  # The bytes between the elements aren't the caller's to discard.
+        if self.maps is None:
+            maps: set[HostClaim] = set()  # Making it may run a finaliser, which may map too.
+            with cython.critical_section(self):
+                self.maps = maps if self.maps is None else self.maps
         manager.lock.enter()
         try:
             while True:
@@ -223,11 +228,9 @@ class MemoryRegion:
             mapping.info, mapping.is_users = info, is_users
             claim = manager.open_claim(allocation, self.start, self.start + size, mode, MAP)
             claim.address, mapping.pin.keep = mapping.pin.address, self
-            if mapped is not None and mapped.is_open:
-                claim.siblings = mapped.siblings = mapped.siblings or {mapped}
-                claim.siblings.add(claim)
-            with cython.critical_section(self):
-                self.claim = mapping.claim = mapping.pin.claim = claim
+            claim.siblings = self.maps
+            self.maps.add(claim)
+            mapping.claim = mapping.pin.claim = claim
             mapping.safety_net = safety_net(claim)
             if self.allocation is None or manager.is_closed():  # by a finaliser or a signal handler
                 self.unmap()
@@ -245,11 +248,8 @@ class MemoryRegion:
     def unmap(self) -> None:
         """End each of the region's maps, if it has any. Views go on."""
         with cython.critical_section(self):
-            claim = self.claim
-        if claim is not None and claim.siblings is not None:
-            for sibling in list(claim.siblings):
-                sibling.end()
-        elif claim is not None and claim.is_open:
+            maps = self.maps
+        for claim in list(maps) if maps else ():
             claim.end()
 
     def _view(self, info: Any, is_users: bool) -> NDArray[Any]:
@@ -314,9 +314,9 @@ class MemoryRegion:
         first, count = byte_count(offset, "offset"), byte_count(size, "size")
         if first + count > self.size:
             raise ValueError(f"bytes {first} to {first + count} exceed a region of {self.size}")
-        return self._part(first, count)
+        return self._part(first, count, self.imported)
 
-    def _part(self, first: int, count: int) -> MemoryRegion:
+    def _part(self, first: int, count: int, is_import: bool) -> MemoryRegion:
         allocation = self.require_live()
         with cython.critical_section(self):
             backend, lease = self._backend, self.lease
@@ -324,7 +324,7 @@ class MemoryRegion:
                 self.require_live()
             allocation.retain()
         part = make_region(self.manager, backend, allocation, self.start + first, count)
-        part.imported, part.read_only, part.lease = self.imported, self.read_only, lease
+        part.imported, part.read_only, part.lease = is_import, self.read_only, lease
         return part
 
     def free(self) -> None:
@@ -346,7 +346,7 @@ class MemoryRegion:
             with cython.critical_section(self):
                 block, self.block = self.block, cython.NULL
                 allocation, self.allocation = self.allocation, None
-                self.claim = self.lease = None
+                self.lease = None
             if block:
                 pool.release(block, False, 0, False)
             if allocation is not None:

@@ -22,7 +22,7 @@ def check_source(memory: Any, source: Any, flags: MemorySource, is_allocated: bo
     """Arguments of the wrong type pass, for the backend to name."""
     if source is None and not isinstance(memory, int):
         source = _GRALLOC if hasattr(memory, "int_ptr") else _MALLOC
-        if not isinstance(memory, np.ndarray) and exports.is_on_a_device(memory):
+        if exports.is_on_a_device(memory):
             if memory.__dlpack_device__()[0] != dlpack.CUDA:
                 return  # The backend names the device.
             source = MemorySource.OpaqueFd

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MappingError, MemoryImportError
-from allocator_core.imports.importing import call_on_release, require_callable, watch_storage
+from allocator_core.imports.importing import Request
 from allocator_core.regions import array_transfers
 from allocator_core.regions.pins import Mapping
 from allocator_core.regions.region import BufferExporter, MemoryRegion
@@ -198,13 +198,9 @@ class Tensor(BufferExporter):
         Commands already queued keep the old memory. If this raises, nothing has changed.
         `on_release()` can come once the tensor has been freed, dropped or put on yet other memory.
         """
-        require_callable(on_release)
         usable = self._importable(memory, source, offset)
-        region = self._backend.import_memory(usable, source, size=self.info.nbytes, offset=offset)
-        if usable is not memory:
-            watch_storage(region, memory)
-        if on_release is not None:
-            call_on_release(region, on_release)
+        request = Request(self._backend, self.info.nbytes, offset)
+        region = request.take(usable, source, on_release, memory)
         if self._parts is None:
             self._region = region
         if self._parts is not None:  # Another thread may have cut the first part just now.

@@ -1,5 +1,6 @@
 """Imports of DLPack producers, of arrays with padded rows, and of tensors and regions."""
 
+import mmap
 import weakref
 
 import ml_dtypes
@@ -220,3 +221,12 @@ def test_a_move_is_noticed_where_pytorch_cannot_swap(open_backend, monkeypatch):
     source.resize_(100_000)
     with pytest.raises(ac.MemoryImportError, match="resize_"):
         region.map()
+
+
+@pytest.mark.parametrize("request_", [{"offset": 5000}, {"offset": 1}])
+def test_a_refusal_that_is_kept_holds_no_export(open_backend, request_):
+    backend = open_backend("opencl", require_zero_copy=True)
+    with mmap.mmap(-1, 4096) as pages, pytest.raises(ac.MemoryImportError) as refusal:
+        backend.import_memory(pages, **request_)
+    assert pages.closed
+    assert refusal.value.__traceback__ is not None

@@ -241,6 +241,10 @@ def test_jax_takes_tensors_and_frames_and_gives_arrays():
             if number < 2:
                 kept.append((jnp.from_dlpack, jnp.asarray)[number](frame).block_until_ready())
             assert jnp.from_dlpack(frame[16:]).max() == number
+            with frame.map("r") as data:
+                assert not data.flags.writeable and jnp.from_dlpack(data[16:]).max() == number
+                assert jnp.from_dlpack(data).unsafe_buffer_pointer() == data.ctypes.data
+            del data
             frame.free()
         print([float(each.max()) for each in kept])
     """
