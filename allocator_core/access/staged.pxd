@@ -12,7 +12,6 @@ cdef class Sides:
     cdef int mark_newer(self, Py_ssize_t start, Py_ssize_t stop, bint on_host) except -1
 
 cdef class Staged(Access):
-    @cython.locals(start=Py_ssize_t, stop=Py_ssize_t, first=Py_ssize_t, last=Py_ssize_t)
     cpdef begin_host(self, Allocation allocation, Claim claim)
     @cython.locals(sides=Sides, first=Py_ssize_t, last=Py_ssize_t)
     cpdef before_command(self, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes)
@@ -24,5 +23,6 @@ cdef class Staged(Access):
     cdef int _distrust_device(self, Allocation allocation, Py_ssize_t start, Py_ssize_t stop) except -1
     cdef int _outlast_transfers(self, Allocation allocation) except -1
 
+cdef list _stale_on_host(Allocation allocation, Py_ssize_t start, Py_ssize_t stop)
 @cython.locals(sides=Sides)
 cdef Sides _sides_of(Allocation allocation)

@@ -56,14 +56,8 @@ class Staged(Access):
                 f"require_zero_copy=True forbids mapping this {self.storage.memory.source.name} "
                 "memory: the host and this device don't share it, so it would be copied."
             )
-        if claim.mode == "discard":
-            return
-        # Bytes under a claim that writes are the host's already, and a download would undo writes.
-        claims = allocation.claims
-        for start, stop in _sides_of(allocation).device_newer.within(claim.start, claim.stop):
-            for unviewed in claims.write_views.gaps(start, stop):
-                for first, last in claims.write_maps.gaps(unviewed[0], unviewed[1]):
-                    claim.transfers += self._download(allocation, first, last)
+        if claim.mode != "discard":
+            claim.transfers += self._download(allocation, claim.start, claim.stop)
 
     def end_host(self, allocation: Allocation, claim: Claim) -> None:
         if claim.is_ready and claim.writes:
@@ -88,12 +82,12 @@ class Staged(Access):
         except BaseException:
             self._outlast_transfers(allocation)
             raise
-        if writes:
+        if writes and not allocation.shared:
             sides.mark_newer(start, stop, False)
 
     def after_command(self, allocation: Allocation, start: int, stop: int, writes: bool) -> None:
         if writes and allocation.shared:
-            # Again, as an argument that overlaps this one may have distrusted the device since.
+            # Only now: had the command raised, a later map would undo its sharers' writes.
             _sides_of(allocation).mark_newer(start, stop, False)
             self._write_back(allocation, start, stop)
 
@@ -121,6 +115,8 @@ class Staged(Access):
 
     def share(self, allocation: Allocation) -> None:
         self._write_back(allocation, 0, allocation.size)
+        for claim in allocation.all_claims().arriving:
+            allocation.follow(claim.transfers)
         allocation.exposed = False
 
     def upload_array(
@@ -153,7 +149,7 @@ class Staged(Access):
         """Start bringing a range up to date on the host."""
         sides, events, is_bracketed = _sides_of(allocation), [], False
         try:
-            for first, last in sides.device_newer.within(start, stop):
+            for first, last in _stale_on_host(allocation, start, stop):
                 self.copies.count(last - first, "from the device")
                 # A transfer writes the host's memory as a command would, so it needs the same turn.
                 is_bracketed = access_of(allocation).acquire(allocation, True)
@@ -198,6 +194,15 @@ class Staged(Access):
         """After an exception, such as Ctrl-C, a transfer may be on its way whose event was lost."""
         transfers = self.timeline.pending_transfers()
         return allocation.follow(transfers) if transfers else 0
+
+
+def _stale_on_host(allocation: Allocation, start: int, stop: int) -> list[tuple[int, int]]:
+    """Bytes under a claim that writes are the host's already, and a download would undo writes."""
+    claims, stale = allocation.all_claims(), []
+    for first, last in _sides_of(allocation).device_newer.within(start, stop):
+        for unviewed in claims.write_views.gaps(first, last):
+            stale += claims.write_maps.gaps(unviewed[0], unviewed[1])
+    return stale
 
 
 def _sides_of(allocation: Allocation) -> Sides:
