@@ -335,11 +335,15 @@ class MemoryRegion:
         if self.is_freed():
             return
         with cython.critical_section(self):
-            lease = self.lease
+            lease, allocation = self.lease, self.allocation
+        lock, pool, last_step = self.manager.lock, self.manager.pool, None
         if lease is not None:
             self.unmap()
             lease.wait()
-        lock, pool, last_step = self.manager.lock, self.manager.pool, None
+        # An import of the pool's own descriptor has no lease that waits.
+        is_own_import = self.imported and allocation is not None and allocation.block != cython.NULL
+        if is_own_import and allocation.shared and not (pool.closed or pool.orphaned):
+            allocation.wait()
         lock.enter()
         try:
             self.unmap()

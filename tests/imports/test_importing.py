@@ -7,6 +7,7 @@ import inspect
 import mmap
 import os
 import socket
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import allocator_core as ac
 from allocator_core.system import memfd
 from support import (
     PAGE,
+    held,
     kernel,
     open_descriptors,
     placed,
@@ -412,3 +414,15 @@ def test_help_shows_the_parameters(method):
         "offset",
         *more,
     ]
+
+
+def test_freeing_an_import_of_the_backends_own_descriptor_waits(open_backend):
+    backend = open_backend("opencl-memfd")
+    region, fill = backend.allocate(4096), kernel(backend, "fill")
+    write(region, 1)
+    imported = backend.import_memory(region.fileno(), DmaBuf)
+    with held(backend.queue) as let_go:
+        fill(1024, imported, 0x02020202)
+        threading.Timer(0.05, let_go).start()
+        imported.free()
+        assert set(os.pread(region.fileno(), 4096, 0)) == {2}
