@@ -30,7 +30,7 @@ class Export:
 
     def __init__(self, owner: Any) -> None:
         # NumPy has no format to give for some types, such as bfloat16, and counts no exports.
-        source = owner if isinstance(owner, np.ndarray) else _ask(owner, memoryview)
+        source = owner if isinstance(owner, np.ndarray) else _view_of(owner)
         if fault := _fault_of(owner, source):
             raise MemoryImportError(f"cannot import this {type(owner).__name__}: {fault}.")
         self.base = _base_of(owner)
@@ -40,7 +40,7 @@ class Export:
         self._sources = [source]
         if self.base is not owner and not self.is_numpys and has_buffer(self.base):
             # An array doesn't keep the object that it lies on from being closed.
-            self._sources.append(_ask(self.base, memoryview))
+            self._sources.append(_view_of(self.base))
         values = source if isinstance(source, np.ndarray) else np.frombuffer(source, np.uint8)
         self.address, self.read_only = values.__array_interface__["data"]
         self.size = values.nbytes
@@ -51,6 +51,10 @@ class Export:
         while self._sources:
             if isinstance(source := self._sources.pop(), memoryview):
                 source.release()
+
+
+def _view_of(owner: Any) -> memoryview:
+    return _ask(owner, lambda each: memoryview(each))
 
 
 def _base_of(base: Any) -> Any:
