@@ -378,8 +378,12 @@ class ImportCache(Attachment):
 
 
 def _release_now(export: object) -> None:
+    """With no GIL, its finaliser may be left to an idle thread. Ctrl-C can't cut this short."""
     if NO_GIL and isinstance(export, Export):
-        export.release()
+        sources, export.sources, export.held = export.sources, [], None
+        for source in sources:
+            if isinstance(source, memoryview):
+                source.release()
 
 
 def _give_back(memory: Memory, entry: Import) -> None:

@@ -37,20 +37,13 @@ class Export:
         self.is_numpys = isinstance(self.base, np.ndarray)  # NumPy allocated the memory
         self.is_on_heap = self.is_numpys or type(self.base) in _ON_HEAP  # so no file lies under it
         self.held: object = None  # whatever else keeps that memory
-        self._sources = [source]
+        self.sources = [source]
         if self.base is not owner and not self.is_numpys and has_buffer(self.base):
             # An array doesn't keep the object that it lies on from being closed.
-            self._sources.append(_view_of(self.base))
+            self.sources.append(_view_of(self.base))
         values = source if isinstance(source, np.ndarray) else np.frombuffer(source, np.uint8)
         self.address, self.read_only = values.__array_interface__["data"]
         self.size = values.nbytes
-
-    def release(self) -> None:
-        """End it ahead of its finaliser, which with no GIL may be left to an idle thread."""
-        self.held = None
-        while self._sources:
-            if isinstance(source := self._sources.pop(), memoryview):
-                source.release()
 
 
 def _view_of(owner: Any) -> memoryview:
