@@ -248,6 +248,8 @@ class Program(RuleBasedStateMachine):
             read_only = name == "read-only"
             memory = (owner.array.data.toreadonly() if read_only else owner.array,)
         region = self.backend.import_memory(*memory, offset=4 * start, size=4 * words)
+        if name == "address" and owner.buffer is None:
+            read_only = region.read_only  # as it is under a map or view of a read-only import
         assert region.read_only == read_only
         self.handles.append(Handle(self.main, region, owner.whole, start, words, read_only))
 

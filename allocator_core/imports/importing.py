@@ -197,8 +197,11 @@ class Request:
             return self._backend.allocate(0)  # type: ignore[no-any-return]
         cache, stop = self._cache, start + self._size
         if (allocation := self._manager.claimed_around(start, stop)) is not None:
-            read_only = read_only or allocation.memory().read_only
-            return self._region(allocation, start - allocation.address, read_only, export)
+            segment = allocation.segment
+            # A caller's object can be writable though its bytes were imported read-only before.
+            if export is None or read_only or not (segment.is_callers and segment.read_only):
+                read_only = read_only or segment.read_only
+                return self._region(allocation, start - allocation.address, read_only, export)
         entry = None if export is None else cache.find(None, start, stop, _MALLOC, read_only)
         if entry is None or export is None or not _is_unchanged(entry, export):
             place = None

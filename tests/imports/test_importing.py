@@ -426,3 +426,14 @@ def test_freeing_an_import_of_the_backends_own_descriptor_waits(open_backend):
         threading.Timer(0.05, let_go).start()
         imported.free()
         assert set(os.pread(region.fileno(), 4096, 0)) == {2}
+
+
+def test_a_mapped_read_only_import_leaves_another_of_its_bytes_writable(backend):
+    words = placed(64)
+    first = backend.import_memory(words.data.toreadonly())
+    with first.map("r"):
+        regions = [backend.import_memory(words), backend.import_memory(words[32:].data)]
+    for value, region in enumerate(regions, 1):
+        kernel(backend, "fill")(32, region, value)
+        region.free()
+    assert words.tolist() == [1] * 32 + [2] * 32
