@@ -1,7 +1,8 @@
 """Keeps the memory of an imported PyTorch tensor, which an export of the tensor doesn't.
 
 A storage frees its memory and takes other in `resize_`, in `share_memory_` and on its way through a
-queue. So while it is imported, a second storage of ours owns that memory.
+queue. So a second storage takes that memory over, and the first borrows it as from a NumPy array.
+The memory is never handed back, as that would let `resize_` free it under a later `numpy()`.
 """
 
 import functools
@@ -14,6 +15,7 @@ import numpy as np
 from allocator_core.errors import MemoryImportError
 from allocator_core.regions.dlpack import Addresses
 from allocator_core.regions.pins import Lease
+from allocator_core.system.interrupts import uninterrupted
 
 
 class StorageLease(Lease):
@@ -40,39 +42,17 @@ def storage_lease(owner: Any) -> StorageLease | None:
     return StorageLease(owner.untyped_storage()) if is_tensor else None
 
 
-class _HeldMemory:
-    """From `take` until this is dropped, the storage only borrows its memory, and can't resize."""
-
-    def __init__(self, storage: Any) -> None:
-        self._storage, self._address, self._is_taken = storage, storage.data_ptr(), False
-        self._bytes = Addresses(None, self._address, storage.nbytes(), False)
-        self._owner = sys.modules["torch"].from_numpy(np.asarray(self._bytes)).untyped_storage()
-
-    def take(self) -> None:
-        self._bytes.base = self._owner  # So the storage is safe even if it never gets it back.
-        self._storage._swap_data_ptr_(self._owner)
-        self._is_taken = True
-
-    def __del__(self) -> None:
-        if getattr(self, "_is_taken", False) and self._storage.data_ptr() == self._address:
-            self._storage._swap_data_ptr_(self._owner)
-            self._bytes.base = None
-
-
-_held: dict[int, weakref.ref[_HeldMemory]] = {}
-
-
-def _hold(storage: Any) -> _HeldMemory | None:
-    """The imports of one storage share one, as two could give the memory back out of order."""
-    key = id(storage)
-    if key not in _held:
-        new = _HeldMemory(storage)
-        reference = weakref.ref(new, functools.partial(_held.pop, key))
-        if _held.setdefault(key, reference) is reference:
-            new.take()
-            return new
-    known = _held.get(key)
-    return None if known is None else known()
+def _hold(storage: Any) -> object:
+    """What keeps the storage's present memory, for it and for all of its imports."""
+    held: Any = getattr(storage, "allocator_core_memory", lambda: None)()
+    if held is None or held.base.data_ptr() != storage.data_ptr():
+        held = Addresses(None, storage.data_ptr(), storage.nbytes(), False)
+        # Until the swap, these two keep each other in a cycle that no collector sees.
+        with uninterrupted:
+            held.base = sys.modules["torch"].from_numpy(np.asarray(held)).untyped_storage()
+            storage._swap_data_ptr_(held.base)
+            storage.allocator_core_memory = weakref.ref(held)
+    return held
 
 
 def _can_hold(storage: Any) -> bool:

@@ -5,13 +5,12 @@ Blocking the signal wouldn't do: the kernel would give it to another thread, and
 run the handler on the main one.
 """
 
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import cython
-from cython.cimports.allocator_core.system.python_api import Py_AddPendingCall
+from cython.cimports.allocator_core.system.python_api import Py_AddPendingCall, PyEval_GetFrame
 from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
@@ -97,7 +96,8 @@ class Deferral:
                 for number in self.pending.copy():
                     handler = get_signal_handler(number)
                     if self.pending.pop(number, False) and callable(handler):
-                        handler(number, sys._getframe())
+                        frame = PyEval_GetFrame()  # `sys._getframe` is unsafe in a finaliser.
+                        handler(number, cython.cast(object, frame) if frame else None)
             except BaseException as error:
                 interrupt = interrupt or error
         if interrupt is not None:

@@ -194,15 +194,26 @@ def test_so_does_a_queued_kernel(open_backend):
 
 
 @pytest.mark.guest
-def test_a_pytorch_tensor_resizes_only_once_its_imports_have_ended(open_backend):
+def test_an_array_taken_during_an_import_never_loses_its_memory_to_a_resize(open_backend):
     source = pytest.importorskip("torch").ones(1000)
-    backend = open_backend("host")
-    regions = [backend.import_memory(source), backend.import_memory(source[500:])]
-    for region in regions:
-        with pytest.raises(RuntimeError, match="not resizable"):
-            source.untyped_storage().resize_(400_000)
-        region.free()
-    assert source.resize_(100_000)[:1000].sum() == 1000
+    region = open_backend("host").import_memory(source)
+    array = source.numpy()
+    region.free()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        source.untyped_storage().resize_(400_000)
+    assert array.sum() == 1000
+
+
+@pytest.mark.guest
+def test_a_pytorch_tensors_imports_share_one_hold_that_goes_with_it(open_backend):
+    source, backend = pytest.importorskip("torch").ones(1000), open_backend("host")
+    backend.import_memory(source).free()
+    held = source.untyped_storage().allocator_core_memory
+    backend.import_memory(source[500:]).free()
+    assert source.untyped_storage().allocator_core_memory is held
+    backend.trim()
+    del source
+    assert held() is None
 
 
 @pytest.mark.guest

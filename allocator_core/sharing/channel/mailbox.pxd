@@ -4,9 +4,7 @@ from allocator_core.regions.lending cimport FrameLease, may_be_busy, poll_comman
 from allocator_core.sharing.channel.bells cimport Bell, Waiter
 from allocator_core.sharing.channel.layout cimport Page
 from allocator_core.system.atomics cimport Flag
-
-cdef extern from "Python.h":
-    void *PyEval_GetFrame()
+from allocator_core.system.python_api cimport PyEval_GetFrame
 
 @cython.no_gc
 cdef class Mailbox:
