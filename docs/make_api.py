@@ -55,7 +55,7 @@ INTERNAL = {
     "Backend": "export_cl_buffer export_gl_buffer inspect_buffer",
     "ContextControl": "runtime",
     "Memory": "give_back release",
-    "MemoryRegion": "allocation block claim imported is_freed lease manager require_live start",
+    "MemoryRegion": "allocation block imported is_freed lease manager maps require_live start",
     "Storage": "access acquire faults_on_write hand_back native outlives_memory",
     "Trace": "causes rows_at sites tables",
 }
