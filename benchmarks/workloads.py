@@ -96,10 +96,11 @@ def recorded(path: Path) -> list[Step]:
 
 
 def traces() -> Iterator[tuple[str, list[Step]]]:
-    """Each trace's name and its steps."""
+    """Each trace's name and its steps, less a GPU's: a peer can hold nine times what is live."""
     if folder := os.environ.get("ALLOCATOR_CORE_BENCH_DATA"):
         for path in sorted(Path(folder, "traces").glob("*.csv")):
-            yield path.stem, recorded(path)
+            if peak_live_bytes(steps := recorded(path)) <= 2 << 30:
+                yield path.stem, steps
     for generate in (decoding, training, churn):
         yield f"generated {generate.__name__}", generate(2027)
 
