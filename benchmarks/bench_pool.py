@@ -50,7 +50,7 @@ def resident_rows() -> Iterator[Row | str]:
     yield from mallocs.conditions()
     yield "On `aligned_malloc` a trace runs once, and writes to every page of every block."
     for name, steps in traces():
-        samples = mallocs.sample(measure_resident, steps, rounds=1, more_peers=THRIFTY)
+        samples = mallocs.sample(measure_resident, steps, rounds=3, more_peers=THRIFTY)
         yield mallocs.row(f"{name}: peak resident over peak live", samples, "ratio", "x")
         yield mallocs.row(f"{name}: the time of that run", samples, "seconds")
 
@@ -99,10 +99,12 @@ def measure_zeros(is_ours: bool) -> dict[str, float]:
     with mallocs.numpy_allocator(is_ours):
         for mebibytes, (name, touched) in itertools.product((15, 256), TOUCHES.items()):
             touched_array(mebibytes << 20)
-            start = time.perf_counter()
-            for _ in range(1000):
+            start, count = time.perf_counter(), 0
+            # By the clock, as a peer that clears the block takes a thousand times as long.
+            while (seconds := time.perf_counter() - start) < 0.1:
                 np.zeros(mebibytes << 20, np.uint8)[touched] = 1
-            figures[f"`np.zeros` of {mebibytes} MiB, {name}"] = (time.perf_counter() - start) / 1000
+                count += 1
+            figures[f"`np.zeros` of {mebibytes} MiB, {name}"] = seconds / count
     return figures
 
 
