@@ -21,6 +21,7 @@ def host(open_backend):
     return open_backend("host")
 
 
+@pytest.mark.guest
 def test_live_regions_name_the_users_line(backend):
     with ac.Tracer(backend) as tracer:
         _small, first = backend.allocate(100), this_line()

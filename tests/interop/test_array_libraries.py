@@ -264,6 +264,7 @@ def test_pillow_takes_a_tensor_and_a_crop(host, shape):
     assert np.array_equal(crop, pixels[1:3, 2:5])
 
 
+@pytest.mark.guest
 def test_numba_takes_a_tensor_as_an_array(host):
     numba = library("numba")
 

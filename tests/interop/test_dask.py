@@ -24,6 +24,7 @@ def register(client):
     return lambda *name, **options: client.register_plugin(AllocatorPlugin(*name, **options))
 
 
+@pytest.mark.guest
 def test_every_worker_serves_its_tasks_from_its_own_backend(client, register):
     register("aligned_malloc", limit=16 << 20)
     workers = list(client.nthreads())

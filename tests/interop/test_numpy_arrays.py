@@ -84,6 +84,7 @@ def test_a_trace_sees_even_the_smallest_arrays(host):
     assert [region.size for region in trace.live_regions()] == [kept.nbytes]
 
 
+@pytest.mark.guest
 def test_blocks_nest_and_an_exception_restores_the_allocator(open_backend):
     outer, inner = open_backend("host"), open_backend("host")
     with ac.use_for_numpy(outer):
@@ -361,6 +362,7 @@ def test_threads_share_a_backend(host):
     assert intact == [True] * 600
 
 
+@pytest.mark.guest
 def test_other_tasks_keep_their_own_allocator(host):
     async def name(inside):
         if not inside:
@@ -599,6 +601,7 @@ def test_blocks_may_end_in_any_order(open_backend, order):
     assert get_handler_name() == "default_allocator"
 
 
+@pytest.mark.guest
 def test_a_block_that_ends_on_another_thread_serves_no_more(host):
     def start_and_end_elsewhere():
         generator = batches(host)

@@ -22,6 +22,7 @@ def litter(*held):
 
 
 @pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.guest
 def test_a_dead_view_refuses_no_launch(backend, is_old):
     tensor = backend.tensor(16, np.uint32)
     cycle = [np.asarray(tensor), memoryview(tensor[4:])]

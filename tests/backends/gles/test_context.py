@@ -444,6 +444,7 @@ def test_what_is_missing_is_named(removal, advice):
     """)
 
 
+@pytest.mark.guest
 def test_a_call_beside_another_backends_leaves_the_collector_on(gles, monkeypatch):
     def as_the_other_call_ends():
         gc.enable()

@@ -34,6 +34,7 @@ def vendors(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.guest
 def test_other_vendors_stay_and_the_systems_pocl_gives_way(vendors, monkeypatch):
     monkeypatch.setenv("OPENCL_VENDOR_PATH", str(vendors))
     with visible(Path("/ours/libpocl.so")):
