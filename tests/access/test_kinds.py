@@ -79,4 +79,5 @@ def test_many_views_take_linear_time(open_backend, setup, part, monkeypatch):
             views.pop(len(views) // 2)
         return (time.thread_time() - started) / count
 
-    assert seconds_a_view(8000) < 5 * seconds_a_view(400)
+    # As many views on each side, since some kernels' clocks tick only every 10 ms.
+    assert seconds_a_view(8000) < 5 * sum(seconds_a_view(400) for _ in range(20)) / 20

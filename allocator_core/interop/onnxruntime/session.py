@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import onnxruntime
 from onnxruntime import RunOptions
@@ -58,16 +58,16 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         self, model: str | bytes, backend: Backend, options: onnxruntime.SessionOptions
     ) -> None:
         self._backend, self._options = backend, options
-        with self._loading():
-            super().__init__(model, options, enable_fallback=0)
+        self._load(functools.partial(super().__init__, model, options, enable_fallback=0))
 
     def set_providers(self, providers: object = None, provider_options: object = None) -> None:
-        with self._loading():
-            super().set_providers(providers, provider_options)
+        self._load(functools.partial(super().set_providers, providers, provider_options))
 
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        """A session keeps the allocator that it was loaded under, so each backend has a turn."""
+    def _load(self, load: Callable[[], object]) -> None:
+        """A session keeps the allocator that it was loaded under, so each backend has a turn.
+
+        From Python 3.12, a `contextmanager` would keep a failed load's weights in a cycle.
+        """
         options = self._options  # Python can't copy them.
         with _load_lock, contextlib.ExitStack() as afterwards:
             allocator, self._refusals = _allocator_of(self._backend)
@@ -82,7 +82,7 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
             allocator.set_loading(True)
             _api().register(allocator.address)
             with Call(self._refusals, None):
-                yield
+                load()
 
     def _call(self, options: RunOptions | None, is_async: bool = False) -> Call:
         """The runtime refuses to shrink a CPU allocator that isn't its arena, so we trim."""
