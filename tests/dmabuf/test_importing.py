@@ -42,8 +42,13 @@ def test_kernel_between_planes_is_bracketed(open_backend, backend_name, dma_buf,
     assert open_descriptors() == before + 1
     add((1024,), second, first, 3)
     backend.finish()
-    assert [start | END for start in syncs[::2]] == syncs[1::2]
-    assert syncs[-1] == READ | WRITE | END
+    both = READ | WRITE
+    # A host kernel claims its arguments one by one, and the inner claim must drop no cache line.
+    expected = {
+        "host": [both, WRITE, WRITE | END, both | END],
+        "opencl": [READ, READ | END, both, both | END],
+    }
+    assert syncs == expected[backend_name]
     assert (read(first) == 3).all()
     with mmap.mmap(dma_buf, 8192) as seen:
         assert np.frombuffer(seen[:], np.uint32).tolist() == [3] * 1024 + [0] * 1024
@@ -60,7 +65,7 @@ def test_a_callers_mapping_is_bracketed(open_backend, backend_name, dma_buf, syn
     assert syncs == [WRITE, WRITE | END, READ | WRITE, READ | WRITE | END]
 
 
-def test_read_only_dma_buf_is_staged(open_backend, syncs):
+def test_read_only_dma_buf_is_read_in_place(open_backend, syncs):
     heap = os.open("/dev/dma_heap/system", os.O_RDONLY)
     request = bytearray(HEAP_REQUEST.pack(4096, 0, os.O_RDONLY, 0))
     fcntl.ioctl(heap, DMA_HEAP_IOCTL_ALLOC, request)
@@ -70,7 +75,7 @@ def test_read_only_dma_buf_is_staged(open_backend, syncs):
     os.close(heap)
     kernel(backend, "add")((1024,), region, out, 3)
     assert (read(out) == 3).all()
-    assert (region.read_only, backend.stats().copied_bytes) == (True, 4096)
+    assert (region.read_only, backend.stats().copied_bytes) == (True, 0)
     assert syncs == [READ, READ | END]
 
 
