@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install driver demo wheel test test-dmabuf test-arm test-asan test-threads test-tsan \
+.PHONY: compile install driver demo wheel test test-dmabuf test-arm test-asan test-threads test-tsan \
 	test-newest test-oclgrind test-rusticl lint docs bench clean
 
 SOURCES := $(shell find allocator_core -name '*.py' -o -name '*.pxd')
@@ -26,15 +26,17 @@ $(VENV)/compiled: $(SOURCES) | $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
-install: $(VENV)/extra-dev
+# In a make of its own, which sees that a first install has just compiled everything.
+compile: $(VENV)/installed
 	@$(MAKE) --no-print-directory --silent $(VENV)/compiled
+
+install: $(VENV)/extra-dev compile
 
 driver: install
 	$(BIN)/allocator-core install-driver
 
 # The driver's installer is itself installed only where no OpenCL device works.
-demo: $(VENV)/installed
-	@$(MAKE) --no-print-directory --silent $(VENV)/compiled
+demo: compile
 	@$(BIN)/allocator-core install-driver >/dev/null 2>&1 \
 		|| { $(MAKE) --no-print-directory $(VENV)/extra-driver && $(BIN)/allocator-core install-driver; }
 	$(BIN)/allocator-core demo
@@ -77,7 +79,7 @@ RACES := $(shell find tests -name test_races.py) tests/test_soak.py tests/test_s
 # PYTHON_GIL=0 keeps a stray import from turning the GIL on, which would hide every race.
 FREE_THREADED ?= python3.14t
 test-threads:
-	$(MAKE) --no-print-directory PYTHON=$(FREE_THREADED) VENV=build/threads build/threads/compiled
+	$(MAKE) --no-print-directory PYTHON=$(FREE_THREADED) VENV=build/threads compile
 	build/threads/bin/python -m pip install --quiet hypothesis pytest pytest-timeout
 	PYTHON_GIL=0 build/threads/bin/pytest $(RACES) $(ARGS)
 	build/threads/bin/pytest tests/test_free_threading.py tests/system/test_lock.py tests/imports/test_importing.py
@@ -86,7 +88,7 @@ test-threads:
 NEWEST ?= python3.15
 GUEST_TESTS = $(shell grep -rl --include='test_*.py' --exclude-dir=torch mark.guest tests)
 test-newest: driver
-	$(MAKE) --no-print-directory PYTHON=$(NEWEST) VENV=build/newest build/newest/compiled
+	$(MAKE) --no-print-directory PYTHON=$(NEWEST) VENV=build/newest compile
 	build/newest/bin/python -m pip install --quiet hypothesis pytest pytest-timeout PyOpenGL
 	build/newest/bin/pytest -m guest $(GUEST_TESTS) $(ARGS)
 
