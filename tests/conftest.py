@@ -4,11 +4,13 @@ import functools
 import gc
 import os
 import signal
+import threading
 from pathlib import Path
 
 import pytest
 
 import allocator_core as ac
+from allocator_core.system import background
 
 pytest.register_assert_rewrite("arm_nn", "support")
 # Otherwise ONNX Runtime reports to its makers.
@@ -118,6 +120,10 @@ def cuda_for(monkeypatch, profile):
 
         # Or this test's memory would go back to the next one's stand-in.
         eventually(lambda each=each: not each.mappings)
+        # Chores take turns, so the one that unmapped the last piece is over when this one runs.
+        ran = threading.Event()
+        background.add(ran.set, 0)
+        assert ran.wait(10)
     assert [rule for each in stand_ins.values() for rule in each.broken] == []
 
 
