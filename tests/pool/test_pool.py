@@ -334,7 +334,8 @@ class CarveOut(ac.ICustomAllocator):
     """The lowest gap that fits, in one fixed range."""
 
     def __init__(self, size):
-        self.pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+        # Shared, as a device's is. The kernel would join a private mapping to its neighbours.
+        self.pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_SHARED), np.uint8)
         self.taken = {self.pages.ctypes.data + size: 0}
 
     def allocate(self, size, alignment):
