@@ -13,6 +13,7 @@ SKIPPED = {
     "test_the_stand_in_shows_a_faulty_transfer[not waited for": HOLDS_WORK,
     "test_the_streaming_example": "has too many work-items to simulate",
     "whichever_wrappers_were_released": "writes beside a map, which Oclgrind takes for inside it",
+    "test_the_owners_own_commands_keep_their_order_too": HOLDS_WORK,
     "test_queue_watch.py": HOLDS_WORK,
     "test_driver.py": NEEDS_POCL,
     "test_no_driver_names_the_command": NEEDS_POCL,
