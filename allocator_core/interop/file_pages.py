@@ -16,10 +16,9 @@ _MOVE_TO_FIXED_ADDRESS = 3
 
 _int, _long, _size = ctypes.c_int, ctypes.c_long, ctypes.c_size_t
 libc.fallocate.argtypes = _int, _int, _long, _long
-libc.mremap.argtypes = _size, _size, _size, _int, _size
 # Conda's Pythons are built against a glibc that is too old for `os` to have this.
 libc.copy_file_range.argtypes = *(_int, ctypes.POINTER(_long)) * 2, _size, ctypes.c_uint
-libc.mremap.restype = libc.copy_file_range.restype = ctypes.c_ssize_t
+libc.copy_file_range.restype = ctypes.c_ssize_t
 
 
 def zero(address: int, size: int) -> bool:

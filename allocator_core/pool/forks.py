@@ -84,9 +84,4 @@ def _let_go_of_file(descriptor: int) -> None:
 
 
 def _file_of(memory: Memory) -> tuple[int, int] | None:
-    """The device and inode that a descriptor's number stands for now."""
-    if memory.source in DESCRIPTOR_SOURCES:
-        with contextlib.suppress(OSError):
-            status = os.fstat(memory.handle)
-            return status.st_dev, status.st_ino
-    return None
+    return host.file_of(memory.handle) if memory.source in DESCRIPTOR_SOURCES else None

@@ -13,13 +13,12 @@ from allocator_core.system import host, memfd
 _PRESENT_OR_SWAPPED, _THE_FILES = 3 << 62, 1 << 61
 # A look takes 5 µs a MiB, even where a few bytes were used. Dropping costs only what was used.
 _MOST_BYTES_LOOKED_AT = 128 << 20
-_libc = ctypes.CDLL(None)
 
 
 def drop_written_pages(memory: host.HostMemory) -> None:
     if memory.size > _MOST_BYTES_LOOKED_AT or not kernel_shows_writes() or _is_written(memory):
         # `mlockall` copies every page of such a mapping, and forbids dropping them.
-        _libc.munlock(ctypes.c_void_p(memory.address), ctypes.c_size_t(memory.size))
+        host.libc.munlock(memory.address, memory.size)
         host.drop_pages(memory.address, memory.size)
 
 

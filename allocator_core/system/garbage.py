@@ -6,52 +6,32 @@ nearly every cycle that a loop over frames leaves behind.
 
 import functools
 import gc
-import sys
 import threading
-import time
 from collections.abc import Callable
 
+from allocator_core.system.cpython import HAS_NO_GIL
 from allocator_core.system.waiting import wait_until
 
-_HAS_NO_GIL = "t" in sys.abiflags
-_OLDEST = 2
-# With no GIL there are no generations, and every collection is a full one.
-_YOUNG_GENERATIONS = () if _HAS_NO_GIL else (0, 1)
-# With no GIL, an object that one thread made and another dropped waits for the first to run. If
-# that thread is blocked, a collection finalises the object, and leaves what it held waiting in the
-# same way: an array, its memoryview, that one's buffer, the array beneath, its pin, and a few more.
-_FULL_COLLECTIONS = 8 if _HAS_NO_GIL else 1
+# With no GIL, every collection is a full one, and an object that one thread made and another
+# dropped waits for the first to run. If that thread is blocked, a collection finalises the object,
+# and leaves what it held waiting in the same way: an array, its memoryview, that one's buffer, the
+# array beneath, its pin, and a few more.
+_GENERATIONS = (2,) * 8 if HAS_NO_GIL else (0, 1, 2)
 # Bounded, as the collection under way may be the one whose finaliser is calling.
 _PATIENCE_SECONDS = 1.0
-# Full collections that help no stall take at most one part in this many of the time.
-_REST_FACTOR = 20
-
-_rests_until = 0.0
 
 
-def collect_until(is_done: Callable[[], object], *, is_stall: bool = False) -> bool:
+def collect_until(is_done: Callable[[], object]) -> bool:
     """Collect ever older generations until `is_done()`, and tell whether it came true.
 
-    Finalisers are users' code, so hold no lock. A caller that waits and asks again passes
-    `is_stall`: after a full collection that didn't help, the next is then put off for a while.
+    Finalisers are users' code, so hold no lock.
     """
-    global _rests_until
-    for generation in _YOUNG_GENERATIONS:
-        if not _collect(generation):
-            return bool(is_done())
-        if is_done():
-            return True
-    started = time.monotonic()
-    if is_stall and started < _rests_until:
-        return False
-    for _ in range(_FULL_COLLECTIONS):
-        has_collected = _collect(_OLDEST)
+    for generation in _GENERATIONS:
+        has_collected = _collect(generation)
         if is_done():
             return True
         if not has_collected:
-            return False
-    if is_stall:
-        _rests_until = started + _REST_FACTOR * (time.monotonic() - started)
+            break
     return False
 
 

@@ -37,9 +37,10 @@ _FilesystemStatus = ctypes.c_long * 32  # room for a `struct statfs`, which star
 libc = ctypes.CDLL(None, use_errno=True)
 _int, _size = ctypes.c_int, ctypes.c_size_t
 libc.mmap.argtypes = _size, _size, _int, _int, _int, ctypes.c_long
-libc.mmap.restype = ctypes.c_ssize_t
-libc.munmap.argtypes = _size, _size
-libc.madvise.argtypes = _size, _size, _int
+libc.mremap.argtypes = _size, _size, _size, _int, _size
+libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
+libc.munmap.argtypes = libc.munlock.argtypes = _size, _size
+libc.madvise.argtypes = libc.msync.argtypes = _size, _size, _int
 libc.mincore.argtypes = _size, _size, ctypes.c_char_p
 
 
@@ -219,6 +220,15 @@ def is_past_end_of_file(address: int) -> bool:
     """Whether touching the address would raise SIGBUS. Linux before 5.14 can't tell."""
     failed = libc.madvise(address & -PAGE, PAGE, _MADV_POPULATE_READ)
     return bool(failed) and ctypes.get_errno() == errno.EFAULT
+
+
+def file_of(descriptor: int) -> tuple[int, int] | None:
+    """The device and inode that the number stands for now, or None if it is closed."""
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def is_dma_buf(descriptor: int) -> bool:

@@ -1,13 +1,12 @@
 """A caller's own mapping of a dma-buf, which needs the sync ioctl like one of ours."""
 
-import contextlib
 import functools
 import os
 
 from allocator_core.errors import MemoryImportError, format_bytes
 from allocator_core.system.address_space import name_at
 from allocator_core.system.dma_buf_sync import DmaBufSync
-from allocator_core.system.host import HostMemory
+from allocator_core.system.host import HostMemory, file_of
 
 
 class _OwnersSync(DmaBufSync):
@@ -39,17 +38,10 @@ def is_dma_buf_at(address: int) -> bool:
 def _duplicate_descriptor_of(file: tuple[int, int]) -> int | None:
     """A dma-buf can't be opened by name. Python's `mmap` keeps a descriptor of what it maps."""
     for number in map(int, os.listdir("/proc/self/fd")):
-        if _file_of(number) == file:
+        if file_of(number) == file:
             duplicate = os.dup(number)
             # Another thread may have closed it meanwhile, and opened something else.
-            if _file_of(duplicate) == file:
+            if file_of(duplicate) == file:
                 return duplicate
             os.close(duplicate)
-    return None
-
-
-def _file_of(descriptor: int) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        status = os.fstat(descriptor)
-        return status.st_dev, status.st_ino
     return None

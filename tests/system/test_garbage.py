@@ -15,7 +15,7 @@ class Cycle:
 
 
 @pytest.fixture
-def generations(monkeypatch):
+def generations():
     """Those that are collected, with automatic collection off."""
     seen = []
 
@@ -23,7 +23,6 @@ def generations(monkeypatch):
         if phase == "start":
             seen.append(details["generation"])
 
-    monkeypatch.setattr(garbage, "_rests_until", 0.0)
     gc.disable()
     gc.callbacks.append(note)
     yield seen
@@ -43,17 +42,4 @@ def test_old_garbage_is_found(generations):
     alive = weakref.ref(cycle)
     gc.collect()
     del cycle
-    assert garbage.collect_until(lambda: alive() is None, is_stall=True)
-
-
-def test_a_stall_that_garbage_did_not_cause_rests_but_a_refusal_never_does(
-    generations, monkeypatch
-):
-    monkeypatch.setattr(garbage, "_REST_FACTOR", 1e9)
-    assert not garbage.collect_until(bool, is_stall=True)
-    assert 2 in generations
-    generations.clear()
-    assert not garbage.collect_until(bool, is_stall=True)
-    assert 2 not in generations
-    assert not garbage.collect_until(bool)
-    assert 2 in generations
+    assert garbage.collect_until(lambda: alive() is None)

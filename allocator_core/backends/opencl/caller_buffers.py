@@ -12,9 +12,8 @@ from allocator_core.backends.opencl.queue_watch import is_marked_released
 from allocator_core.backends.opencl.queues import own_reference
 from allocator_core.contract import MemorySource
 from allocator_core.errors import MemoryImportError
-from allocator_core.system.host import PAGE, map_anonymous
+from allocator_core.system.host import PAGE, libc, map_anonymous
 
-_libc = ctypes.CDLL(None)
 _MS_ASYNC = 1
 _READ_ONLY = cl.mem_flags.READ_ONLY | cl.mem_flags.HOST_READ_ONLY
 _UNREADABLE = cl.mem_flags.WRITE_ONLY | cl.mem_flags.HOST_WRITE_ONLY | cl.mem_flags.HOST_NO_ACCESS
@@ -100,6 +99,6 @@ def _is_released(buffer: Any, context: cl.Context) -> bool:
 
 
 def _first_word(handle: int) -> int | None:
-    if _libc.msync(ctypes.c_void_p(handle - handle % PAGE), 1, _MS_ASYNC):
+    if libc.msync(handle - handle % PAGE, 1, _MS_ASYNC):
         return None  # Its page is gone too.
     return ctypes.c_void_p.from_address(handle).value

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import os
 import select
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +23,7 @@ from cython.cimports.libc.stdint import uint64_t
 
 from allocator_core.errors import SharingError
 from allocator_core.sharing.sockets import Descriptor, poll
+from allocator_core.system.cpython import HAS_NO_GIL
 
 if not cython.compiled:  # the .pxd imports these
     from allocator_core.system.waiting import Lock, now, pause
@@ -37,7 +37,6 @@ _YIELD_AFTER_SECONDS = cython.declare(cython.double, 5e-6)
 _MOST_FAILED_SPINS = cython.declare(cython.int, 6)
 _LOCK_PATIENCE_SECONDS = 0.1
 _Result = TypeVar("_Result")
-HAS_NO_GIL = "t" in sys.abiflags
 
 
 @cython.no_gc

@@ -12,12 +12,12 @@ from allocator_core.pool.attachment import Attachment
 from allocator_core.regions import lending
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import backends, seals
-from allocator_core.sharing.channel.bells import HAS_NO_GIL
 from allocator_core.sharing.channel.dispatch import Borrowing, Buffer, Dispatcher
 from allocator_core.sharing.channel.diversion import Diversion
 from allocator_core.sharing.channel.letters import ReaderLinks
 from allocator_core.sharing.payload import import_arrival
 from allocator_core.system import host
+from allocator_core.system.cpython import HAS_NO_GIL
 
 _SMALLEST_BYTES = 64 << 10
 _ALWAYS_FITS_BYTES = 256 << 10

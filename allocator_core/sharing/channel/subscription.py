@@ -15,7 +15,7 @@ from allocator_core.regions import lending
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import forks
 from allocator_core.sharing.channel import letters
-from allocator_core.sharing.channel.bells import HAS_NO_GIL, Bell
+from allocator_core.sharing.channel.bells import Bell
 from allocator_core.sharing.channel.dispatch import MOST_SLOTS
 from allocator_core.sharing.channel.letters import Letter, Subject
 from allocator_core.sharing.channel.mailbox import MAILBOX_BYTES, MOST_MEMBERS, Inbox
@@ -23,6 +23,7 @@ from allocator_core.sharing.description import understand
 from allocator_core.sharing.payload import import_arrival
 from allocator_core.sharing.sockets import Descriptor, Link
 from allocator_core.sharing.wire import Kind, Message, Wire
+from allocator_core.system.cpython import HAS_NO_GIL
 from allocator_core.tensors.info import TensorInfo
 
 # Python lacks these two if it was built against an old C library, as conda's is.
