@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from allocator_core.pool import policy
+
 HOLDS_WORK = "holds work back, and Oclgrind runs it in the thread that flushes"
 NEEDS_POCL = "hides, installs or forks PoCL, whose place Oclgrind takes"
 # By a part of the test's id. Tests that call `support.held` are skipped when they do.
@@ -15,6 +17,10 @@ SKIPPED = {
     "whichever_wrappers_were_released": "writes beside a map, which Oclgrind takes for inside it",
     "test_the_owners_own_commands_keep_their_order_too": HOLDS_WORK,
     "test_queue_watch.py": HOLDS_WORK,
+    "test_exit_waits_for_a_loaded_controls_queue": HOLDS_WORK,
+    "test_an_input_is_released_once_the_output_is_seen": HOLDS_WORK,
+    "test_concurrent_builds": "builds in several threads, which crashes Oclgrind's compiler",
+    "test_the_device_bounds_it": "needs more than Oclgrind's 128 MiB",
     "test_driver.py": NEEDS_POCL,
     "test_no_driver_names_the_command": NEEDS_POCL,
     "where_there_is_no_opencl": NEEDS_POCL,
@@ -25,17 +31,25 @@ REFUSED_ON_PURPOSE = {
     "test_a_bad_launch_changes_nothing": "clEnqueueNDRangeKernel",
     "test_failed_launch_releases_what_it_acquired": "clEnqueueNDRangeKernel",
     "test_a_failed_build_gives_the_log": "clBuildProgram",
+    "test_a_failed_build_gives_the_compilers_log": "clBuildProgram",
     "test_a_global_variable_sees_one_run": "clBuildProgram",
     "test_a_refusal_to_pin_only_slows_transfers": "clCreateBuffer",
+    "test_a_bad_slice_fails_as_on_a_plain_buffer": "clCreateSubBuffer",
 }
 REFUSAL = r"Oclgrind - OpenCL runtime error detected\n\tFunction: {}\n(\t.*\n)+"
-# pyopencl asks every device for NVIDIA's properties, and the compiler counts its messages aloud.
-HARMLESS = [REFUSAL.format("clGetDeviceInfo"), r"\d+ (error|warning).* generated\."]
+HARMLESS = [
+    # pyopencl asks every device for NVIDIA's properties, and a program for a `_source` it lacks.
+    REFUSAL.format("clGetDeviceInfo"),
+    r"Oclgrind - .*\n\tFunction: clCreateKernel\n.*\n\tKernel '_source' not found",
+    r"\d+ (error|warning).* generated\.",
+]
 
 
 def pytest_configure():
     # Not through `os.environ`: the programs of `run_python` may print nothing, harmless or not.
     os.putenv("OCLGRIND_CHECK_API", "1")
+    # The race detector keeps tens of bytes for each byte of a buffer, touched or not.
+    policy._ARENA = 2 << 20
 
 
 def pytest_itemcollected(item):

@@ -30,6 +30,7 @@ _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _UNMAPPED = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 _LIBC = ctypes.CDLL(None)
 _LIBC.mmap.restype = ctypes.c_size_t
+_MAP_FAILED = ctypes.c_size_t(-1).value
 
 
 def size_of(descriptor):
@@ -249,7 +250,8 @@ class Cuda:
         return (_OK,)
 
     def cuMemAddressReserve(self, size, alignment, address, flags):
-        return _OK, _call_libc("mmap", 0, size, 0, _UNMAPPED, -1, 0)
+        start = _call_libc("mmap", 0, size, 0, _UNMAPPED, -1, 0)
+        return (_STATUS.CUDA_ERROR_OUT_OF_MEMORY, 0) if start == _MAP_FAILED else (_OK, start)
 
     def cuMemMap(self, address, size, offset, memory, flags):
         with self.lock:
