@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import seed as seeded
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -185,7 +185,8 @@ class Program(RuleBasedStateMachine):
         view = dataclasses.replace(handle, region=None, mode=None, array=array, **place)
         assert_matches(array, view.words)
         if handle.read_only and view_of is np.from_dlpack:
-            array[:] = 0xDEAD  # which nobody else may see
+            if not self.is_mapped(handle.whole):  # The region's live arrays share their pages.
+                array[:] = 0xDEAD  # which nobody else may see
             return
         assert array.flags.writeable != handle.read_only
         self.views.append(view)
@@ -607,6 +608,7 @@ def test_random_programs_keep_every_promise_on_eight_threads(open_backend, setup
     limits = settings(
         max_examples=int(os.environ.get("CAMPAIGN_EXAMPLES", "2")),
         stateful_step_count=60,
+        phases=[Phase.generate],  # Shrinking a failure that depends on timing would bury it.
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
