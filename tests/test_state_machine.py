@@ -319,6 +319,8 @@ class Program(RuleBasedStateMachine):
         ):
             source = None
         count = min(each.count for each in (source, output) if each)
+        if output.read_only and not count and output.side.backend.name == "host":
+            return  # There it is the write that is refused, and an empty launch makes none.
         regions = [each.region for each in (source, output) if each]
         launch = output.side.add if source else output.side.fill
         source_is_const = source and (source.read_only or source.side.backend.name != "host")

@@ -205,7 +205,9 @@ class MemoryRegion:
         manager, size = self.manager, self._size_of(info)
         if info is not None and mode == "discard" and info.has_gaps:
             mode = "rw"  # The bytes between the elements aren't the caller's to discard.
-        if self.maps is None:
+        with cython.critical_section(self):
+            is_first = self.maps is None
+        if is_first:
             maps: set[HostClaim] = set()  # Making it may run a finaliser, which may map too.
             with cython.critical_section(self):
                 self.maps = maps if self.maps is None else self.maps
