@@ -309,6 +309,23 @@ def test_a_launch_is_refused_while_another_thread_keeps_replacing_its_view(open_
             is_over.set()
 
 
+def test_a_launch_is_refused_though_its_view_is_replaced_during_each_collection(open_backend):
+    """As by another thread, whenever a collection takes longer than a turn of its loop."""
+    backend = open_backend("host")
+    region, fill = backend.allocate(64), kernel(backend, "fill")
+    views, turns = [np.asarray(region)], iter(range(200))
+
+    def replace(phase, _):
+        views[0] = None if next(turns, None) is None else np.asarray(region)
+
+    gc.callbacks.append(replace)
+    try:
+        with pytest.raises(ac.MappingError, match="A view of them is alive"):
+            fill(16, region, 7)
+    finally:
+        gc.callbacks.remove(replace)
+
+
 class Cycle:
     """Garbage whose finaliser is `action`."""
 
@@ -324,6 +341,29 @@ def no_automatic_collection():
     gc.disable()
     yield
     gc.enable()
+
+
+def test_a_map_waits_for_a_kernel_that_started_while_garbage_was_collected(
+    open_backend, no_automatic_collection
+):
+    backend, is_running = open_backend("host"), threading.Event()
+    region = backend.allocate(64)
+
+    def slow_fill(_, out):
+        is_running.set()
+        time.sleep(0.2)
+        out[:] = 7
+
+    def start_kernel():
+        region.unmap()
+        other.submit(backend.kernel(slow_fill), 1, region)
+        is_running.wait()
+
+    with ThreadPoolExecutor(1) as other:
+        region.map("rw")
+        Cycle(start_kernel)
+        with region.subregion(0, 64).map("r") as array:
+            assert (array == 7).all()
 
 
 def test_exhaustion_waits_for_a_collection_that_is_under_way(open_backend, no_automatic_collection):

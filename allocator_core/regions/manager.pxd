@@ -42,8 +42,10 @@ cdef class MemoryManager(Attachment):
     cpdef bint is_closed(self) noexcept
     @cython.locals(alias=Allocation, shift=Py_ssize_t)
     cdef bint make_way(self, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, bint writes, Purpose purpose) except -1
-    @cython.locals(claim=HostClaim, readers=Readers)
+    @cython.locals(claim=HostClaim)
     cdef bint _make_way(self, Claims claims, Py_ssize_t start, Py_ssize_t stop, bint writes, Purpose purpose) except -1
+    @cython.locals(claim=HostClaim, readers=Readers)
+    cpdef str _obstacle(self, Claims claims, Py_ssize_t start, Py_ssize_t stop, bint writes, Purpose purpose)
     @cython.locals(claim=HostClaim, claims=Claims, access=Access, other=Claim)
     cdef HostClaim open_claim(self, Allocation allocation, Py_ssize_t start, Py_ssize_t stop, str mode, Purpose purpose)
     @cython.locals(allocation=Allocation, claim=Claim, index=Intervals)

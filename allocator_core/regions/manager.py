@@ -108,25 +108,32 @@ class MemoryManager(Attachment):
             if is_others and max(start, claim.start) < min(stop, claim.stop):
                 self.lock.call_without(functools.partial(wait_until, claim.has_ended))
                 return True
+        if self._obstacle(claims, start, stop, writes, purpose) is None:
+            return False
+        self.refuse_for(functools.partial(self._obstacle, claims, start, stop, writes, purpose))
+        return True
+
+    def _obstacle(
+        self, claims: Claims, start: int, stop: int, writes: bool, purpose: int
+    ) -> str | None:
+        """Why a use can't go ahead, other than for another thread's kernel, which will end."""
         if writes and claims.frozen and purpose >= VIEW:
             for readers in claims.frozen[:]:
                 if max(start, readers.start) < min(stop, readers.stop) and not readers.are_done():
-                    if self.collect_until(readers.are_done):
-                        return True
-                    raise MappingError(
+                    return (
                         f"cannot {_VERBS[purpose]} bytes {start} to {stop} to write them: they are "
                         "published, and the channel's readers aren't done with them."
                     )
         if purpose < MAP or not claims.count:
-            return False
+            return None
         claim = claims.first_in_the_way(start, stop, writes, purpose > MAP)
-        if claim is not None and not self.collect_until(claim.has_ended):
-            advice = _DROP_THE_VIEW if claim.is_view else "Unmap them first."
-            raise MappingError(
-                f"cannot {_VERBS[purpose]} bytes {start} to {stop}: bytes {claim.start} to "
-                f"{claim.stop} are mapped {claim.mode!r}. {advice}"
-            )
-        return claim is not None
+        if claim is None or (claim.kernel_thread and claim.kernel_thread != pthread_self()):
+            return None
+        advice = _DROP_THE_VIEW if claim.is_view else "Unmap them first."
+        return (
+            f"cannot {_VERBS[purpose]} bytes {start} to {stop}: bytes {claim.start} to "
+            f"{claim.stop} are mapped {claim.mode!r}. {advice}"
+        )
 
     def collect_until(self, is_done: Callable[[], object]) -> bool:
         """Collect garbage before a refusal, without the lock, and tell whether that helped."""
@@ -144,9 +151,10 @@ class MemoryManager(Attachment):
 
     def refuse_for(self, find_obstacle: Callable[[], str | None]) -> None:
         """Raise what `find_obstacle` says, unless only garbage was in the way."""
-        if not self.collect_until(lambda: find_obstacle() is None):
-            raise MappingError(find_obstacle() or "this memory was in use. Try again.")
+        self.collect_until(lambda: find_obstacle() is None)
         self.prepare()
+        if (obstacle := find_obstacle()) is not None:  # Other threads went on meanwhile.
+            raise MappingError(obstacle)
 
     def open_claim(
         self, allocation: Allocation, start: int, stop: int, mode: str, purpose: int
