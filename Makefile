@@ -94,11 +94,13 @@ test-newest: driver
 
 # TSAN_PYTHON is free-threaded, and both it and its NumPy were built with ThreadSanitizer. It passes
 # those flags on to our build, and has Cython, setuptools, pytest and our other dependencies.
+# The sanitizer dies when the child of a threaded process starts a thread, as one with a channel does.
 test-tsan: export TSAN_OPTIONS += suppressions=$(CURDIR)/tests/tsan.supp halt_on_error=1 die_after_fork=0
 test-tsan:
 	setarch -R $(TSAN_PYTHON) -m pip install --quiet --no-deps --no-build-isolation --upgrade --target build/tsan .
 	PYTHONPATH="$(CURDIR)/build/tsan" PYTHONSAFEPATH=1 PYTHON_GIL=0 \
-		setarch -R $(TSAN_PYTHON) -m pytest --capture=sys $(RACES) $(ARGS)
+		setarch -R $(TSAN_PYTHON) -m pytest --capture=sys $(RACES) \
+		--deselect tests/sharing/test_races.py::test_a_child_ $(ARGS)
 
 # tests/oclgrind.py turns reports into failures, and says which tests can't run there.
 test-oclgrind: install

@@ -26,7 +26,7 @@ cdef class Inbox(Mailbox):
     cdef readonly int member
     cdef object link, __weakref__
     cdef list doubtful
-    cdef public bint awaits_others
+    cdef public Flag awaits_others
     cdef public object life_sign
     cdef long forks
     cdef long long leases
