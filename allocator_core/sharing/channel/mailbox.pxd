@@ -26,17 +26,17 @@ cdef class Inbox(Mailbox):
     cdef readonly int member
     cdef object link, __weakref__
     cdef list doubtful
-    cdef public Flag awaits_others
     cdef public object life_sign
     cdef long forks
     cdef long long leases
     cdef Bell borrower_bell, server_bell
-    cdef readonly Flag has_lost_writer
+    cdef readonly Flag has_lost_writer, awaits_others
 
     @cython.locals(index=int, state=cython.longlong, hold=Hold, may_come=bint)
     cpdef Hold take(self, dict buffers)
     cdef release_doubtful(self)
     cpdef bint exempt_oldest(self, int most) except -1
+    cpdef void await_others(self, bint does) noexcept
     cpdef bint has_ended(self) noexcept
     cpdef bint has_offer(self) noexcept
     cpdef long long count_leases(self) noexcept

@@ -209,6 +209,9 @@ class Inbox(Mailbox):
     def note_hang_up(self) -> None:
         self.has_lost_writer = True
 
+    def await_others(self, does: bool) -> None:
+        self.awaits_others = does
+
     def has_ended(self) -> bool:
         """Whether the writer will post no more."""
         return bool(self.has_lost_writer or load(cython.address(self.page.ending), ACQUIRE))

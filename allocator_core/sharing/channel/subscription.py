@@ -182,7 +182,7 @@ class Subscription(forks.Inheritable):
             if member and self._lock_byte(_F_OFD_GETLK, fcntl.F_WRLCK, member) == fcntl.F_UNLCK:
                 self.inbox.reclaim(index, member)
             are_busy = are_busy or self._key_of(member) not in _members_here
-        self.inbox.awaits_others = are_busy and time.monotonic() < self._patience_ends
+        self.inbox.await_others(are_busy and time.monotonic() < self._patience_ends)
 
     def forget_unneeded(self) -> None:
         """Once the writer is gone, keep only the buffers whose frames this reader may yet get."""
