@@ -62,8 +62,14 @@ test-arm: install
 
 # A build of its own, without Cython's freelists, which would hide a use after free.
 # PYTHONSAFEPATH keeps subprocesses from importing the normal build. Left out are the tests that
-# measure or cap memory, of which the sanitizer takes a great deal.
-MEASURE_MEMORY := stay_flat or greedy_misses or crash_is_one_line or later_peak or reach_the_kernel
+# measure or cap memory, of which the sanitizer takes a great deal, that have a deadline, and that
+# clash with its preloaded library, its fixed addresses or its watch on the stack.
+MEASURE_MEMORY := stay_flat or greedy_misses or crash_is_one_line or later_peak or reach_the_kernel \
+	or lets_go_of_idle_memory or own_array_on_disk or may_have_pinned or PurgesNothing \
+	or resident_memory_is_measured
+HAVE_A_DEADLINE := test_video_pipeline or solvers_gain
+CLASH := preloaded_malloc or without_the_package or runtimes.md or crash_is_reported \
+	or Quarantining or greenlets
 test-asan: driver
 	CFLAGS="-O1 -fsanitize=address -DCYTHON_USE_FREELISTS=0" \
 		$(BIN)/python setup.py --quiet build --build-base build/asan --build-lib build/asan/lib
@@ -71,7 +77,7 @@ test-asan: driver
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:handle_segv=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m "not slow" \
-		-k "not ($(MEASURE_MEMORY))" $(ARGS)
+		-k "not ($(MEASURE_MEMORY) or $(HAVE_A_DEADLINE) or $(CLASH))" $(ARGS)
 
 RACES := $(shell find tests -name test_races.py) tests/test_soak.py tests/test_state_machine.py \
 	-k "test_races or (stay_flat and host) or eight_threads"
