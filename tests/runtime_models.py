@@ -21,7 +21,7 @@ def _doubling():
     multiply = schema.BuiltinOperator.MUL
     graph = schema.SubGraphT(
         tensors=[
-            schema.TensorT(shape=SHAPE[1:], name="x"),
+            schema.TensorT(shape=SHAPE, name="x"),
             schema.TensorT(shape=SHAPE, name="y"),
             schema.TensorT(shape=[1, 1], name="two", buffer=1),
         ],
