@@ -28,6 +28,7 @@ from allocator_core.regions import dlpack, launch
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.regions.scratch import Place
+from allocator_core.system.interrupts import Finaliser
 from allocator_core.system.providers import provider
 from allocator_core.tensors.geometry import ShapeLike
 from allocator_core.tensors.info import DataType, TensorInfo, info_from
@@ -242,6 +243,7 @@ class Backend(Importer):
     ) -> None:
         self.close()
 
+    @Finaliser
     def __del__(self) -> None:
         # Regions refer to their backend, so this runs only once the last of them is gone.
         pool: Pool | None = self._pool

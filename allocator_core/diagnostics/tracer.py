@@ -1,7 +1,6 @@
 """Turns tracing on and off."""
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -16,7 +15,7 @@ from allocator_core.diagnostics.trace import Trace
 from allocator_core.pool.pool import Pool
 from allocator_core.pool.slabs import Slab
 from allocator_core.system.arguments import byte_count
-from allocator_core.system.interrupts import uninterrupted
+from allocator_core.system.interrupts import WhenDropped, uninterrupted
 
 _MOST_HISTORY = 4_000_000
 _Answer = TypeVar("_Answer")
@@ -38,7 +37,7 @@ class Tracer:
         with backend._pool.lock:
             backend._pool.prepare()
             self._recorder = _Recorder(backend._pool, history)
-        weakref.finalize(self, self._recorder.stop).atexit = False
+        WhenDropped(self, self._recorder.stop)
 
     def snapshot(self) -> Trace:
         """What was recorded so far. Recording goes on."""

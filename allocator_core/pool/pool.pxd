@@ -5,7 +5,6 @@ from allocator_core.pool.blocks cimport INSPECT, LOST, RECYCLE, SHARED, Block
 from allocator_core.pool.cache cimport KEPT, OVERFLOWED, QUICK, RECYCLED, THOROUGH, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.slabs cimport Request, Slabs
 from allocator_core.system.atomics cimport Flag
-from allocator_core.system.interrupts cimport call_from_finaliser
 from allocator_core.system.waiting cimport Lock
 from allocator_core.system.mutex cimport hold, let_go
 

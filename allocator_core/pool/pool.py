@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import cython
@@ -19,7 +18,7 @@ from allocator_core.pool.shutdown import Shutdown
 from allocator_core.pool.supply import Supply
 from allocator_core.system import background, lifecycle
 from allocator_core.system.cpython import never_drop
-from allocator_core.system.interrupts import uninterrupted
+from allocator_core.system.interrupts import call_whole, uninterrupted
 from allocator_core.system.unraisable import call_unraisably
 
 if not cython.compiled:  # the .pxd has these
@@ -29,7 +28,6 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.settings import Settings
     from allocator_core.pool.slabs import BlockInUse, Request, Slab, Slabs
     from allocator_core.pool.upstream import Upstream
-    from allocator_core.system.interrupts import call_from_finaliser
 
     Pointer = Any
     INSPECT = LOST = RECYCLE = SHARED = QUICK = THOROUGH = 0
@@ -311,7 +309,7 @@ class Pool:
             self.by_descriptor and self.cache.has_overflowed(len(self.reclaimer.returned))
         )
         if is_urgent and _last_module.intact and not self.lock.is_mine():
-            _finish_uninterrupted(self.reclaimer.reclaim_if_free)
+            call_whole(self.reclaimer.reclaim_if_free)
         return 0
 
     def mark_as_shared(self, block: Pointer) -> None:
@@ -326,7 +324,7 @@ class Pool:
 
     def unpinned_after_close(self) -> int:
         if _last_module.intact and not self.orphaned:
-            _finish_uninterrupted(self.shutdown.release_from_finaliser)
+            call_whole(self.shutdown.release_from_finaliser)
         return 0
 
     def ask_for_attention(self) -> None:
@@ -512,14 +510,6 @@ class Pool:
         self._list_observers()
         self._use_progress(Progress())
         self.reclaimer.progress.completed = 1 << 62
-
-
-def _finish_uninterrupted(step: Callable[[], object]) -> None:
-    def run() -> None:
-        with uninterrupted:
-            step()
-
-    call_from_finaliser(run)
 
 
 @cython.cfunc  # type: ignore[untyped-decorator]

@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +19,7 @@ from allocator_core.errors import MappingError, OutOfMemoryError
 from allocator_core.regions.dlpack import ReadOnlyArray
 from allocator_core.regions.written_pages import drop_written_pages, kernel_shows_writes
 from allocator_core.system import host
-from allocator_core.system.interrupts import uninterrupted
+from allocator_core.system.interrupts import call_whole
 
 if not cython.compiled:  # the .pxd imports these
     from collections.abc import Callable
@@ -92,17 +91,7 @@ class Lease:
 
 def call_at_end(step: Callable[[], object]) -> None:
     if not _is_finalizing():
-        call_from_finaliser(functools.partial(_call_uninterrupted, step))
-
-
-def _call_uninterrupted(step: Callable[[], object]) -> None:
-    with uninterrupted:
-        try:
-            step()
-        except (KeyboardInterrupt, SystemExit):
-            # An earlier finaliser put this off, and it came before the step's first line.
-            step()
-            raise
+        call_whole(step)
 
 
 @cython.no_gc

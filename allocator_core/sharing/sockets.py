@@ -13,6 +13,8 @@ import socket
 import struct
 import time
 
+from allocator_core.system.interrupts import Finaliser
+
 _CREDENTIALS = struct.Struct("iII")
 _LONGEST_POLL_SECONDS = 86400.0
 
@@ -30,6 +32,7 @@ class Socket(socket.socket):
         super().__init__(socket.AF_UNIX, kind, 0, descriptor)
         self.setblocking(False)
 
+    @Finaliser
     def __del__(self) -> None:
         if self.fileno() >= 0:
             self.close()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from allocator_core.errors import MemoryImportError, format_bytes
 from allocator_core.system.host import HostMemory, is_past_end_of_file
+from allocator_core.system.interrupts import Finaliser
 
 MAPS = "/proc/self/maps"
 _PROCMAP_QUERY = 0xC0686611
@@ -40,6 +41,7 @@ class AddressSpace:
         self.found_read_only = False
         """Whether some of the last range can't be written."""
 
+    @Finaliser
     def __del__(self) -> None:
         self.close()
 

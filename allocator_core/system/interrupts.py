@@ -5,7 +5,10 @@ Blocking the signal wouldn't do: the kernel would give it to another thread, and
 run the handler on the main one.
 """
 
+import functools
+import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,13 +30,16 @@ if not cython.compiled:  # the .pxd imports these
     sigaction_t: Any = None
 
 _PATIENCE_SECONDS = 1.0
+# Declared, so that they outlast the wiping of the module.
+_is_finalizing = cython.declare(object, sys.is_finalizing)
+_partial = cython.declare(object, functools.partial)
 
 
 class Deferral:
     """Handlers run when the outermost block ends. It costs a few microseconds, so no hot path may.
 
-    A signal that comes over a second after a deferred one goes through, so that a step that hangs
-    can still be stopped.
+    Entering never raises, since the step may be clean-up. A signal that comes over a second after a
+    deferred one goes through, so that a step that hangs can still be stopped.
     """
 
     def __init__(self) -> None:
@@ -42,37 +48,50 @@ class Deferral:
         self.first_signal_at = 0.0
         self.handlers: dict[int, Any] = {}
         self.pending: dict[int, bool] = {}
+        self.raised: BaseException | None = None  # by a handler that ran before the block
 
     def adopt_thread(self) -> None:
         """The thread that forks is the child's main one."""
         if self.main_thread != pthread_self():
-            self.main_thread, self.depth = pthread_self(), 0
+            self.main_thread, self.depth, self.raised = pthread_self(), 0, None
             self.pending.clear()
             self._restore()
 
     def __call__(self, number: int, frame: object) -> None:
-        if not self.pending:
-            self.first_signal_at = now()
+        self._note_arrival()
         if now() - self.first_signal_at < _PATIENCE_SECONDS:
             self.pending[number] = True  # Its frame would keep locals alive that the step drops.
         else:
             self.pending.pop(number, None)
             self.handlers[number](number, frame)
 
+    def _note_arrival(self) -> None:
+        if not self.pending and self.raised is None:
+            self.first_signal_at = now()
+
+    def hold(self, interrupt: BaseException) -> int:
+        """Raise it when the outermost block ends."""
+        self._note_arrival()
+        if self.raised is None:
+            self.raised = interrupt
+        return 0
+
     def enter(self) -> int:
         if pthread_self() != self.main_thread:
             return 0
         self.depth += 1
-        if self.depth == 1:
+        if self.depth > 1:
+            return 0
+        for _ in range(SIGNAL_COUNT):  # Setting a handler first runs those that are due.
             try:
                 for number in range(1, SIGNAL_COUNT):
                     handler = get_signal_handler(number)
                     if callable(handler) and handler is not self:
                         self.handlers[number] = handler
                         _set_handler(number, self)
-            except BaseException:
-                self.leave()
-                raise
+                break
+            except BaseException as interrupt:
+                self.hold(interrupt)
         return 0
 
     def leave(self) -> int:
@@ -86,7 +105,7 @@ class Deferral:
 
         A finaliser may also come in at any step, and finish the job in a block of its own.
         """
-        interrupt = None
+        interrupt, self.raised = self.raised, None
         while self.handlers or self.pending:
             try:
                 for number, handler in self.handlers.copy().items():
@@ -141,6 +160,52 @@ def call_from_finaliser(step: Callable[[], object]) -> object:
     return result
 
 
+def call_whole(step: Callable[..., object], *arguments: object) -> Any:
+    """`call_from_finaliser` for a step with Python code, which Ctrl-C would skip or cut short."""
+    return _call_whole(step, arguments)
+
+
+def _call_whole(step: Callable[..., object], arguments: tuple[object, ...]) -> Any:
+    if _is_finalizing():
+        return call_from_finaliser(_partial(step, *arguments))
+    return call_from_finaliser(_partial(_call_deferring, step, arguments))
+
+
+def _call_deferring(step: Callable[..., object], arguments: tuple[object, ...]) -> object:
+    _deferral.enter()
+    try:
+        return step(*arguments)
+    finally:
+        try:
+            _deferral.leave()
+        except BaseException as interrupt:
+            raise_later(interrupt)
+
+
+class Finaliser:
+    """Decorates a `__del__`, so that it goes through `call_whole`."""
+
+    def __init__(self, method: Callable[..., object]) -> None:
+        self.method = method
+
+    def __get__(self, instance: object, owner: object) -> Any:
+        return self if instance is None else _partial(self, instance)
+
+    def __call__(self, *arguments: object) -> Any:
+        return _call_whole(self.method, arguments)
+
+
+class WhenDropped(weakref.finalize):  # type: ignore[type-arg]
+    """Its function goes through `call_whole`, and isn't called at exit."""
+
+    __slots__ = ()
+    __call__ = Finaliser(weakref.finalize.__call__)
+
+    def __init__(self, subject: object, function: Callable[..., object], *arguments: Any) -> None:
+        super().__init__(subject, function, *arguments)
+        self.atexit = False
+
+
 def raise_later(interrupt: BaseException) -> None:
     """Deliver the Ctrl-C or the exit that a signal handler raised in a finaliser or a callback."""
     Py_INCREF(interrupt)
@@ -150,10 +215,12 @@ def raise_later(interrupt: BaseException) -> None:
 def _raise(error: Any) -> int:
     interrupt = cython.cast(object, error)
     Py_DECREF(interrupt)
+    if _deferral.depth:
+        return _deferral.hold(interrupt)
     raise interrupt
 
 
-uninterrupted = Deferral()
+uninterrupted = _deferral = Deferral()
 """Use it as `with uninterrupted:`."""
 
 lifecycle.at_fork(in_child=uninterrupted.adopt_thread)

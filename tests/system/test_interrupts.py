@@ -1,3 +1,6 @@
+import ctypes
+import functools
+import operator
 import signal
 import sys
 import time
@@ -23,6 +26,19 @@ def test_ctrl_c_comes_when_the_outermost_block_ends():
 
     with pytest.raises(KeyboardInterrupt):
         work()
+    assert (steps, signal.getsignal(signal.SIGINT)) == (["inside"], signal.default_int_handler)
+
+
+def test_a_signal_that_is_due_at_the_start_waits_too():
+    steps = []
+
+    def step():
+        steps.append("inside")
+
+    leave_due = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGINT)
+    leave = functools.partial(uninterrupted.__exit__, None, None, None)
+    with pytest.raises(KeyboardInterrupt):  # No Python code runs between these calls.
+        list(map(operator.call, [leave_due, uninterrupted.__enter__, step, leave]))
     assert (steps, signal.getsignal(signal.SIGINT)) == (["inside"], signal.default_int_handler)
 
 

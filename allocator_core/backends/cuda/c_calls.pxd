@@ -3,7 +3,7 @@ cimport cython
 from allocator_core.pool.lanes cimport Lanes
 from allocator_core.system.atomics cimport Count, increase
 from allocator_core.system.background cimport wake_within
-from allocator_core.system.interrupts cimport call_from_finaliser, raise_later
+from allocator_core.system.interrupts cimport call_from_finaliser
 from allocator_core.system.threads cimport SYS_gettid, pthread_self, syscall
 
 ctypedef int (*DriverCall)(size_t first, size_t second) noexcept nogil

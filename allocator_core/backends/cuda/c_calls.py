@@ -18,13 +18,12 @@ from cython.cimports.libc.stdlib import calloc
 
 from allocator_core.system import lifecycle
 from allocator_core.system.cpython import never_drop
-from allocator_core.system.interrupts import uninterrupted
-from allocator_core.system.unraisable import report_unraisable
+from allocator_core.system.interrupts import call_whole
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.lanes import Lanes
     from allocator_core.system.background import wake_within
-    from allocator_core.system.interrupts import call_from_finaliser, raise_later
+    from allocator_core.system.interrupts import call_from_finaliser
 
     Pointer = Any
     Client = ClientPointer = increase = pthread_self = syscall = SYS_gettid = Pointer
@@ -144,29 +143,7 @@ def _record_stream(address: int, stream: int) -> None:
 def _ask(name: str, arguments: tuple[int, ...]) -> bool:
     if _is_finalizing():
         return False
-    step = functools.partial(call_whole, getattr(_handler, name), *arguments)
-    return bool(call_from_finaliser(step))
-
-
-def call_whole(function: Any, *arguments: object) -> Any:
-    """Ctrl-C can't pass through PyTorch. So it neither stops `function` nor comes out of this.
-
-    The result is 0 if `function` raises.
-    """
-    result, has_begun, interrupt = 0, False, None
-    while not has_begun:
-        try:
-            with uninterrupted:
-                has_begun = True
-                try:
-                    result = function(*arguments)
-                except Exception as error:
-                    report_unraisable(error)
-        except BaseException as error:
-            interrupt = error
-    if interrupt is not None:
-        raise_later(interrupt)
-    return result
+    return bool(call_whole(getattr(_handler, name), *arguments))
 
 
 def record_unless_capturing(is_capturing: int, record: int, event: int, stream: int) -> int:
@@ -230,8 +207,8 @@ class CupyBlock:
         if not key:
             self.lanes.note_use(self.address, 0)
         elif key != self.key or call_from_finaliser(stream.is_capturing):
-            step = functools.partial(call_whole, self.pool.drop_on, self.address, stream)
-            if call_from_finaliser(step):
+            is_taken_over = call_whole(self.pool.drop_on, self.address, stream)
+            if is_taken_over:
                 return
         self.lanes.release(self.address)
 

@@ -19,7 +19,7 @@ from allocator_core.errors import (
     KernelError,
     OutOfMemoryError,
 )
-from allocator_core.system.interrupts import uninterrupted
+from allocator_core.system.interrupts import Finaliser, uninterrupted
 from allocator_core.system.waiting import Lock
 
 Result = TypeVar("Result")
@@ -243,6 +243,7 @@ class LentContext:
             finally:
                 self._give_back()
 
+    @Finaliser
     def __del__(self) -> None:
         # Ctrl-C can come as `__exit__` begins, and on Python 3.14 between entry and the block.
         if self._switches and self._context.lock.is_mine():

@@ -3,7 +3,6 @@
 import ctypes
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from allocator_core.interop.gstreamer.samples import Converter
 from allocator_core.sharing.backends import require_backend
 from allocator_core.sharing.channel.frames import Frame
 from allocator_core.system import lifecycle
+from allocator_core.system.interrupts import WhenDropped
 
 _POLL_NANOSECONDS = 50_000_000  # GStreamer's wait ends for neither an error nor Ctrl-C.
 _QUEUED_FRAMES = 2
@@ -96,8 +96,7 @@ class Frames:
         self._left_before_error = appsink.props.max_buffers or _QUEUED_FRAMES
         appsink.props.max_buffers, appsink.props.enable_last_sample = self._left_before_error, False
         self._forks, self._listener = lifecycle.fork_count(), Listener(*self._elements, backend)
-        self._leave = weakref.finalize(self, self._listener.leave)
-        self._leave.atexit = False
+        self._leave = WhenDropped(self, self._listener.leave)
 
     def __iter__(self) -> Self:
         return self

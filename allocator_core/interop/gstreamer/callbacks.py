@@ -14,7 +14,7 @@ from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 
 from allocator_core.regions.lending import poll_commands
 from allocator_core.system import background, lifecycle
-from allocator_core.system.interrupts import call_from_finaliser
+from allocator_core.system.interrupts import call_whole
 from allocator_core.system.waiting import wait_until
 
 if not cython.compiled:  # the .pxd has these
@@ -130,7 +130,7 @@ def pull(sink: int, nanoseconds: int) -> Loan | None:
 
 
 def _give_back(sample: int, use: BlockUse | None, is_retired: bool, before_return: Any) -> None:
-    if before_return is not None and not call_from_finaliser(before_return):
+    if before_return is not None and not call_whole(before_return):
         is_retired = True
     if is_retired and use is not None and use.spares is not None:
         use.spares = None
@@ -165,8 +165,7 @@ def _call(function: Any, first: int, second: int) -> int:
 
 
 def _call_with_gil(function: Any, first: int, second: int) -> int:
-    step = functools.partial(cython.cast(object, function), first, second)
-    return call_from_finaliser(step) or 0  # type: ignore[return-value]
+    return call_whole(cython.cast(object, function), first, second) or 0
 
 
 def _allocate(allocator: Any, size: int, parameters: int) -> int:

@@ -12,7 +12,6 @@ import functools
 import math
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
 
@@ -23,7 +22,7 @@ from numpy.typing import NDArray
 from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.host import HostBackend
 from allocator_core.system import background, lifecycle
-from allocator_core.system.interrupts import call_from_finaliser
+from allocator_core.system.interrupts import WhenDropped
 
 _PORTABLE, _WITHOUT_TIMING, _RELAXED, _NOT_READY = 1, 2, 2, 600
 _MOST_FRAMES_AHEAD = 8  # How many dropped frames the host may be ahead of the device.
@@ -165,7 +164,7 @@ class PendingCopies:
         """The same bytes. The frame comes here when the last view of them goes."""
         view = frame[:]
         self._in_use.add(id(frame))
-        weakref.finalize(view, call_from_finaliser, lambda: self._add(frame)).atexit = False
+        WhenDropped(view, self._add, frame)
         return view.data
 
     def prepare_for_batch(self) -> None:

@@ -16,12 +16,13 @@ from allocator_core.backends.cuda import c_calls
 from allocator_core.errors import BackendUnavailableError, OutOfMemoryError
 from allocator_core.interop.torch.cpp_errors import CppErrors
 from allocator_core.system.cpython import never_drop
+from allocator_core.system.interrupts import call_whole
 
 if TYPE_CHECKING:
     from allocator_core.backends.cuda.stream_pool import StreamPool
 
 _UNLOCKED = "release_lock_on_cudamalloc"
-_ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)
+_ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)
 # The device, and the two numbers that name a graph's pool.
 _POOL_HOOK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)
 _CAPTURE_STARTS_WITHIN_SECONDS = 1
@@ -200,7 +201,7 @@ def _callback(signature: Any, function: Callable[..., Any]) -> int:
         except OutOfMemoryError:
             return 0
 
-    never_drop(callback := signature(functools.partial(c_calls.call_whole, call)))
+    never_drop(callback := signature(functools.partial(call_whole, call)))
     return ctypes.cast(callback, ctypes.c_void_p).value or 0
 
 

@@ -19,6 +19,7 @@ from allocator_core.sharing.channel.subscription import Terms
 from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, as_sharing_error
 from allocator_core.system import lifecycle
 from allocator_core.system.arguments import byte_count, whole_number
+from allocator_core.system.interrupts import Finaliser
 from allocator_core.system.waiting import deadline_after
 from allocator_core.tensors.data_types import storage_dtype
 from allocator_core.tensors.geometry import ShapeLike
@@ -148,6 +149,7 @@ class Channel:
     def __exit__(self, kind: type | None, *_: object) -> None:
         self._close(finished=kind is None, wait=True)
 
+    @Finaliser
     def __del__(self, last_module: Any = lifecycle.last_module) -> None:
         # Once an exiting interpreter has wiped the modules, the kernel does the closing.
         if last_module.intact and hasattr(self, "_end"):

@@ -22,6 +22,7 @@ from allocator_core.sharing.backends import pool_of
 from allocator_core.sharing.payload import Item, Payload, as_item, import_arrival
 from allocator_core.sharing.pickling import multiprocessing_internals, task_descriptors
 from allocator_core.system import lifecycle
+from allocator_core.system.interrupts import Finaliser, WhenDropped
 from allocator_core.tensors.info import TensorInfo
 
 _MOST_CACHED_BYTES = 32 << 20  # Nobody can call `trim` on the backend below.
@@ -118,8 +119,9 @@ def _filled(backend: Backend, contents: Any) -> MemoryRegion:
 class _Home(HostBackend):
     def __init__(self) -> None:
         super().__init__("aligned_malloc", cache_limit=_MOST_CACHED_BYTES)
-        weakref.finalize(self, _close, pool_of(self)).atexit = False
+        WhenDropped(self, _close, pool_of(self))
 
+    @Finaliser
     def __del__(self) -> None:
         """It mustn't close here, where another thread can still find it in `_home`."""
 

@@ -11,6 +11,8 @@ import weakref
 from types import FrameType
 from typing import Any
 
+from allocator_core.system.interrupts import WhenDropped
+
 _RESULT_SENDERS = {
     ("multiprocessing.pool", "worker"),
     ("concurrent.futures.process", "_sendback_result"),
@@ -61,7 +63,7 @@ class Inherited:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.descriptor: int = state["_token"].detach()
-        weakref.finalize(self, os.close, self.descriptor)
+        WhenDropped(self, os.close, self.descriptor)
 
 
 def hand_down(starting: Any, descriptor: int) -> Any:

@@ -21,6 +21,7 @@ from allocator_core.sharing.errors import as_sharing_error
 from allocator_core.sharing.sockets import Socket, is_same_user
 from allocator_core.sharing.wire import Kind, Message, Wire
 from allocator_core.system import lifecycle
+from allocator_core.system.interrupts import WhenDropped
 
 Ticket = tuple[bytes, bytes]
 """The address to call, and the address to call from."""
@@ -67,12 +68,12 @@ class _Server(forks.Inheritable):
         arguments = self._listener, self._contents
         threading.Thread(None, _serve, "allocator-core tasks", arguments, daemon=True).start()
         # Not `__del__`, during which another thread could still find this in `_current`.
-        _when_dropped(self, _shut, self._listener)
+        WhenDropped(self, _shut, self._listener)
         forks.watch(self)
 
     def deposit(self, descriptor: int, holder: object, task: object) -> Ticket:
         key = _new_address()
-        self._contents[key] = descriptor, _when_dropped(task, self._discard, key, holder)
+        self._contents[key] = descriptor, WhenDropped(task, self._discard, key, holder)
         return self._address, key
 
     def _discard(self, key: bytes, holder: object) -> None:
@@ -81,12 +82,6 @@ class _Server(forks.Inheritable):
 
     def disown(self) -> None:
         self._listener.close()
-
-
-def _when_dropped(subject: object, *call: Any) -> Any:
-    finaliser = weakref.finalize(subject, *call)
-    finaliser.atexit = False  # Exit handlers may still be finishing tasks.
-    return finaliser
 
 
 def _shut(listener: Socket) -> None:
