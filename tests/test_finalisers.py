@@ -9,6 +9,7 @@ import time
 import uuid
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import allocator_core as ac
@@ -134,3 +135,23 @@ def test_views_maps_and_buffers_end(drop, backend):
     backend.finish()
     backend.trim()
     assert backend.stats().live_regions == backend.stats().reserved_bytes == 0
+
+
+def test_a_callers_own_map_keeps_the_memory_of_a_dropped_buffer(drop, open_backend):
+    backend = open_backend("opencl")
+    held = [backend.allocate(MIB).cl_buffer(backend.queue)]
+    mapped, _ = cl.enqueue_map_buffer(backend.queue, held[0], cl.map_flags.WRITE, 0, MIB, np.uint8)
+    drop(held)
+    backend.trim()
+    assert backend.stats().reserved_bytes >= MIB
+    mapped.base.release(backend.queue)
+    del mapped
+    eventually(lambda: backend.stats().live_regions == 0)
+
+
+def test_numpys_arrays_go_back(drop, open_backend):
+    backend = open_backend("host", pool=False)
+    with ac.use_for_numpy(backend):
+        held = [np.ones(MIB), np.ones(10)]
+    drop(held)
+    eventually(lambda: backend.stats().reserved_bytes == 0)

@@ -23,6 +23,7 @@ from allocator_core.backends.opencl.queue_watch import EXPORT
 from allocator_core.errors import AllocatorError
 from allocator_core.pool.attachment import Attachment
 from allocator_core.system import lifecycle
+from allocator_core.system.interrupts import call_whole
 
 if not cython.compiled:  # the .pxd has these
     from allocator_core.access.allocation import Allocation, Segment, allocation_of
@@ -182,7 +183,7 @@ class Export:
         if is_mapped and _last_module.intact:
             key = self.sub_buffer, self.pin.allocation, self.pin.lease
             seems_mapped = functools.partial(_seems_mapped, self.view)
-            self.exporter.mapped_exports.hold(key, seems_mapped, self.pin)
+            call_whole(self.exporter.mapped_exports.hold, key, seems_mapped, self.pin)
 
 
 def _seems_mapped(view: Any) -> bool:
