@@ -42,11 +42,11 @@ class TakingTurns(Wrapper):
     def __init__(self, inner: Access) -> None:
         super().__init__(inner)
         self.moves_arrays = inner.moves_arrays
-        self._loans: collections.Counter[Allocation] = collections.Counter()
+        self._loans = collections.defaultdict[Allocation, set[object]](set)
         self.originals: dict[Allocation, int] = {}
         """The address of the array elsewhere on the device for which an allocation stands."""
 
-    def begin_loan(
+    def address_for(
         self, allocation: Allocation, borrower: Borrower, forget_ended_loans: Callable[[], object]
     ) -> int:
         """Return the borrower's address of the allocation. A slab is mapped there just once."""
@@ -58,7 +58,6 @@ class TakingTurns(Wrapper):
                 memory.give_back = functools.partial(
                     self._unmap, memory.exported_size, memory.give_back
                 )
-        self._loans[allocation] += 1
         return self._address + allocation.offset
 
     def _unmap(self, size: int, give_back: Callable[[], object]) -> None:
@@ -67,10 +66,14 @@ class TakingTurns(Wrapper):
         finally:
             give_back()
 
-    def end_loan(self, allocation: Allocation, start: int, stop: int) -> None:
-        """The borrower's work on a lent range is over."""
-        self.note_device_writes(allocation, start, stop)
-        self._loans[allocation] -= 1
+    def begin_loan(self, allocation: Allocation, loan: object) -> None:
+        self._loans[allocation].add(loan)
+
+    def end_loan(self, allocation: Allocation, loan: object, start: int, stop: int) -> None:
+        """The borrower's work on a lent range is over. Harmless twice, and if it never began."""
+        if loan in self._loans[allocation]:
+            self.note_device_writes(allocation, start, stop)
+            self._loans[allocation].discard(loan)
         if not self._loans[allocation]:
             del self._loans[allocation]
             self.originals.pop(allocation, None)

@@ -71,4 +71,4 @@ def test_the_check_passes_on_a_gpu():
     result = run(
         sys.executable, "-c", "from allocator_core.cli import main; main()", "check", "cuda"
     )
-    assert result.returncode == 0, result.stdout
+    assert result.returncode == 0, result.stdout + result.stderr

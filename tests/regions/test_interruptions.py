@@ -146,6 +146,37 @@ def test_ctrl_c_at_any_point_leaves_the_backend_whole(setup, pool):
     """)
 
 
+@pytest.mark.parametrize("action", ["ctrl_c", "backend.stats", "backend.trim"])
+def test_a_loan_to_cuda_that_is_interrupted_at_any_point_is_kept_whole_or_ended(action):
+    run(f"""
+        import gpus, pytest
+        from profiles import PROFILES
+        sys.unraisablehook = lambda failure: None
+        patch, cuda = pytest.MonkeyPatch(), None
+        if not gpus.has_cuda():
+            cuda = gpus.stand_in_for("opencl", patch, lambda name: PROFILES[name](patch))
+        library = gpus.library_named(gpus.library_names()[0], cuda)
+        gpus.LATE_SECONDS = 0.002
+        backend = ac.open_backend("opencl", gpus.CudaAllocator())
+        def work():
+            capsules.append(tensor.__dlpack__())
+            capsules.append(tensor.__dlpack__())
+            del capsules[:]
+            backend.stats()
+        for step in itertools.count():
+            tensor, capsules = backend.tensor(16, np.int32), []
+            view = library.view(tensor)
+            if not interrupted(step, {action}, work):
+                break
+            library.fill_late(view, step) if cuda else view.fill_(step)
+            assert (tensor.numpy() == step).all()
+            tensor = view = capsules = None
+            backend.trim()
+            assert backend.stats().live_regions == backend.stats().reserved_bytes == 0
+        assert step > 20
+    """)
+
+
 @pytest.mark.parametrize("transfer", ["download", "upload"])
 def test_a_transfer_interrupted_after_it_was_enqueued_keeps_its_memory(transfer):
     run(f"""

@@ -1,5 +1,6 @@
 """Lends device memory to CUDA's libraries, and takes it back once their work on it is over."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -13,7 +14,6 @@ from allocator_core.regions.pins import Lease
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.system import background, lifecycle
 from allocator_core.system.cpython import never_drop
-from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval, Intervals
 
 # A program that runs far ahead of its device would otherwise pile up blocks.
@@ -68,12 +68,13 @@ class Loans(Attachment):
 
     def _open(self, pin: object, allocation: Allocation, start: int, size: int) -> Loan:
         loan, forget_ended = Loan(), functools.partial(self.collect, False)
-        with uninterrupted:
-            loan.address = allocation.access.begin_loan(allocation, self._gpu, forget_ended) + start
-            loan.lent = lent = LentRange(loan.address, loan.address + size)
-            lent.pin, lent.allocation, lent.offset = pin, allocation, start
-            self._by_address.add(lent)
-            loan.at_end = functools.partial(self._take_back, lent)
+        loan.address = allocation.access.address_for(allocation, self._gpu, forget_ended) + start
+        loan.lent = lent = LentRange(loan.address, loan.address + size)
+        lent.pin, lent.allocation, lent.offset = pin, allocation, start
+        # First, so that the loan's end undoes the rest wherever Ctrl-C comes.
+        loan.at_end = functools.partial(self._take_back, lent)
+        self._by_address.add(lent)
+        allocation.access.begin_loan(allocation, lent)
         return loan
 
     def find(self, address: int, size: int) -> tuple[Allocation, int] | None:
@@ -136,13 +137,13 @@ class Loans(Attachment):
             lent = self._returned[0]
             if not self._is_over(lent, wait):
                 return True
-            with uninterrupted:
-                if self._returned and self._returned[0] is lent:
-                    del self._returned[0]
-                    self._by_address.remove(lent)
-                    stop = lent.offset + lent.stop - lent.start
-                    lent.allocation.access.end_loan(lent.allocation, lent.offset, stop)
-                    lent.pin = lent.source = None
+            # Each step may come twice: after Ctrl-C, or if a finaliser has collected meanwhile.
+            stop = lent.offset + lent.stop - lent.start
+            lent.allocation.access.end_loan(lent.allocation, lent, lent.offset, stop)
+            for members in (self._by_address, self._returned):
+                with contextlib.suppress(ValueError):
+                    members.remove(lent)
+            lent.pin = lent.source = None
         return False
 
     def _is_over(self, lent: LentRange, wait: bool) -> bool:
