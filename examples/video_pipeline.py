@@ -100,7 +100,7 @@ def encode(cameras, folder):
                     pipeline = Gst.parse_launch(ENCODER.format(**meta, to=folder, n=frame.number))
                     pipeline.set_state(Gst.State.PLAYING)
                     file.callback(finish, pipeline)
-                pipeline.get_by_name("in").emit("push-buffer", to_buffer(frame))
+                pipeline.get_by_name("in").emit("push-buffer", to_buffer(frame, keep_layout=True))
                 if failure := pipeline.get_bus().pop_filtered(Gst.MessageType.ERROR):
                     raise failure.parse_error()[0]
 

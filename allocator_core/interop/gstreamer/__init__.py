@@ -24,11 +24,12 @@ def frames(appsink: Any, backend: Backend, *, pipeline: Any = None) -> Iterator[
     return Frames(appsink, backend, pipeline)
 
 
-def to_buffer(tensor: Tensor | MemoryRegion) -> Any:
+def to_buffer(tensor: Tensor | MemoryRegion, *, keep_layout: bool = False) -> Any:
     """A `Gst.Buffer` on the same memory, which it holds as a view until GStreamer is done.
 
-    A frame that began in `frames` brings its planes' layout and its timestamp.
+    A frame that began in `frames` brings its timestamp. If it is padded more than its caps say, it
+    goes by one counted copy, or with `keep_layout` as it is, for an element that reads video meta.
     """
     from allocator_core.interop.gstreamer.memory import buffer_on
 
-    return buffer_on(tensor)
+    return buffer_on(tensor, keep_layout)

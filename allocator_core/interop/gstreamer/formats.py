@@ -39,6 +39,13 @@ def describe(caps_text: str, video_meta: tuple[Any, ...]) -> dict[str, Any]:
     return {"format": pixels.name, "width": width, "height": height, "planes": planes}
 
 
+@functools.lru_cache(16)
+def usual_planes(format_name: str, width: int, height: int) -> tuple[list[dict[str, Any]], int]:
+    """Where the caps alone put the planes, and the size of such a frame."""
+    caps = f"video/x-raw,format={format_name},width={width},height={height}"
+    return describe(caps, ())["planes"], video_info(caps).size
+
+
 def _plane(pixels: Any, number: int, width: int, height: int, stride: int) -> dict[str, Any]:
     components = [each for each in range(pixels.n_components) if pixels.plane[each] == number]
     first = components[0]

@@ -10,8 +10,10 @@ from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError
 from allocator_core.interop.gstreamer import callbacks
 from allocator_core.interop.gstreamer import library as c
+from allocator_core.interop.gstreamer.formats import usual_planes
 from allocator_core.interop.gstreamer.layout import end_of, video_meta_of
 from allocator_core.interop.gstreamer.library import GObject, Gst, GstAllocators, GstVideo
+from allocator_core.regions import lending
 from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing.channel import Frame
 from allocator_core.system.host import is_dma_buf
@@ -44,9 +46,15 @@ def memory_on(
     return int(memory)
 
 
-def buffer_on(tensor: Tensor | MemoryRegion) -> Any:
+def buffer_on(tensor: Tensor | MemoryRegion, keep_layout: bool) -> Any:
     meta = video_meta_of(tensor)
+    timestamp = tensor.timestamp if isinstance(tensor, Frame) else None
     region = tensor if isinstance(tensor, MemoryRegion) else _bytes_of(tensor, meta is not None)
+    if meta is not None and not keep_layout:
+        usual, size = usual_planes(meta["format"], meta["width"], meta["height"])
+        if usual != meta["planes"]:
+            tensor = region = _repacked(region, meta["planes"], usual, size)
+            meta = meta | {"planes": usual}
     view = np.asarray(region)
     buffer, size, descriptor = Gst.Buffer.new(), region.size, None
     if not size:
@@ -63,9 +71,26 @@ def buffer_on(tensor: Tensor | MemoryRegion) -> Any:
         c.append_memory(c.pointer_to(buffer), memory)
     if meta is not None:
         _add_video_meta(buffer, meta)
-        if isinstance(tensor, Frame) and tensor.timestamp is not None and tensor.timestamp >= 0:
-            buffer.pts = tensor.timestamp
+        if timestamp is not None and timestamp >= 0:
+            buffer.pts = timestamp
     return buffer
+
+
+def _repacked(
+    source: MemoryRegion, planes: list[dict[str, Any]], usual: list[dict[str, Any]], size: int
+) -> MemoryRegion:
+    """Muxers and file sinks ignore a video meta, and an appsrc doesn't ask whether they do."""
+    lending.count_copy(source, size, "to give GStreamer a padded frame without keep_layout=True")
+    target: MemoryRegion = source._live_backend().allocate(size)
+    with source.subregion(0, source.size).map("r") as old, target.map("discard") as new:
+        new[:] = 0
+        for before, after in zip(planes, usual, strict=True):
+            _array_on(new, after)[...] = _array_on(old, before)
+    return target
+
+
+def _array_on(data: Any, plane: dict[str, Any]) -> Any:
+    return np.ndarray(plane["shape"], plane["dtype"], data, plane["offset"], plane["strides"])
 
 
 def _bytes_of(tensor: Tensor, is_video: bool) -> MemoryRegion:

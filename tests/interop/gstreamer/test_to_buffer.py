@@ -142,3 +142,23 @@ def test_what_gstreamer_would_misread_is_refused(host):
     tensor.free()
     with pytest.raises(ac.RegionFreedError):
         to_buffer(tensor)
+
+
+@pytest.mark.parametrize("keep_layout", [False, True])
+def test_a_decoders_padding_goes_only_to_those_who_ask_for_it(host, keep_layout):
+    description = f"{source(3, 'I420', 854, 480)} ! vp9enc deadline=1 cpu-used=8 ! vp9dec"
+    with playing(description, host) as (stream, _):
+        frame = next(stream)
+        before = host.stats().copied_bytes
+        buffer = to_buffer(frame, keep_layout=keep_layout)
+        assert (host.stats().copied_bytes == before) == keep_layout
+        assert buffer.pts == frame.timestamp
+        # As a muxer reads it, by the caps alone.
+        data = np.frombuffer(buffer.extract_dup(0, buffer.get_size()), np.uint8)
+        luma, _, last = (plane.numpy() for plane in planes(frame))
+        is_usual = (
+            data.size == 856 * 480 + 2 * 428 * 240
+            and np.array_equal(data[: 856 * 480].reshape(480, 856)[:, :854], luma)
+            and np.array_equal(data[-428 * 240 :].reshape(240, 428)[:, :427], last)
+        )
+        assert is_usual != keep_layout
