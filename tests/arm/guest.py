@@ -44,7 +44,11 @@ HOST_TESTS = [
 ]
 OPENCL_TESTS = ["tests/backends/test_arm_nn.py", "tests/regions/test_region.py", "tests/dmabuf"]
 # Emulated, these take minutes, mostly to start Python, and have nothing to do with the CPU.
-COSTLY = "test_lifecycle or test_intervals or million"
+COSTLY = (
+    "test_lifecycle or test_intervals or test_interrupts or test_indexing or million or linear_time"
+    " or allocator_error or ml_dtypes_loads or unlucky_cycle or running_out_of_descriptors"
+    " or (lets_go_of_idle_memory and None)"
+)
 # The guest has neither cuda-bindings nor `cc`.
 LACKING = "test_cuda or never_take_the_gil"
 USUAL_RUNS = [
