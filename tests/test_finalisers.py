@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import operator
 import os
 import signal
@@ -36,7 +37,9 @@ def drop(request):
             work(held)
         assert not held
 
-    return drop
+    gc.disable()  # A finaliser of some other test's garbage would get the interrupt.
+    yield drop
+    gc.enable()
 
 
 def test_an_import_calls_on_release(drop, open_backend):

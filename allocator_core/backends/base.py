@@ -232,8 +232,13 @@ class Backend(Importer):
         try:
             self._pool.check_everything()
         finally:
-            self._pool.close()
-            self._pool.release_unpinned()
+            try:
+                self._pool.close()
+                self._pool.release_unpinned()
+            except BaseException:
+                if self._pool.closed:  # After Ctrl-C, the background thread does the waiting.
+                    self._pool.release_unpinned(from_finaliser=True)
+                raise
 
     def __enter__(self) -> Self:
         return self

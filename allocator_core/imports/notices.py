@@ -1,5 +1,6 @@
 """Calls an import's `on_release` once its last view, command and reader has let go."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from allocator_core.pool.attachment import Attachment, is_over
 from allocator_core.regions.manager import MemoryManager
 from allocator_core.regions.pins import Lease
 from allocator_core.system import background, lifecycle
+from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.002
@@ -65,6 +67,7 @@ class Notice:
         self._forks = lifecycle.fork_count()
         self._began_at: float | None = None
         self._ticket: int | None = None
+        self._are_commands_over = False
         waiting[self] = None
 
     def begin(self) -> None:
@@ -78,27 +81,19 @@ class Notice:
     def poll(self) -> float | None:
         if self._began_at is None or not self._calls:
             return None
-        if not self._are_commands_over():
+        self._manager.lock.call_if_free(self._check_commands)
+        if not self._are_commands_over:
             waited = time.monotonic() - self._began_at
             return min(max(waited / 8, _SHORTEST_POLL), _LONGEST_POLL)
-        try:
-            on_release = self._calls.pop()
-        except IndexError:
-            return None
-        call_unraisably(on_release)
+        with uninterrupted, contextlib.suppress(IndexError):
+            call_unraisably(self._calls.pop())
         return None
 
-    def _are_commands_over(self) -> bool:
-        pool, timeline = self._manager.pool, self._manager.timeline
-        if not timeline.lock.try_enter():
-            return False
-        try:
-            pool.catch_up()
-            if self._ticket is None:
-                self._ticket = self.allocation.final_ticket(not pool.closed)
-            if not is_over(timeline, self._ticket, False):
-                return False
+    def _check_commands(self) -> None:
+        pool = self._manager.pool
+        pool.catch_up()
+        if self._ticket is None:
+            self._ticket = self.allocation.final_ticket(not pool.closed)
+        if is_over(self._manager.timeline, self._ticket, False):
             pool.catch_up()  # This lets go of the caller's object, which `on_release` may close.
-            return True
-        finally:
-            timeline.lock.leave()
+            self._are_commands_over = True

@@ -57,13 +57,12 @@ class Shutdown:
         if lock.is_mine():
             # A finaliser has interrupted a call of the backend, which may go on to use the memory.
             return False
-        try:
-            if wait:
-                lock.__enter__()
-            return (wait or lock.try_enter()) and self._release_unpinned(wait)
-        finally:
-            if lock.is_mine():
-                lock.leave()
+        if wait:
+            with lock:
+                return self._release_unpinned(True)
+        answers: list[bool] = []
+        lock.call_if_free(lambda: answers.append(self._release_unpinned(False)))
+        return any(answers)
 
     def _release_unpinned(self, wait: bool) -> bool:
         # Chosen first: a pin that goes later may have commands that the ticket wouldn't cover.

@@ -25,9 +25,11 @@ cdef class Finaliser:
 
 cdef Deferral _deferral
 
+cdef object _graver(object first, object second)
 cdef int _set_handler(int number, object handler) except -1
 
 cpdef object call_from_finaliser(object step)
 cdef object _call_whole(object step, tuple arguments)
 cdef void raise_later(object interrupt) noexcept
-cdef int _raise(void *error) except -1
+cdef int _raise(void *delivery) except -1
+cdef int _adopt_thread(void *unused) except -1

@@ -14,11 +14,11 @@ from typing import Any
 
 import cython
 from cython.cimports.allocator_core.system.python_api import Py_AddPendingCall, PyEval_GetFrame
-from cython.cimports.cpython.exc import PyErr_Fetch, PyErr_Restore
+from cython.cimports.cpython.exc import PyErr_CheckSignals, PyErr_Fetch, PyErr_Restore
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
+from cython.cimports.posix.unistd import getpid
 
-from allocator_core.system import lifecycle
 from allocator_core.system.cpython import SIGNAL_COUNT, get_signal_handler, set_signal_handler
 from allocator_core.system.unraisable import report_unraisable
 
@@ -51,7 +51,7 @@ class Deferral:
         self.raised: BaseException | None = None  # by a handler that ran before the block
 
     def adopt_thread(self) -> None:
-        """The thread that forks is the child's main one."""
+        """For the main thread, which in a child is the one that forked."""
         if self.main_thread != pthread_self():
             self.main_thread, self.depth, self.raised = pthread_self(), 0, None
             self.pending.clear()
@@ -72,8 +72,7 @@ class Deferral:
     def hold(self, interrupt: BaseException) -> int:
         """Raise it when the outermost block ends."""
         self._note_arrival()
-        if self.raised is None:
-            self.raised = interrupt
+        self.raised = _graver(self.raised, interrupt)
         return 0
 
     def enter(self) -> int:
@@ -82,8 +81,9 @@ class Deferral:
         self.depth += 1
         if self.depth > 1:
             return 0
-        for _ in range(SIGNAL_COUNT):  # Setting a handler first runs those that are due.
+        for _ in range(SIGNAL_COUNT):  # Each step runs the handlers that are due.
             try:
+                PyErr_CheckSignals()  # First, as one of them may install another.
                 for number in range(1, SIGNAL_COUNT):
                     handler = get_signal_handler(number)
                     if callable(handler) and handler is not self:
@@ -118,7 +118,7 @@ class Deferral:
                         frame = PyEval_GetFrame()  # `sys._getframe` is unsafe in a finaliser.
                         handler(number, cython.cast(object, frame) if frame else None)
             except BaseException as error:
-                interrupt = interrupt or error
+                interrupt = _graver(interrupt, error)
         if interrupt is not None:
             raise interrupt
         return 0
@@ -130,14 +130,19 @@ class Deferral:
         self.leave()
 
 
+def _graver(first: BaseException | None, second: BaseException) -> BaseException:
+    """An exit goes before a timer's exception, which the program is likely to catch."""
+    if first is None or (isinstance(first, Exception) and not isinstance(second, Exception)):
+        return second
+    return first
+
+
 def _set_handler(number: int, handler: object) -> int:
     """Change Python's handler, and keep the kernel's, which another library may have set."""
     action = cython.declare(sigaction_t)
     sigaction(number, cython.NULL, cython.address(action))
-    try:
-        set_signal_handler(number, handler)
-    finally:
-        sigaction(number, cython.address(action), cython.NULL)
+    set_signal_handler(number, handler)
+    sigaction(number, cython.address(action), cython.NULL)
     return 0
 
 
@@ -208,19 +213,28 @@ class WhenDropped(weakref.finalize):  # type: ignore[type-arg]
 
 def raise_later(interrupt: BaseException) -> None:
     """Deliver the Ctrl-C or the exit that a signal handler raised in a finaliser or a callback."""
-    Py_INCREF(interrupt)
-    Py_AddPendingCall(_raise, cython.cast(cython.p_void, interrupt))
+    delivery = interrupt, getpid()
+    Py_INCREF(delivery)
+    Py_AddPendingCall(_raise, cython.cast(cython.p_void, delivery))
 
 
-def _raise(error: Any) -> int:
-    interrupt = cython.cast(object, error)
-    Py_DECREF(interrupt)
+def _raise(delivery: Any) -> int:
+    interrupt, process = cython.cast(tuple, delivery)
+    Py_DECREF(cython.cast(object, delivery))
+    if process != getpid():  # A forked child inherits the pending calls.
+        return 0
     if _deferral.depth:
         return _deferral.hold(interrupt)
     raise interrupt
 
 
+def _adopt_thread(unused: Any) -> int:
+    _deferral.adopt_thread()
+    return 0
+
+
 uninterrupted = _deferral = Deferral()
 """Use it as `with uninterrupted:`."""
 
-lifecycle.at_fork(in_child=uninterrupted.adopt_thread)
+# Under gevent, `threading` names a greenlet. Pending calls run on the real main thread.
+Py_AddPendingCall(_adopt_thread, cython.NULL)

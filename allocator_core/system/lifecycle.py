@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import TypeAlias
 
+from allocator_core.system.interrupts import call_whole, uninterrupted
 from allocator_core.system.unraisable import report_unraisable
 from allocator_core.system.waiting import fork_count as fork_count
 
@@ -22,7 +23,7 @@ vars(last_module)["intact"] = True
 
 _before_fork: list[Hook] = []
 _in_parent: list[Hook] = []
-_in_child: list[Hook] = []
+_in_child: list[Hook] = [uninterrupted.adopt_thread]
 _at_exit: list[Hook] = []
 
 
@@ -66,7 +67,7 @@ class _Exit:
 
 atexit.register(_Exit())
 os.register_at_fork(
-    before=functools.partial(_run, _before_fork),
-    after_in_parent=functools.partial(_run, _in_parent),
-    after_in_child=functools.partial(_run, _in_child),
+    before=functools.partial(call_whole, _run, _before_fork),
+    after_in_parent=functools.partial(call_whole, _run, _in_parent),
+    after_in_child=functools.partial(call_whole, _run, _in_child),
 )

@@ -26,3 +26,19 @@ def test_the_adapters_work_under_gevents_patches():
         print(*(tuple(batch.shape) for batch in loader))
     """)
     assert shapes.splitlines() == ["(3, 4, 5)", "(8, 128, 128)"]
+
+
+def test_ctrl_c_waits_for_a_step_under_gevents_patches():
+    if importlib.util.find_spec("gevent") is None:
+        pytest.skip("needs gevent")
+    printed = output_of("""
+        from gevent import monkey
+        monkey.patch_all()
+        import signal
+        from allocator_core.system.interrupts import uninterrupted
+        signal.signal(signal.SIGINT, lambda *_: print("handler"))
+        with uninterrupted:
+            signal.raise_signal(signal.SIGINT)
+            print("step")
+    """)
+    assert printed.split() == ["step", "handler"]

@@ -177,6 +177,24 @@ def test_a_loan_to_cuda_that_is_interrupted_at_any_point_is_kept_whole_or_ended(
     """)
 
 
+@pytest.mark.parametrize("call", ["region.free", "backend.close"])
+def test_ctrl_c_at_any_point_loses_no_on_release_and_no_slab(call):
+    run(f"""
+        gc.freeze()
+        for step in itertools.count():
+            ledger, calls = Ledger(), []
+            backend = ac.open_backend("host", ledger)
+            backend.allocate(MIB)
+            region = backend.import_memory(np.zeros(8), on_release=lambda: calls.append(step))
+            if not interrupted(step, ctrl_c, {call}):
+                break
+            assert not backend._pool.lock.is_mine()
+            del backend, region
+            eventually(lambda: calls == [step] and not ledger.live)
+        assert step > 5
+    """)
+
+
 @pytest.mark.parametrize("transfer", ["download", "upload"])
 def test_a_transfer_interrupted_after_it_was_enqueued_keeps_its_memory(transfer):
     run(f"""

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from allocator_core.system.interrupts import uninterrupted
-from installing import run
+from installing import output_of, run
 from support import interrupt, run_python
 
 pytestmark = pytest.mark.guest
@@ -115,3 +115,56 @@ def test_a_finaliser_may_use_a_block_while_another_is_ending():
                 Cycle()
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     """)
+
+
+def test_a_due_handler_may_install_another():
+    run_python("""
+        import ctypes, functools, operator, signal
+        from allocator_core.system.interrupts import call_whole
+        signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, print))
+        leave_due = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGINT)
+        list(map(operator.call, [leave_due, functools.partial(call_whole, int)]))
+        assert signal.getsignal(signal.SIGINT) is print
+    """)
+
+
+def test_an_exit_goes_before_a_timers_exception():
+    run_python("""
+        import pytest, signal, sys
+        from allocator_core.system.interrupts import uninterrupted
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        with pytest.raises(SystemExit), uninterrupted:
+            signal.raise_signal(signal.SIGALRM)
+            signal.raise_signal(signal.SIGTERM)
+    """)
+
+
+@pytest.mark.parametrize("when", ["before", "after_in_parent"])
+def test_ctrl_c_at_a_fork_reaches_only_the_parent_whose_background_thread_goes_on(when):
+    printed = output_of(f"""
+        import ctypes, functools, os, signal, threading, time
+        leave_due = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGINT)
+        # The newest hook runs first before a fork, and the oldest after it.
+        if {when!r} == "before":
+            from allocator_core.system import background
+        os.register_at_fork({when}=leave_due)
+        from allocator_core.system import background
+        parent = os.getpid()
+        try:
+            if not os.fork():
+                time.sleep(0.01)
+                os._exit(0)
+            time.sleep(0.01)
+        except KeyboardInterrupt:
+            if os.getpid() != parent:
+                os._exit(1)
+            print("interrupted")
+        print(os.wait()[1])
+        calls, deadline = [], time.monotonic() + 10
+        background.add(lambda: calls.append("ran"), 0)
+        while not calls and time.monotonic() < deadline:
+            time.sleep(0.001)
+        print(*calls)
+    """)
+    assert printed.split() == ["interrupted", "0", "ran"]
