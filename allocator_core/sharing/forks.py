@@ -5,7 +5,8 @@ from typing import Protocol
 
 from allocator_core.system import lifecycle
 
-_watched: "weakref.WeakSet[Inheritable]" = weakref.WeakSet()
+# Not a `WeakSet`, which can't be listed while another thread adds, and whose callback eats Ctrl-C.
+_watched: "set[weakref.ref[Inheritable]]" = set()
 
 
 class Inheritable(Protocol):
@@ -21,7 +22,7 @@ class Inheritable(Protocol):
 
 
 def watch(inheritable: Inheritable) -> None:
-    _watched.add(inheritable)
+    _watched.add(weakref.ref(inheritable, _watched.discard))
 
 
 def _retire_held() -> None:
@@ -35,11 +36,7 @@ def _disown() -> None:
 
 
 def _snapshot() -> list[Inheritable]:
-    while True:
-        try:
-            return list(_watched)
-        except RuntimeError:  # Another thread has opened a channel meanwhile.
-            continue
+    return [each for reference in _watched.copy() if (each := reference()) is not None]
 
 
 # Twice, as other threads can take frames between the first call and the fork.

@@ -59,6 +59,8 @@ cdef class Group(Mailbox):
     cdef int clear_entry(self, int index) except -1
     @cython.locals(held=int, oldest=int, index=int, lowest=cython.longlong, state=cython.longlong)
     cdef int clear_released(self, int most_held) except -1
+    @cython.locals(left=Py_ssize_t, member=int)
+    cdef bint is_drained(self) except -1
 
 @cython.final
 cdef class Dispatcher(Waiter):
@@ -75,6 +77,7 @@ cdef class Dispatcher(Waiter):
 
     @cython.locals(posting=Posting, group=Group, index=Py_ssize_t, finished=Py_ssize_t)
     cpdef int settle(self, bint is_server=*) except -1
+    @cython.locals(other=Group, others=int)
     cdef bint _awaits_successor(self, Group group) noexcept
     @cython.locals(posting=Posting, index=int, state=cython.longlong)
     cdef int _count_slots(self, Group group) except -1

@@ -170,6 +170,7 @@ class Group(Mailbox):
         for member in range(1, MEMBERS + 1):
             if member not in self.members:
                 store(cython.address(self.page.is_listening[member]), 0, RELEASE)
+                store(cython.address(self.page.has_idle_loop[member]), 0, RELEASE)
                 store(cython.address(self.page.endings[member]), OPEN, RELEASE)
                 self.members[member] = bell
                 return member
@@ -298,6 +299,14 @@ class Group(Mailbox):
             held += self.state(index) & HOLDER == member
         return held
 
+    def is_drained(self) -> bool:
+        """A loop's variable holds its last frame until the stream ends, which may wait for this."""
+        left = len(self.buffers())
+        for member in self.members:
+            if self.count_held(member):
+                left -= load(cython.address(self.page.has_idle_loop[member]), ACQUIRE) != 0
+        return left <= 0
+
     def buffers(self) -> list[Buffer]:
         """Those of the frames that the group has."""
         return [cython.cast(Posting, each).buffer for each in self.postings if each is not None]
@@ -351,8 +360,13 @@ class Dispatcher(Waiter):
         """Whether a group with no member keeps its unread frames for a reader that is to come."""
         if group.is_latest or self.is_closed:
             return False
-        may_return = group.has_failed or group.name is not None
-        return group.awaits_first_reader or (may_return and self.present < self.min_readers)
+        if group.name is None:
+            is_missed = group.has_failed and self.present < self.min_readers
+            return group.awaits_first_reader or is_missed
+        others = 0
+        for other in self.groups:  # A viewer does none of the workers' work.
+            others += other.is_present and not other.is_latest
+        return others < self.min_readers
 
     def _count_slots(self, group: Group) -> int:
         for index in range(len(group.postings)):
@@ -385,9 +399,9 @@ class Dispatcher(Waiter):
         return self.borrowed + self.occupied >= self.slots
 
     def is_drained(self) -> bool:
-        """Whether only `latest` readers have frames, and foreign memory is back with its owners."""
+        """Whether all but `latest` readers are done, and the server has caught up with them."""
         for group in self.groups:
-            if not group.is_latest and group.buffers():
+            if not (group.is_latest or group.is_drained()):
                 return False
         return not self.finished
 

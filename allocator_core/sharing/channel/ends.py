@@ -1,7 +1,9 @@
 """The two ends of a channel, as its users see them."""
 
+import itertools
 import os
 import time
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
@@ -19,7 +21,7 @@ from allocator_core.sharing.channel.subscription import Terms
 from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, as_sharing_error
 from allocator_core.system import lifecycle
 from allocator_core.system.arguments import byte_count, whole_number
-from allocator_core.system.interrupts import Finaliser
+from allocator_core.system.interrupts import Finaliser, uninterrupted
 from allocator_core.system.waiting import deadline_after
 from allocator_core.tensors.data_types import storage_dtype
 from allocator_core.tensors.geometry import ShapeLike
@@ -77,14 +79,17 @@ class Channel:
             raise ValueError(f"min_readers is at most {_MOST_READERS}, not {min_readers}")
         if backend.protected_mode:
             raise SharingError("protected memory is never shared, so it can't make a channel.")
+        writer = None
         try:
-            with as_sharing_error("create a channel"):
+            with as_sharing_error("create a channel"), uninterrupted:
                 policy = int(slots), when_full == "skip", int(min_readers)
                 server = Server(name, Publisher(backend, Dispatcher(*policy), info, trust_readers))
+                writer = Writer(name, backend, server, dtype)
+                del server  # A traceback would keep it.
         except BaseException:
-            release_dropped(backend)
+            _abandon(writer, backend)
             raise
-        return Writer(name, backend, server, dtype)
+        return writer
 
     @staticmethod
     def open(
@@ -109,13 +114,15 @@ class Channel:
             names.check_group(group)
         if isinstance(reconnect, str) and reconnect != "always":
             raise ValueError(f"reconnect must be True, False or 'always', not {reconnect!r}")
-        terms = Terms(name, group, bool(latest), reconnect)
+        terms, reader = Terms(name, group, bool(latest), reconnect), None
         try:
             with as_sharing_error("open a channel"):
-                return Reader(name, backend, _join(backend, terms, deadline))
+                reader = Reader(name, backend, Subscriber(backend, terms))
+                _join(reader._end, terms, deadline)
         except BaseException:
-            release_dropped(backend)
+            _abandon(reader, backend)
             raise
+        return reader
 
     @property
     def info(self) -> TensorInfo | None:
@@ -137,10 +144,12 @@ class Channel:
     def _close(self, finished: bool, wait: bool) -> None:
         end, backend = self._end, self._backend
         if end is not _CLOSED:
-            self._info, self._end, self._backend = end.info, _CLOSED, None
-            end.close(finished, wait)
-            del end
+            with uninterrupted:
+                self._info, self._end, self._backend = end.info, _CLOSED, None
+                end.close(finished)
             if wait and backend is not None:
+                end.finish_closing()
+                del end
                 release_dropped(backend)
 
     def __enter__(self) -> Self:
@@ -246,7 +255,10 @@ class Writer(Channel):
             raise TimedOutError(f"{self.readers} of {count} readers joined in the time allowed.")
 
     def drain(self, timeout: float | None = None) -> None:
-        """Wait until every reader but the `latest` ones is done with every frame so far."""
+        """Wait until every reader but the `latest` ones is done with every frame so far.
+
+        A `for` loop that is waiting for more counts as done with the frame in its variable.
+        """
         publisher = self._publisher
         if not publisher.wait_until(publisher.dispatcher.is_drained, deadline_after(timeout)):
             raise TimedOutError(
@@ -264,12 +276,13 @@ class Reader(Channel):
         """
         return self._end.receive(timeout)  # type: ignore[no-any-return]
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Iterator[Frame]:
+        # Not `self`: a generator that fails in `yield from` would close it as if all were well.
+        return map(next, itertools.repeat(self))
 
     def __next__(self) -> Frame:
         try:
-            return self._end.receive(None)  # type: ignore[no-any-return]
+            return self._end.receive(None, True)  # type: ignore[no-any-return]
         except EndOfStreamError:
             raise StopIteration from None
 
@@ -285,7 +298,7 @@ class Reader(Channel):
         loop = asyncio.get_running_loop()
         while True:
             try:
-                return self.receive(0)
+                return self._end.receive(0, True)  # type: ignore[no-any-return]
             except EndOfStreamError:
                 raise StopAsyncIteration from None
             except TimedOutError:
@@ -304,21 +317,22 @@ class Reader(Channel):
                 del _end
 
 
-def _join(backend: Backend, terms: Terms, deadline: float) -> Subscriber:
-    subscriber = Subscriber(backend, terms)
-    try:
-        while not subscriber.join(deadline) and terms.reconnect != "always":
-            if time.monotonic() >= deadline:
-                raise TimedOutError(
-                    f"no channel named {terms.name!r} let this user in. Start its writer, or wait "
-                    "longer with timeout=. A writer that has too many open files lets nobody in."
-                )
-            time.sleep(names.RETRY_SECONDS)
-        subscriber.start()
-    except BaseException:
-        subscriber.close(False, True)
-        raise
-    return subscriber
+def _join(subscriber: Subscriber, terms: Terms, deadline: float) -> None:
+    while not subscriber.join(deadline) and terms.reconnect != "always":
+        if time.monotonic() >= deadline:
+            raise TimedOutError(
+                f"no channel named {terms.name!r} let this user in. Start its writer, or wait "
+                "longer with timeout=. A writer that has too many open files lets nobody in."
+            )
+        time.sleep(names.RETRY_SECONDS)
+    subscriber.start()
+
+
+def _abandon(channel: Channel | None, backend: Backend) -> None:
+    """After a failure to make one. The exception may be kept for long, and it with that."""
+    if channel is not None:
+        channel._close(finished=False, wait=True)
+    release_dropped(backend)
 
 
 class _Closed:

@@ -33,6 +33,11 @@ class ForeignBuffer(Buffer):
         if not is_relayed:
             self.hang_up, self.keeper = map(Descriptor, os.pipe())
 
+    def use(self, descriptor: int, number: int) -> None:
+        """For the frame of that number, whose tensor has this descriptor."""
+        keepers = [] if self.keeper is None else [self.keeper.fileno()]
+        self.descriptors, self.used_at = [descriptor, *keepers], number
+
     def close_own_keeper(self) -> None:
         if self.keeper is not None and self.hang_up is not None:
             self.keeper.close()
@@ -77,10 +82,11 @@ class ForeignBuffers:
             buffer = self._by_file.get(key)
             if buffer is None or buffer.is_retired:
                 self.forget_unused()
-                buffer = self._by_file[key] = ForeignBuffer(file, keeper, hold is not None)
+                buffer = ForeignBuffer(file, keeper, hold is not None)
+            buffer.use(descriptor, dispatcher.published)
+            if buffer not in self.all:  # Only now is it whole, wherever Ctrl-C comes.
                 self.all.append(buffer)
-            buffer.used_at, keeper = dispatcher.published, buffer.keeper
-            buffer.descriptors = [descriptor] if keeper is None else [descriptor, keeper.fileno()]
+            self._by_file[key] = buffer
             if hold is not None:
                 hold.count_forwards(1)
             lease.put_on(buffer, (frozen, hold))
@@ -113,8 +119,8 @@ class ForeignBuffers:
         """For the server, after `end_finished`."""
         for descriptor in hung_up:
             buffer = self.retired.pop(descriptor, None)
-            for frozen in () if buffer is None else buffer.frozen:
-                frozen.end()
+            while buffer is not None and buffer.frozen:
+                buffer.frozen.pop().end()  # It refers to the buffer, where no collector sees.
 
     def forget_unused(self) -> None:
         """Have readers unmap the buffers that can't be published again. Hold the lock."""

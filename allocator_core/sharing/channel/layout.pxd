@@ -40,5 +40,6 @@ cdef struct Page:
     long long[13] gap
     # Each member's own.
     char[2 * MEMBERS] is_listening, endings
+    char[2 * MEMBERS] has_idle_loop  # Its `for` has asked for a frame, and found none.
     Entry[ENTRIES] entries
     Notes[ENTRIES] notes

@@ -155,11 +155,13 @@ class Inbox(Mailbox):
         self.doubtful: list[tuple[int, int, bool]] = []  # the frames that `_may_be_failing` kept
         self.leases = 0  # the `Hold`s that exist, other than those of forwarded frames
 
-    def take(self, buffers: dict[int, Any]) -> Hold | None:
+    def take(self, buffers: dict[int, Any], is_loop: bool) -> Hold | None:
         """Hold the oldest frame on offer. None if there is none, or its buffer is yet to come."""
         may_come = not self.has_lost_writer
+        is_idle = cython.address(self.page.has_idle_loop[self.member])
         self.release_doubtful()
         while self.oldest(OFFERED) >= 0:
+            store(is_idle, 0, RELEASE)
             # The first search may have passed an entry just before an older frame was put there.
             index = self.oldest(OFFERED)
             state = 0 if index < 0 else self.state(index)
@@ -188,6 +190,7 @@ class Inbox(Mailbox):
             if self.change(index, hold.state, 0, 0):
                 self.awaits_others = False
                 return hold
+        store(is_idle, is_loop, RELEASE)
         if self.redelivers:
             # Each member's loop holds its last frame, so enough members would take every slot.
             self.exempt_oldest(1)

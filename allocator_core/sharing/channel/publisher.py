@@ -126,9 +126,12 @@ class Publisher(forks.Inheritable):
     ) -> None:
         buffer, shown = lease.posting.buffer, lease
         description = b"" if frame.info is self.info else self._describe(frame.info)
-        if not lease.set_publishing(True):
-            raise RegionFreedError("this frame has been published, and is no longer the writer's.")
+        is_anothers = False
         try:
+            if is_anothers := not lease.set_publishing(True):
+                raise RegionFreedError(
+                    "this frame has been published, and is no longer the writer's."
+                )
             region.unmap()
             buffer.frozen = lending.freeze(buffer.region)
             has_arrays = buffer.has_arrays()
@@ -140,7 +143,7 @@ class Publisher(forks.Inheritable):
         except BaseException as error:
             if isinstance(error, KernelError):
                 buffer.retire()  # or the next frame in it would be blamed
-            if lease.posting.has_slot:
+            if lease.posting.has_slot and not is_anothers:
                 buffer.thaw()
                 lease.set_publishing(False)
             raise

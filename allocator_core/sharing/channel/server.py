@@ -50,8 +50,8 @@ class Server(forks.Inheritable):
             self._stop_listening()
             raise
 
-    def close(self, finished: bool, wait: bool) -> None:
-        """A finaliser passes no `wait`, and the thread then does all that needs the lock."""
+    def close(self, finished: bool) -> None:
+        """Safe in a finaliser. The thread does all that needs the lock."""
         dispatcher, listener = self._dispatcher, self._listener
         if dispatcher.is_inherited():
             return
@@ -62,7 +62,10 @@ class Server(forks.Inheritable):
             self._has_finished = self._has_finished or finished
             dispatcher.close()
             dispatcher.server_bell.ring()
-        if wait and not dispatcher.lock.is_mine():
+
+    def finish_closing(self) -> None:
+        dispatcher = self._dispatcher
+        if not (dispatcher.is_inherited() or dispatcher.lock.is_mine()):
             with dispatcher.lock:
                 self._end_stream()
                 dispatcher.settle()

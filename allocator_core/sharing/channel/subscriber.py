@@ -51,6 +51,7 @@ class Subscriber:
         self._joining: Subscription | None = None  # one whose writer has yet to answer
         self._failure: AllocatorError | None = None  # of the last try to reconnect
         self._garbage, self._reads_foreign = GarbageWatch(), False
+        self._has_finished = False  # It was closed with its work done.
 
     def join(self, deadline: float) -> bool:
         """Tell whether there was a writer to join. It has until `deadline`, or a second."""
@@ -90,7 +91,7 @@ class Subscriber:
     def start(self) -> None:
         background.add(self._tend, names.RETRY_SECONDS)
 
-    def receive(self, timeout: float | None) -> Frame:
+    def receive(self, timeout: float | None, is_loop: bool = False) -> Frame:
         waiter = self.waiter
         waiter.require_open()
         deadline = deadline_after(timeout)
@@ -102,7 +103,7 @@ class Subscriber:
         while True:
             if subscriptions := self._subscriptions:
                 subscription = subscriptions[0]
-                if (hold := subscription.inbox.take(subscription.buffers)) is not None:
+                if (hold := subscription.inbox.take(subscription.buffers, is_loop)) is not None:
                     return self._frame_of(subscription, hold)
             if has_waited and self._look_again(deadline):
                 continue
@@ -239,25 +240,29 @@ class Subscriber:
             with contextlib.suppress(SharingError):  # `receive` reports a full descriptor table.
                 self._act_on(self.waiter.try_with_lock(self._read_letters) or set())
         if self.waiter.is_closed:
-            self._leave(False)  # A finaliser may have closed the reader during this call.
+            self._leave()  # A finaliser may have closed the reader during this call.
             return None
         return names.RETRY_SECONDS if self._terms.reconnect else _TICK_SECONDS
 
-    def close(self, finished: bool, wait: bool) -> None:
-        """A finaliser passes no `wait`."""
+    def close(self, finished: bool) -> None:
+        """Safe in a finaliser."""
         if self.waiter.is_inherited():
             return
         if finished and self._terms.group is not None:
             # A `finally` or an `atexit` handler may be closing a member whose frame is not done.
             finished = sys.exception() is None and threading.current_thread().is_alive()
-        self._leave(finished)
+        self._has_finished = finished
+        self._leave()
         self.waiter.close()
         background.remove(self._tend)
-        if wait:
-            with self.waiter.lock:
-                self._leave(finished)
 
-    def _leave(self, finished: bool) -> None:
+    def finish_closing(self) -> None:
+        """Another thread may have been joining a writer."""
+        if not self.waiter.is_inherited():
+            with self.waiter.lock:
+                self._leave()
+
+    def _leave(self) -> None:
         self._joining = None
         for subscription in self._subscriptions:
-            subscription.close(finished)
+            subscription.close(self._has_finished)

@@ -401,3 +401,18 @@ def test_a_camera_gets_its_buffer_back_once_the_readers_of_dead_relays_are_done(
             assert (read(frame) == 1).all()
             del frame
             assert lens.free.get(timeout=10) == 0
+
+
+def test_retired_buffers_leave_no_descriptors_behind(camera, channel):
+    lens, (writer, reader) = camera(2), channel()
+
+    def pass_frames(count):
+        for value in range(count):
+            writer.publish(lens.capture(value))
+            reader.receive(10).region.fileno()
+        eventually(lambda: lens.free.qsize() == 2)
+
+    pass_frames(4)
+    baseline = open_descriptors()
+    pass_frames(30)
+    eventually(lambda: open_descriptors() <= baseline + 4)

@@ -367,3 +367,55 @@ def test_no_frame_is_lost_while_members_are_killed_and_replaced(ends, name):
             seen.append(int(answers.read(8)))
     assert set(seen) == set(range(3000))
     assert len(seen) < 3100
+
+
+@pytest.mark.parametrize("group", [None, "workers"])
+def test_drain_waits_for_a_loops_body_but_not_for_its_variable(ends, join, group):
+    (writer,) = ends(0)
+    reader, may_finish, done = join(group), threading.Semaphore(0), []
+
+    def work():
+        for frame in reader:
+            assert may_finish.acquire(timeout=10)
+            done.append(frame.number)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    for number in range(3):
+        put(writer, number)
+        with pytest.raises(TimeoutError):
+            writer.drain(0.05)
+        may_finish.release()
+        writer.drain(10)
+        assert done[-1] == number
+    writer.close()
+    thread.join()
+
+
+def test_a_viewer_does_not_stand_in_for_a_group_that_has_died(ends, name, join):
+    (writer,) = ends(0, min_readers=1)
+    viewer = join(None, latest=True)
+    with holder(name) as worker:
+        worker.stdout.readline()
+        put(writer, 0)
+        worker.stdout.readline()
+        worker.kill()
+        eventually(lambda: writer.readers == 1)
+    put(writer, 1, 2)
+    assert viewer.receive(10).number == 2
+    assert numbers(join(), 3) == [0, 1, 2]
+
+
+def test_a_member_that_fails_behind_yield_from_loses_no_frame(ends, name, join):
+    (writer,) = ends(0, min_readers=1)
+    source = f"""
+        def frames():
+            yield from ac.Channel.open({name!r}, backend, 30, group="workers")
+        sys.stderr = None
+        for frame in frames():
+            assert frame.number < 1
+    """
+    with peer(source) as worker:
+        put(writer, 0, 1, 2, timeout=30)
+        assert worker.wait(30) == 1
+    assert numbers(join(), 2) == [1, 2]
