@@ -5,7 +5,7 @@ from allocator_core.pool.blocks cimport INSPECT, LOST, RECYCLE, SHARED, Block
 from allocator_core.pool.cache cimport KEPT, OVERFLOWED, QUICK, RECYCLED, THOROUGH, UNPINNED, WITHHELD, Cache
 from allocator_core.pool.slabs cimport Request, Slabs
 from allocator_core.system.atomics cimport Flag
-from allocator_core.system.waiting cimport Lock
+from allocator_core.system.waiting cimport Lock, fork_count
 from allocator_core.system.mutex cimport hold, let_go
 
 # Unlike an ordinary global, this one outlasts the wiping of the module.
@@ -20,7 +20,9 @@ cdef class Reclaimer:
     cdef list attachments, returned, awaiting_commands, awaiting_driver
     cdef bint has_retired
     cdef Py_ssize_t untouched_bytes
+    cdef long forks
 
+    cdef bint is_unaware_of_fork(self) noexcept
     cpdef catch_up(self)
     @cython.locals(attachment=Attachment, is_left=bint)
     cpdef reclaim(self, bint wait=*)

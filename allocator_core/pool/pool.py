@@ -28,6 +28,7 @@ if not cython.compiled:  # the .pxd has these
     from allocator_core.pool.settings import Settings
     from allocator_core.pool.slabs import BlockInUse, Request, Slab, Slabs
     from allocator_core.pool.upstream import Upstream
+    from allocator_core.system.waiting import fork_count
 
     Pointer = Any
     INSPECT = LOST = RECYCLE = SHARED = QUICK = THOROUGH = 0
@@ -54,6 +55,11 @@ class Reclaimer:
         self.awaiting_driver = giving_back.awaiting_driver
         self.returned: list[HeldBlock] = []
         self.has_retired, self.untouched_bytes = False, 0
+        self.forks = fork_count()
+
+    def is_unaware_of_fork(self) -> bool:
+        """Finalisers can run in a child before the pool has marked the parent's handles."""
+        return bool(self.forks != fork_count())
 
     def catch_up(self) -> None:
         """`reclaim`, with fresh news of the device."""
@@ -63,7 +69,7 @@ class Reclaimer:
 
     def reclaim(self, wait: bool = False) -> None:
         """Do the work that finalisers have left. With `wait`, also what waits for the device."""
-        if self.cache.closed:
+        if self.cache.closed or self.is_unaware_of_fork():
             return
         self.cache.set_attention(False)
         try:
@@ -323,7 +329,7 @@ class Pool:
         self.shutdown.has_unseen_work = True
 
     def unpinned_after_close(self) -> int:
-        if _last_module.intact and not self.orphaned:
+        if _last_module.intact and not (self.orphaned or self.reclaimer.is_unaware_of_fork()):
             call_whole(self.shutdown.release_from_finaliser)
         return 0
 
@@ -473,7 +479,7 @@ class Pool:
     def release_unpinned(self, from_finaliser: bool = False) -> None:
         if from_finaliser:
             self.unpinned_after_close()
-        elif not self.orphaned:
+        elif not (self.orphaned or self.reclaimer.is_unaware_of_fork()):
             self.shutdown.release()
 
     def _end(self) -> None:
@@ -492,7 +498,10 @@ class Pool:
         for attachment in self.attachments:
             attachment.enter_child()
         forks.leave_handles_to_parent(self.slabs)
-        if not self.closed:
+        self.reclaimer.forks = fork_count()
+        if self.closed:
+            self.unpinned_after_close()
+        else:
             background.add(self.reclaimer.sweep_when_due, float("inf"))
         # A fork from inside one of the pool's own steps leaves this to the next call.
         self.reclaimer.has_retired = self.cache.attention = True
@@ -531,7 +540,7 @@ def _mark_all_shared_blocks() -> None:
 
 def _enter_child() -> None:
     for pool in list(_open_pools):
-        pool._enter_child()
+        call_unraisably(pool._enter_child)
 
 
 lifecycle.at_exit(_close_all)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from installing import ROOT, output_of
 from support import run_python
 
 pytestmark = pytest.mark.guest
@@ -134,3 +135,26 @@ def test_a_child_leaves_alone_the_addresses_of_pages_that_were_kept_out_of_the_f
             os._exit(not all(pages[0] for pages in others))
         assert os.wait()[1] == 0
     """)
+
+
+@pytest.mark.parametrize("dropped", ["region", "backend"])
+def test_what_a_child_drops_before_our_hook_has_run_never_reaches_the_plugin(dropped):
+    output_of(
+        f"""
+        import os
+        held = []
+        os.register_at_fork(after_in_child=held.clear)  # as a collection in any earlier hook would
+        import allocator_core as ac
+        from support import MIB, Ledger
+        ledger = Ledger(ac.MemorySource.DmaBuf)
+        ledger.reusable = False
+        backend = ac.open_backend("host", ledger)
+        held.append(backend.allocate(MIB))
+        if {dropped!r} == "backend":
+            del backend
+        if not os.fork():
+            os._exit(ledger.frees)
+        assert os.wait()[1] == 0
+        """,
+        PYTHONPATH=str(ROOT / "tests"),
+    )
