@@ -1,12 +1,14 @@
 """Turns caps and a buffer's video meta into the `meta` of a frame."""
 
 import functools
+import re
 from typing import Any
 
 from allocator_core.errors import MemoryImportError
 from allocator_core.interop.gstreamer.library import Gst, GstVideo
 
 _FLAGS = GstVideo.VideoFormatFlags
+_INTERLACED = re.compile(r"interlace-mode=(\(string\))?(?!progressive)\w")
 
 
 @functools.lru_cache(16)
@@ -36,13 +38,17 @@ def describe(caps_text: str, video_meta: tuple[Any, ...]) -> dict[str, Any]:
         {"offset": offsets[number], **_plane(pixels, number, width, height, strides[number])}
         for number in range(pixels.n_planes)
     ]
-    return {"format": pixels.name, "width": width, "height": height, "planes": planes}
+    meta = {"format": pixels.name, "width": width, "height": height, "planes": planes}
+    return meta | {"interlaced": True} if _INTERLACED.search(caps_text) else meta
 
 
 @functools.lru_cache(16)
-def usual_planes(format_name: str, width: int, height: int) -> tuple[list[dict[str, Any]], int]:
+def usual_planes(
+    format_name: str, width: int, height: int, is_interlaced: bool
+) -> tuple[list[dict[str, Any]], int]:
     """Where the caps alone put the planes, and the size of such a frame."""
     caps = f"video/x-raw,format={format_name},width={width},height={height}"
+    caps += ",interlace-mode=interleaved" * is_interlaced
     return describe(caps, ())["planes"], video_info(caps).size
 
 

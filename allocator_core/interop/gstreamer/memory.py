@@ -50,22 +50,20 @@ def buffer_on(tensor: Tensor | MemoryRegion, keep_layout: bool) -> Any:
     meta = video_meta_of(tensor)
     timestamp = tensor.timestamp if isinstance(tensor, Frame) else None
     region = tensor if isinstance(tensor, MemoryRegion) else _bytes_of(tensor, meta is not None)
-    if meta is not None and not keep_layout:
-        usual, size = usual_planes(meta["format"], meta["width"], meta["height"])
-        if usual != meta["planes"]:
-            tensor = region = _repacked(region, meta["planes"], usual, size)
+    descriptor, size = _descriptor_of(tensor, region), region.size
+    if meta is not None:
+        room = size if descriptor is None else os.fstat(descriptor).st_size
+        shape = meta["format"], meta["width"], meta["height"], "interlaced" in meta
+        usual, usual_size = usual_planes(*shape)
+        if not keep_layout and (usual != meta["planes"] or room < usual_size):
+            region = _repacked(region, meta["planes"], usual, usual_size)
+            descriptor, room = _descriptor_of(region, region), usual_size
             meta = meta | {"planes": usual}
-    view = np.asarray(region)
-    buffer, size, descriptor = Gst.Buffer.new(), region.size, None
+        # A frame may end with its last pixel, and some elements want the padding after that too.
+        size = min(room, max(usual_size, *map(end_of, meta["planes"])))
+    view, buffer = np.asarray(region), Gst.Buffer.new()
     if not size:
         return buffer
-    if region.source == MemorySource.DmaBuf:
-        with contextlib.suppress(AllocatorError):  # A part has no descriptor of its own.
-            descriptor = tensor.borrow_fileno() if isinstance(tensor, Frame) else region.fileno()
-    if meta is not None:
-        # A frame may end with its last pixel, and some elements want that row's padding too.
-        whole_rows = max(map(end_of, meta["planes"]))
-        size = min(whole_rows, size if descriptor is None else os.fstat(descriptor).st_size)
     with uninterrupted:
         memory = memory_on(view, view.ctypes.data, size, descriptor, region.read_only)
         c.append_memory(c.pointer_to(buffer), memory)
@@ -74,6 +72,13 @@ def buffer_on(tensor: Tensor | MemoryRegion, keep_layout: bool) -> Any:
         if timestamp is not None and timestamp >= 0:
             buffer.pts = timestamp
     return buffer
+
+
+def _descriptor_of(tensor: Tensor | MemoryRegion, region: MemoryRegion) -> int | None:
+    if region.size and region.source == MemorySource.DmaBuf:
+        with contextlib.suppress(AllocatorError):  # A part has no descriptor of its own.
+            return tensor.borrow_fileno() if isinstance(tensor, Frame) else region.fileno()
+    return None
 
 
 def _repacked(

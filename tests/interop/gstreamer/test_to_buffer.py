@@ -162,3 +162,14 @@ def test_a_decoders_padding_goes_only_to_those_who_ask_for_it(host, keep_layout)
             and np.array_equal(data[-428 * 240 :].reshape(240, 428)[:, :427], last)
         )
         assert is_usual != keep_layout
+
+
+@pytest.mark.parametrize("name", ["I420", "NV12"])
+@pytest.mark.parametrize("mode", ["progressive", "interleaved"])
+def test_a_frame_in_the_layout_of_its_caps_goes_whole_with_no_copy(host, name, mode):
+    caps = f"video/x-raw,format={name},width=720,height=486,interlace-mode={mode}"
+    description = f"videotestsrc num-buffers=1 ! {caps}"
+    with playing(description, host) as (stream, _):
+        buffer = to_buffer(next(stream))
+        assert buffer.get_size() == len(plain_bytes(description)[0])
+        assert host.stats().copied_bytes == 0
