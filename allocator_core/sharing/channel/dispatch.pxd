@@ -59,7 +59,7 @@ cdef class Group(Mailbox):
     cdef int clear_entry(self, int index) except -1
     @cython.locals(held=int, oldest=int, index=int, lowest=cython.longlong, state=cython.longlong)
     cdef int clear_released(self, int most_held) except -1
-    @cython.locals(left=Py_ssize_t, member=int)
+    @cython.locals(index=int)
     cdef bint is_drained(self) except -1
 
 @cython.final

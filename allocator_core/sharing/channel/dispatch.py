@@ -28,6 +28,7 @@ from cython.cimports.allocator_core.sharing.channel.layout import (
     NUMBER_SHIFT,
     OFFERED,
     OPEN,
+    PASSED,
     RETIRED,
 )
 from cython.cimports.allocator_core.system.atomics import (
@@ -170,7 +171,6 @@ class Group(Mailbox):
         for member in range(1, MEMBERS + 1):
             if member not in self.members:
                 store(cython.address(self.page.is_listening[member]), 0, RELEASE)
-                store(cython.address(self.page.has_idle_loop[member]), 0, RELEASE)
                 store(cython.address(self.page.endings[member]), OPEN, RELEASE)
                 self.members[member] = bell
                 return member
@@ -301,11 +301,10 @@ class Group(Mailbox):
 
     def is_drained(self) -> bool:
         """A loop's variable holds its last frame until the stream ends, which may wait for this."""
-        left = len(self.buffers())
-        for member in self.members:
-            if self.count_held(member):
-                left -= load(cython.address(self.page.has_idle_loop[member]), ACQUIRE) != 0
-        return left <= 0
+        for index in range(len(self.postings)):
+            if self.postings[index] is not None and not self.state(index) & PASSED:
+                return False
+        return True
 
     def buffers(self) -> list[Buffer]:
         """Those of the frames that the group has."""

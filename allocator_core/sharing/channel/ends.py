@@ -1,15 +1,15 @@
 """The two ends of a channel, as its users see them."""
 
-import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Literal, Self
 
 from numpy.typing import DTypeLike
 
 from allocator_core.backends.base import Backend
 from allocator_core.errors import SharingError
+from allocator_core.regions.lending import lease_of
 from allocator_core.sharing.backends import release_dropped, require_backend
 from allocator_core.sharing.channel import names
 from allocator_core.sharing.channel.dispatch import MOST_SLOTS, Dispatcher
@@ -257,7 +257,7 @@ class Writer(Channel):
     def drain(self, timeout: float | None = None) -> None:
         """Wait until every reader but the `latest` ones is done with every frame so far.
 
-        A `for` loop that is waiting for more counts as done with the frame in its variable.
+        A reader is done with a frame once it has let go of it, or its `for` loop has gone on.
         """
         publisher = self._publisher
         if not publisher.wait_until(publisher.dispatcher.is_drained, deadline_after(timeout)):
@@ -277,17 +277,16 @@ class Reader(Channel):
         return self._end.receive(timeout)  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[Frame]:
-        # Not `self`: a generator that fails in `yield from` would close it as if all were well.
-        return map(next, itertools.repeat(self))
+        return _Loop(self)
 
     def __next__(self) -> Frame:
         try:
-            return self._end.receive(None, True)  # type: ignore[no-any-return]
+            return self._end.receive(None)  # type: ignore[no-any-return]
         except EndOfStreamError:
             raise StopIteration from None
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[Frame]:
+        return _Loop(self)
 
     async def __anext__(self) -> Frame:
         import asyncio
@@ -298,7 +297,7 @@ class Reader(Channel):
         loop = asyncio.get_running_loop()
         while True:
             try:
-                return self._end.receive(0, True)  # type: ignore[no-any-return]
+                return self.receive(0)
             except EndOfStreamError:
                 raise StopAsyncIteration from None
             except TimedOutError:
@@ -315,6 +314,35 @@ class Reader(Channel):
                 loop.remove_reader(descriptor)
                 os.close(descriptor)
                 del _end
+
+
+class _Loop:
+    """One `for` over a reader. It tells `drain` of each frame that it has gone past.
+
+    It has no `close`, which a generator that fails in `yield from` would call as if all were well.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._pass_last: Callable[[], object] = int
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Frame:
+        self._pass_last()
+        return self._remember(next(self._reader))
+
+    async def __anext__(self) -> Frame:
+        self._pass_last()
+        return self._remember(await anext(self._reader))
+
+    def _remember(self, frame: Frame) -> Frame:
+        self._pass_last = lease_of(frame.region).marker()
+        return frame
 
 
 def _join(subscriber: Subscriber, terms: Terms, deadline: float) -> None:

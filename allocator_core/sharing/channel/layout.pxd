@@ -8,13 +8,14 @@ cdef enum:
 # An entry's state is one word: its frame's number, a count of deaths, marks, and its holder.
 cdef enum:
     NUMBER_SHIFT = 16
-    DEATHS = 0xF000  # of members that held the frame
+    DEATHS = 0x3000  # of members that held the frame
     ONE_DEATH = 0x1000
     MOST_DEATHS = 0x3000  # The frame is then given to no other member.
     RETIRED = 0x100  # Someone may go on reading the buffer, so it must never be reused.
     FORWARDED = 0x200  # Readers of another channel have the frame too.
     EXEMPT = 0x400  # The frame is held, and takes no slot.
     DONE = 0x800  # Its holder has read on to the stream's end, so it goes to no other member.
+    PASSED = 0x4000  # The loop that got it has gone on, so `drain` doesn't wait for it.
     HOLDER = 0xFF  # a member's index, or one of the next two
     NOBODY = 0
     OFFERED = 0xFF
@@ -40,6 +41,5 @@ cdef struct Page:
     long long[13] gap
     # Each member's own.
     char[2 * MEMBERS] is_listening, endings
-    char[2 * MEMBERS] has_idle_loop  # Its `for` has asked for a frame, and found none.
     Entry[ENTRIES] entries
     Notes[ENTRIES] notes

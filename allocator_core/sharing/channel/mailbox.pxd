@@ -33,7 +33,7 @@ cdef class Inbox(Mailbox):
     cdef readonly Flag has_lost_writer, awaits_others
 
     @cython.locals(index=int, state=cython.longlong, hold=Hold, may_come=bint)
-    cpdef Hold take(self, dict buffers, bint is_loop)
+    cpdef Hold take(self, dict buffers)
     cdef release_doubtful(self)
     cpdef bint exempt_oldest(self, int most) except -1
     cpdef void await_others(self, bint does) noexcept

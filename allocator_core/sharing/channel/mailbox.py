@@ -22,6 +22,7 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -42,6 +43,7 @@ from cython.cimports.allocator_core.sharing.channel.layout import (
     OFFERED,
     ONE_DEATH,
     OPEN,
+    PASSED,
     RETIRED,
     Page,
 )
@@ -111,7 +113,7 @@ class Mailbox:
         """Change bits of an entry's state, unless its frame or holder differ from `state`'s."""
         while True:
             found = self.state(index)
-            if (found ^ state) & ~(DEATHS | RETIRED | FORWARDED | EXEMPT | DONE):
+            if (found ^ state) & ~(DEATHS | RETIRED | FORWARDED | EXEMPT | DONE | PASSED):
                 return False
             word = cython.address(self.page.entries[index].state)
             if replace(word, found, found & ~remove | put):
@@ -126,7 +128,7 @@ class Mailbox:
         if self.redelivers and self.ending_of(member) != FINISHED and not state & DONE:
             deaths = (state & DEATHS) + ONE_DEATH
             put |= MOST_DEATHS if deaths >= MOST_DEATHS else deaths | OFFERED
-        return self.change(index, state, DEATHS | FORWARDED | EXEMPT | HOLDER, put)
+        return self.change(index, state, DEATHS | FORWARDED | EXEMPT | PASSED | HOLDER, put)
 
     def oldest(self, holder: int, without: int = 0) -> int:
         """The index of the oldest entry with this holder and none of those marks, or -1."""
@@ -155,13 +157,11 @@ class Inbox(Mailbox):
         self.doubtful: list[tuple[int, int, bool]] = []  # the frames that `_may_be_failing` kept
         self.leases = 0  # the `Hold`s that exist, other than those of forwarded frames
 
-    def take(self, buffers: dict[int, Any], is_loop: bool) -> Hold | None:
+    def take(self, buffers: dict[int, Any]) -> Hold | None:
         """Hold the oldest frame on offer. None if there is none, or its buffer is yet to come."""
         may_come = not self.has_lost_writer
-        is_idle = cython.address(self.page.has_idle_loop[self.member])
         self.release_doubtful()
         while self.oldest(OFFERED) >= 0:
-            store(is_idle, 0, RELEASE)
             # The first search may have passed an entry just before an older frame was put there.
             index = self.oldest(OFFERED)
             state = 0 if index < 0 else self.state(index)
@@ -190,7 +190,6 @@ class Inbox(Mailbox):
             if self.change(index, hold.state, 0, 0):
                 self.awaits_others = False
                 return hold
-        store(is_idle, is_loop, RELEASE)
         if self.redelivers:
             # Each member's loop holds its last frame, so enough members would take every slot.
             self.exempt_oldest(1)
@@ -247,6 +246,10 @@ class Inbox(Mailbox):
     def mark_held(self, mark: int = DONE) -> None:
         for index in range(self.used()):
             self.change(index, self.state(index) & ~HOLDER | self.member, 0, mark)
+
+    def mark_passed(self, index: int, state: int) -> None:
+        if self.forks == fork_count():
+            self.change(index, state, 0, PASSED)
 
     def retire_held(self) -> None:
         if self.forks == fork_count():
@@ -355,6 +358,10 @@ class Hold(FrameLease):
         add(cython.address(self.inbox.leases), (forwards == 0) - (forwards == more), RELAXED)
         if more > 0 and self.inbox.forks == fork_count():
             self.inbox.change(self.index, self.state, 0, FORWARDED)
+
+    def marker(self) -> Callable[[], None]:
+        """What marks the frame as passed, without holding it."""
+        return functools.partial(self.inbox.mark_passed, self.index, self.state)
 
     def put_back(self) -> None:
         """Offer the frame again, as it couldn't be given to the caller."""

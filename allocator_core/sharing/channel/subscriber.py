@@ -91,7 +91,7 @@ class Subscriber:
     def start(self) -> None:
         background.add(self._tend, names.RETRY_SECONDS)
 
-    def receive(self, timeout: float | None, is_loop: bool = False) -> Frame:
+    def receive(self, timeout: float | None) -> Frame:
         waiter = self.waiter
         waiter.require_open()
         deadline = deadline_after(timeout)
@@ -103,7 +103,7 @@ class Subscriber:
         while True:
             if subscriptions := self._subscriptions:
                 subscription = subscriptions[0]
-                if (hold := subscription.inbox.take(subscription.buffers, is_loop)) is not None:
+                if (hold := subscription.inbox.take(subscription.buffers)) is not None:
                     return self._frame_of(subscription, hold)
             if has_waited and self._look_again(deadline):
                 continue

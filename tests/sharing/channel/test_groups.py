@@ -392,6 +392,23 @@ def test_drain_waits_for_a_loops_body_but_not_for_its_variable(ends, join, group
     thread.join()
 
 
+def test_drain_tells_apart_the_loops_that_share_a_reader(ends):
+    writer, reader = ends()
+    put(writer, 0, 1)
+    busy, idle = iter(reader), iter(reader)
+    frames = next(busy), next(idle)
+    threads = [threading.Thread(target=list, args=[loop]) for loop in (idle, busy)]
+    threads[0].start()
+    with pytest.raises(TimeoutError):
+        writer.drain(0.1)
+    threads[1].start()
+    writer.drain(10)
+    writer.close()
+    for thread in threads:
+        thread.join()
+    assert [read(frame)[0] for frame in frames] == [0, 1]
+
+
 def test_a_viewer_does_not_stand_in_for_a_group_that_has_died(ends, name, join):
     (writer,) = ends(0, min_readers=1)
     viewer = join(None, latest=True)
