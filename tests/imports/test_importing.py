@@ -156,14 +156,15 @@ def test_read_only_memory_cannot_be_written(backend, read_only):
 
 
 @pytest.mark.unified_memory
-def test_casting_const_away_harms_nothing():
-    run_python("""
+@pytest.mark.parametrize(
+    ("head", "cast"), [("", "global uint *"), ("#define WORDS global uint *\n", "WORDS")]
+)
+def test_casting_const_away_harms_nothing(head, cast):
+    source = f"{head}kernel void k(global const uint *a) {{ (({cast})a)[get_global_id(0)] = 1; }}"
+    run_python(f"""
         import fcntl, pyopencl as cl
         backend = ac.open_backend("opencl")
-        cheat = backend.kernel(
-            "kernel void cheat(global const uint *a) { ((global uint *)a)[get_global_id(0)] = 1; }",
-            "cheat",
-        )
+        cheat = backend.kernel({source!r}, "k")
         with sealed_memfd([7] * 1024, memfd.SEAL_WRITE) as descriptor:
             by_descriptor = backend.import_memory(descriptor, ac.MemorySource.DmaBuf)
             pages = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)).toreadonly()

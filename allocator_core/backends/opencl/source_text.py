@@ -24,7 +24,15 @@ _HARMLESS_DECLARATION = re.compile(
 
 _POINTER = re.compile(r"([\w\s]+)\*(?:\s*(?:const|restrict|__restrict)\b)*\s*(\w+)\s*[,;=)]")
 _POINTER_CAST = re.compile(r"\(([\w\s]+)\*[\w\s]*\)[\s(&]*(\w+)")
-_POINTER_TYPEDEF = re.compile(r"\btypedef\b[^;{]*\*")
+# A type that ends in a star, as in a macro's argument or body. No product ends so.
+_POINTER_TYPE = re.compile(
+    r"\*(?:\s|\b(?:const|volatile|restrict|__restrict)\b)*(?:[),]|__attribute__|\Z)"
+)
+_HIDES_A_CAST = re.compile(
+    r"\btypedef\b[^;{]*\*|\bunion\b[^;{]*\{[^}]*\*|\bdiagnostic\b"
+    r"""|\#\s*include\b(?!\s*[<"]pyopencl-)"""
+)
+_HIDES_CONST = re.compile(r"(?:\btypedef\b[^;{]*|\#.*)\bconst\b")
 _GLOBAL, _CONST = re.compile(r"\b(?:__)?global\b"), re.compile(r"\bconst\b")
 _HARMLESS = re.compile(r"\b(?:const|(?:__)?(?:constant|local|private))\b")
 
@@ -58,12 +66,22 @@ def heeds_const(source: str, build_log: str) -> bool:
     A compiler's own `-Wcast-qual` would be exact, but takes a second build and writes to stderr.
     """
     source = _without_comments(source)
-    if "discards qualifiers" in build_log or _POINTER_TYPEDEF.search(source):
+    if "discards qualifiers" in build_log or _HIDES_A_CAST.search(source):
         return False
     declared = [(kind, name) for kind, name in _POINTER.findall(source) if _GLOBAL.search(kind)]
     writable = {name for _, name in declared} - {n for kind, n in declared if _CONST.search(kind)}
-    casts = _POINTER_CAST.findall(source)
-    return all(_HARMLESS.search(kind) or operand in writable for kind, operand in casts)
+    if _HIDES_CONST.search(source):
+        writable.clear()
+    # In a macro, a name can stand for any other.
+    if not all(_casts_only(set(), directive) for directive in _DIRECTIVE.findall(source)):
+        return False
+    return _casts_only(writable, source)
+
+
+def _casts_only(writable: set[str], code: str) -> bool:
+    casts = _POINTER_CAST.findall(code)
+    are_harmless = all(_HARMLESS.search(kind) or operand in writable for kind, operand in casts)
+    return are_harmless and not _POINTER_TYPE.search(_POINTER_CAST.sub("", code))
 
 
 def is_tunable(source: str) -> bool:

@@ -13,6 +13,9 @@ def source(body):
         "out[0] = (in[0] * 2) * (in[1] * in[2]);",
         "((global uint4 *)out)[0] = ((const global uint4 *)in)[0];",
         "*(global float *)(out + 1) = 1; // not (global uint *)in",
+        "\n#define AT(p, y) p[(y) * 4]\nAT(out, 1) = in[0] *\n in[1];",
+        "\n#define WIDE(p) ((const global uint4 *)(p))\nout[0] = WIDE(in)->x;",
+        "\n#include <pyopencl-complex.h>\n",
     ],
 )
 def test_casts_that_keep_const_pass(body):
@@ -30,6 +33,14 @@ def test_casts_that_keep_const_pass(body):
         "*(global uint *)(size_t)in = 1;",
         "typedef global uint *words; *(words)in = 1;",
         "\n#define WORDS(p) ((global uint *)(p))\n*WORDS(in) = 1;",
+        "\n#define WORDS(out) ((global uint *)(out))\n*WORDS(in) = 1;",
+        "\n#define WORDS global uint *\n*(WORDS)in = 1;",
+        "\n#define AS(T, p) ((T)(p))\n*AS(global uint *, in) = 1;",
+        "\n#define FIXED const\n{} global FIXED uint *p = in; *(global uint *)p = 1;",
+        "typedef const uint fixed; global fixed *p = in; *(global uint *)p = 1;",
+        "((global uint (*)[4])in)[0][0] = 1;",
+        "union { global const uint *a; global uint *b; } u = {in}; *u.b = 1;",
+        '\n#include "casts.h"\n*WORDS(in) = 1;',
     ],
 )
 def test_casts_that_may_drop_it_are_found(body):
