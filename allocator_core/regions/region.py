@@ -148,6 +148,9 @@ class MemoryRegion:
             claim = next(iter(maps), None)
         return claim  # noqa: RET504, as above
 
+    def _is_mapped(self) -> bool:
+        return self._open_map() is not None
+
     def _add_lease(self, lease: Lease) -> int:
         """For a region that nobody else has yet."""
         if self.lease is not None:

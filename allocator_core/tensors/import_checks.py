@@ -61,7 +61,8 @@ def importable(memory: Any, info: TensorInfo, offset: int) -> Any:
         memory = array = exports.array_of(memory)
     else:
         return memory
-    if not (array.flags.c_contiguous or offset) and _is_laid_out_as(array, info):
+    is_whole = array.flags.c_contiguous and array.nbytes >= info.nbytes
+    if not (is_whole or offset) and _is_laid_out_as(array, info):
         return exports.bytes_around(array, info.offset, info.nbytes)
     _check_array(array, info, offset)
     return memory
@@ -99,20 +100,20 @@ def _check_array(array: _Layout, info: TensorInfo, offset: int) -> None:
                 f"cannot import an array of {array.dtype} into a tensor of {info.dtype}. "
                 "Convert it, or pass array.view(np.uint8) to mean its bytes."
             )
-    elif array.shape == info.shape and len(array.shape) > 1:
-        if array.strides != info.strides and info.span and _steps(array) != _steps(info):
+    elif len(array.shape) <= 1 or (array.shape == info.shape and array.strides == info.strides):
+        return
+    elif _squeezed(array.shape) == _squeezed(info.shape):
+        if info.span and _steps(array) != _steps(info):
             raise MemoryImportError(
                 f"cannot import an array with strides {array.strides} into a tensor with "
                 f"{info.strides}. Give its TensorInfo strides=array.strides, use copy_from, "
                 "or pass a flat array in the tensor's order."
             )
-    elif len(array.shape) > 1 and not offset:
-        is_dense = info.nbytes == np.prod(info.shape) * info.dtype.itemsize
-        if is_dense and _squeezed(array.shape) != _squeezed(info.shape):
-            raise MemoryImportError(
-                f"cannot import an array of shape {array.shape} into a tensor of {info.shape}. "
-                "Reshape it."
-            )
+    elif not offset and info.nbytes == np.prod(info.shape) * info.dtype.itemsize:
+        raise MemoryImportError(
+            f"cannot import an array of shape {array.shape} into a tensor of {info.shape}. "
+            "Reshape it."
+        )
 
 
 def _steps(layout: _Layout) -> list[int]:

@@ -230,7 +230,7 @@ class Tensor(BufferExporter):
         return memory
 
     def _is_mapped(self) -> bool:
-        if self._region is not None and self._region.address is not None:
+        if self._region is not None and self._region._is_mapped():
             return True
         return bool(self._parts) and any(part._is_mapped() for part in self._live_parts())
 

@@ -122,3 +122,21 @@ def test_typed_buffer_is_not_reinterpreted(open_backend, memory):
         tensor.import_memory(memory)
     tensor.import_memory(array.array("f", [1, 2]))
     assert tensor.numpy().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (1, 4, 6), (4, 1, 6)])
+def test_an_axis_of_one_hides_no_difference_of_order(open_backend, shape):
+    backend, values = open_backend("host"), placed(24).reshape(shape)
+    by_columns = backend.tensor(ac.TensorInfo((4, 6), np.uint32, strides=(4, 16)))
+    with pytest.raises(ac.MemoryImportError, match="strides"):
+        by_columns.import_memory(values)
+    assert backend.tensor((4, 6), np.uint32).can_import(values)
+
+
+def test_padding_may_lie_only_above_and_below(open_backend):
+    whole = np.arange(16, dtype=np.uint32).reshape(4, 4)
+    tensor = open_backend("host").tensor(ac.TensorInfo((2, 4), np.uint32, padding=((1, 1), (0, 0))))
+    tensor.import_memory(whole[1:3])
+    assert tensor.numpy().tolist() == whole[1:3].tolist()
+    with pytest.raises(ac.MemoryImportError, match="padding would lie outside"):
+        tensor.import_memory(whole[1:3].copy())
