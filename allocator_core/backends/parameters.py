@@ -83,9 +83,8 @@ class Parameter:
             lanes = value.item()[: self.lanes] if isinstance(value, np.void) else value
             return self._pack(*lanes)
         except (struct.error, OverflowError, TypeError) as error:
-            if self.lanes == 1 and (
-                isinstance(error, OverflowError) or hasattr(value, "__index__")
-            ):
+            is_whole = hasattr(value, "__index__") and not getattr(value, "ndim", 0)
+            if self.lanes == 1 and (is_whole or isinstance(error, OverflowError)):
                 raise ValueError(f"{value!r} is out of range for {self.label}") from None
             raise self.mismatch(value) from None
 

@@ -48,6 +48,7 @@ def test_numbers_are_converted_by_the_declared_type(device):
         (0, None, TypeError, "takes a region"),
         (0, np.zeros(6, "f4"), TypeError, "not ndarray"),
         (1, "2", TypeError, "takes a number"),
+        (1, np.zeros(4), TypeError, "takes a number, not ndarray"),
         (1, 1e300, ValueError, "out of range"),
         (2, 2.5, TypeError, "takes a whole number"),
         (3, 256, ValueError, "out of range"),
