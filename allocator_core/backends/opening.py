@@ -8,7 +8,7 @@ from allocator_core.backends.base import Backend
 from allocator_core.contract import ICustomAllocator
 from allocator_core.errors import BackendUnavailableError, PluginError
 
-_BEST_FIRST = ("opencl", "gles", "host")
+_BEST_FIRST = ("opencl", "gles", "host", "cuda")
 _COMMON_OPTIONS = inspect.signature(Backend.__init__).parameters.keys()
 # With their defaults. Reading these from the classes would load each one's driver library.
 _OWN_OPTIONS: dict[str, dict[str, object]] = {

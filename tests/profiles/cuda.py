@@ -126,6 +126,7 @@ class Cuda:
     """
 
     def __init__(self, monkeypatch, uuid=UUID):
+        monkeypatch.setattr("allocator_core.backends.cuda.gpu._gpus", {})
         self.uuid, self.capacity, self.version, self.gpus = uuid, CAPACITY, 13000, 1
         self.lock, self.numbers = threading.RLock(), itertools.count(16, 16)
         self.streams, self.destroyed = {0: Stream(self, 0, False)}, []

@@ -29,6 +29,8 @@ _NO_SYNC = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
 _MOVE = driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
+_gpus: dict[int, "Gpu"] = {}  # Backends share each, since its stream and events last for good.
+
 
 def find_gpu(uuid: bytes | None) -> "Gpu":
     """The first, if there is no `uuid`."""
@@ -42,7 +44,7 @@ def find_gpu(uuid: bytes | None) -> "Gpu":
     devices = [_checked(*driver.cuDeviceGet(index)) for index in range(count)]
     for index, device in enumerate(devices):
         if uuid in (None, _checked(*driver.cuDeviceGetUuid(device)).bytes):
-            return Gpu(index, devices)
+            return _gpus.get(index) or _gpus.setdefault(index, Gpu(index, devices))
     raise BackendUnavailableError(f"CUDA doesn't see the backend's GPU, {uuid and uuid.hex()}.")
 
 

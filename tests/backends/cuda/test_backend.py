@@ -50,6 +50,30 @@ def test_it_needs_no_other_driver_and_takes_the_cuda_allocator(cuda_for):
         eventually(lambda: backend._pool.reserved_bytes == 0)
 
 
+def test_auto_takes_it_where_no_other_can_use_the_allocator(cuda_for, monkeypatch):
+    def refuse(*_, **__):
+        raise ac.BackendUnavailableError("no driver")
+
+    cuda_for("cuda")
+    monkeypatch.setattr("allocator_core.backends.opencl.backend.OpenCLBackend", refuse)
+    monkeypatch.setattr("allocator_core.backends.gles.backend.GLESBackend", refuse)
+    for allocator, name in ("cuda", "cuda"), (None, "host"):
+        with ac.open_backend(allocator=allocator) as backend:
+            assert backend.name == name
+
+
+def test_opening_it_again_and_again_makes_no_more_streams(cuda_for):
+    if (cuda := cuda_for("cuda")) is None:
+        pytest.skip("a real driver doesn't list its streams")
+    counts = set()
+    for _ in range(3):
+        with ac.open_backend("cuda") as backend:
+            write(region := backend.allocate(64), 1)
+            region.__dlpack__()
+        counts.add(len(cuda.streams))
+    assert len(counts) == 1
+
+
 def test_what_it_cannot_do_says_why(gpu):
     with pytest.raises(ac.KernelError, match="runs no kernels"):
         gpu.kernel("kernel void k() {}", "k")
