@@ -85,8 +85,8 @@ class GLESBackend(Backend):
         self._shader = functools.lru_cache(_MOST_CACHED_SHADERS)(
             functools.partial(Shader, timeline)
         )
-        is_ours_to_choose = allocator is None and not registry.named_by_environment()
-        if is_ours_to_choose and "GL_EXT_buffer_storage" in context.extensions:
+        is_chosen = options.get("allocator_options") or registry.named_by_environment()
+        if allocator is None and not is_chosen and "GL_EXT_buffer_storage" in context.extensions:
             allocator = self._buffers
         try:
             super().__init__(allocator, timeline=timeline, **options)

@@ -120,3 +120,8 @@ def test_any_part_of_a_large_buffer_is_staged_alone(open_backend, size):
     kernel(gles, "add")(len(words), source, result, 2)
     assert np.array_equal(read(result), words + 2)
     assert np.count_nonzero(read(whole) != 1) == len(words)
+
+
+def test_options_with_no_allocator_go_to_the_one_that_other_backends_take(open_backend):
+    backend = open_backend("gles", allocator_options={"huge_pages": False})
+    assert backend.allocator_name == "aligned_malloc"
