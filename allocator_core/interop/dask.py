@@ -1,5 +1,6 @@
 """A Dask worker plugin. Needs the `dask` extra."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -34,15 +35,16 @@ class AllocatorPlugin(WorkerPlugin):
         # NumPy's allocator is a context variable, and a task's thread inherits this call's context.
         @functools.wraps(execute)
         async def execute_on_backend(*arguments: Any, **keywords: Any) -> Any:
-            if self.backend is None:
-                return await execute(*arguments, **keywords)
-            with use_for_numpy(backend):
+            backend = self.backend
+            with contextlib.nullcontext() if backend is None else use_for_numpy(backend):
                 return await execute(*arguments, **keywords)
 
-        worker.execute = execute_on_backend  # type: ignore[method-assign]
+        worker.execute = self._execute = execute_on_backend  # type: ignore[method-assign]
 
     def teardown(self, worker: Worker) -> None:
         """Results that the worker still holds stay valid."""
         backend, self.backend = self.backend, None
         if backend is not None:
+            if worker.execute is self._execute:  # Else another plugin has wrapped it since.
+                worker.execute = self._execute.__wrapped__  # type: ignore[method-assign]
             backend.close()

@@ -49,6 +49,14 @@ def test_registering_again_replaces_the_backend(client, register):
     assert task.result() == "allocator_core"
 
 
+def test_unregistering_leaves_the_worker_as_it_was(client, register):
+    register()
+    register()
+    client.unregister_worker_plugin("allocator-core")
+    are_own = client.run(lambda dask_worker: dask_worker.execute.__self__ is dask_worker)
+    assert list(are_own.values()) == [True, True]
+
+
 def test_memory_that_numpy_cannot_use_fails_the_registration(client, register):
     with pytest.raises(ac.BackendUnavailableError, match="memfd"):
         register("memfd")
