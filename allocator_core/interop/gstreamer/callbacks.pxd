@@ -45,6 +45,9 @@ cdef struct Calls:
     int (*lock)(size_t memory, unsigned flags) noexcept nogil
     void *(*object_data)(void *instance, unsigned key) noexcept nogil
     size_t (*allocate)(void *allocator, size_t size, size_t parameters) noexcept nogil
+    void *(*caps_of)(size_t sample) noexcept nogil
+    void *(*structure_of)(void *caps, unsigned index) noexcept nogil
+    char *(*text_of)(void *structure, const char *field) noexcept nogil
 
 cdef Calls _gst
 cdef Flag _is_exiting
@@ -63,7 +66,7 @@ cdef class BlockUse:
 @cython.no_gc
 cdef class Loan(FrameLease):
     cdef readonly size_t sample, buffer
-    cdef readonly object timestamp
+    cdef readonly object timestamp, interlace_mode
     cdef readonly tuple video_meta, pieces
     cdef readonly list owners
     cdef public object before_return
@@ -71,7 +74,7 @@ cdef class Loan(FrameLease):
     cdef long forks, forks_made
     cdef bint is_exported
 
-    @cython.locals(index=cython.uint)
+    @cython.locals(index=cython.uint, mode=cython.p_char)
     cdef int _read(self) except -1
 
 @cython.locals(loan=Loan, sample=cython.p_void)

@@ -29,7 +29,8 @@ if not cython.compiled:  # the .pxd has these
 CALLS = (
     "gst_app_sink_try_pull_sample gst_mini_object_unref gst_sample_get_buffer gst_buffer_n_memory "
     "gst_buffer_peek_memory gst_buffer_get_video_meta gst_mini_object_get_qdata "
-    "gst_buffer_set_flags gst_mini_object_lock g_object_get_qdata gst_allocator_alloc"
+    "gst_buffer_set_flags gst_mini_object_lock g_object_get_qdata gst_allocator_alloc "
+    "gst_sample_get_caps gst_caps_get_structure gst_structure_get_string"
 )
 _PATIENCE_SECONDS = 1.0
 _PROBE_PASSES_ON = cython.declare(cython.int, 1)
@@ -69,6 +70,7 @@ class Loan(FrameLease):
         buffer: int
         timestamp: int | None
         video_meta: tuple[Any, ...]  # empty, or the format, width, height, offsets and strides
+        interlace_mode: bytes | None  # which only the caps tell
         pieces: tuple[tuple[int, int, int], ...]  # each memory's offset, size and `maxsize`
         owners: list[tuple[int, object]]  # the `GstMemory` that each is a part of, and its holder
         before_return: Callable[[], object] | None  # for the background thread
@@ -87,6 +89,9 @@ class Loan(FrameLease):
         if meta:
             layout = tuple(meta.offset), tuple(meta.stride)
             self.video_meta = meta.format, meta.width, meta.height, layout[0], layout[1]
+        caps = _gst.caps_of(self.sample)
+        mode = _gst.text_of(_gst.structure_of(caps, 0), b"interlace-mode") if caps else cython.NULL
+        self.interlace_mode = cython.cast(bytes, mode) if mode else None
         for index in range(_gst.count_memories(buffer)):
             memory = _gst.peek_memory(buffer, index)
             self.pieces += ((memory.offset, memory.size, memory.maxsize),)

@@ -87,8 +87,9 @@ class Converter:
         return layout, region
 
     def _layout(self, loan: Loan, pieces: Pieces) -> Layout:
-        """A video meta says all that can change, and is far quicker to read than the caps."""
-        key, last = (loan.video_meta or c.caps_text(c.caps_of(loan.sample)), pieces), self._last
+        """A video meta is far quicker to read than the caps."""
+        video = loan.video_meta or c.caps_text(c.caps_of(loan.sample))
+        key, last = (video, loan.interlace_mode, pieces), self._last
         if last is None or last[0] != key:
             caps = c.caps_text(c.caps_of(loan.sample))
             last = self._last = key, _lay_out(caps, loan.video_meta, pieces)

@@ -151,6 +151,13 @@ def test_the_size_may_change_in_mid_stream(host):
         assert np.array_equal(frame.numpy().reshape(20, -1), rows(expected, 0, 104, 20, 102))
 
 
+def test_so_may_the_interlacing_alone(host):
+    part = source(2).replace("name=source", "") + ",interlace-mode={} ! join."
+    description = f"{part.format('progressive')} {part.format('interleaved')} concat name=join"
+    with playing(description, host) as (stream, _):
+        assert ["interlaced" in frame.meta for frame in stream] == [False, False, True, True]
+
+
 def test_a_frame_is_read_only_and_has_its_buffers_time(host):
     with playing(f"{source(3)},framerate=25/1", host) as (stream, _):
         found = list(stream)
