@@ -16,6 +16,7 @@ from allocator_core.interop.onnxruntime.api import Api
 from allocator_core.interop.onnxruntime.callbacks import Allocator
 from allocator_core.interop.onnxruntime.calls import Call, Refusals
 from allocator_core.system import c_heap, lifecycle
+from allocator_core.system.interrupts import uninterrupted
 
 _USE_ENV_ALLOCATORS = "session.use_env_allocators"
 _SHRINK_ARENAS = "memory.enable_memory_arena_shrinkage"
@@ -145,7 +146,6 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         run_options: RunOptions = None,
     ) -> None:
         feed = dict(input_feed)  # Older runtimes read its arrays without keeping them.
-        call = self._call(run_options, is_async=True)
 
         def report(results: list[object], user_data: object, error: str) -> None:
             reason = call.end()
@@ -153,11 +153,13 @@ class Session(onnxruntime.InferenceSession):  # type: ignore[misc]
             if not isinstance(reason, SystemExit):
                 callback([] if reason else results, user_data, str(reason or error))
 
-        try:
-            super().run_async(output_names, feed.copy(), report, user_data, call.options)
-        except Exception:
-            call.end()
-            raise
+        with uninterrupted:  # The exit would wait for a call that never started.
+            call = self._call(run_options, is_async=True)
+            try:
+                super().run_async(output_names, feed.copy(), report, user_data, call.options)
+            except BaseException:
+                call.end()
+                raise
 
 
 def _allocator_of(backend: Backend) -> tuple[Allocator, Refusals]:
