@@ -14,10 +14,6 @@ class EndOfStreamError(SharingError, EOFError):
     """The other side has closed, and all that it sent has been read."""
 
 
-class WriterLostError(SharingError):
-    """A channel's writer failed or died, and all that it published has been read."""
-
-
 class as_sharing_error:
     """Turns an `OSError` in a `with` block into an error that names the action."""
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocator_core.backends.base import Backend
+from allocator_core.errors import SharingError
 from allocator_core.regions.lending import keep_alive
 from allocator_core.sharing.channel import Channel, Frame, Reader, Writer
 from allocator_core.sharing.channel.dispatch import MOST_SLOTS
 from allocator_core.sharing.channel.subscriber import Subscriber
 from allocator_core.sharing.channel.subscription import Terms
-from allocator_core.sharing.errors import WriterLostError
 
 MOST_UNREAD = MOST_SLOTS // 2
 """The writer can always have this many frames on their way. The other slots are the reader's."""
@@ -35,7 +35,7 @@ def start_taking(name: str, backend: Backend) -> Reader:
     subscriber = Subscriber(backend, Terms(name))
     subscriber.owns_frames = True
     if not subscriber.join(math.inf):
-        raise WriterLostError("the process that had frames for this one is gone.")
+        raise SharingError("the process that had frames for this one is gone.")
     subscriber.start()
     return Reader(name, backend, subscriber)
 

@@ -19,12 +19,7 @@ from allocator_core.sharing.channel.letters import GREETING_SECONDS, Subject
 from allocator_core.sharing.channel.mailbox import FrameWaiter, Hold
 from allocator_core.sharing.channel.subscription import SharedBuffer, Subscription, Terms
 from allocator_core.sharing.description import understand
-from allocator_core.sharing.errors import (
-    EndOfStreamError,
-    TimedOutError,
-    WriterLostError,
-    as_sharing_error,
-)
+from allocator_core.sharing.errors import EndOfStreamError, TimedOutError, as_sharing_error
 from allocator_core.sharing.payload import are_descriptors_scarce
 from allocator_core.sharing.sockets import poll
 from allocator_core.system import background
@@ -178,7 +173,7 @@ class Subscriber:
         if first.inbox.is_finished() and not (reconnect == "always" or successors):
             raise EndOfStreamError("the writer has closed the channel.")
         if not reconnect:
-            raise WriterLostError("the channel's writer failed or died before it closed.")
+            raise SharingError("the channel's writer failed or died before it closed.")
         self._subscriptions = successors
         self._turn_to_first()
         self.waiter.unwatch(first.link.fileno())
