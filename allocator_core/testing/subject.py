@@ -68,10 +68,14 @@ def factory_of(kind: Kind, plugin: str | Factory) -> Factory:
         if ":" not in plugin:
             raise
         not_installed = error
-    module, _, attribute = plugin.rpartition(":")
-    folder, module = os.path.split(module.removesuffix(".py"))
-    if (folder := os.path.abspath(folder)) not in sys.path:
+    place, _, attribute = plugin.rpartition(":")
+    folder, module = os.path.split(place.removesuffix(".py"))
+    folder, is_file = os.path.abspath(folder), os.path.isfile(place)
+    if folder not in (sys.path[:1] if is_file else sys.path):
         sys.path.insert(0, folder)
+    loaded = getattr(sys.modules.get(module), "__file__", None)
+    if is_file and loaded and not os.path.samefile(loaded, place):
+        raise PluginError(f"cannot import {plugin}: {loaded} has that module's name. Rename it.")
     try:
         factory: Factory = entry_points.load(f"{module}:{attribute}")
     except PLUGIN_FAULTS as fault:

@@ -85,3 +85,23 @@ def test_an_author_enrols_a_class_beside_the_tests(run_tests):
         "alignment",
     )
     assert "alignment failed: allocate returned 0x0, a null" in report
+
+
+def test_two_files_of_one_name_are_each_tested(run_tests, tmp_path):
+    for folder, address in ("broken", "0"), ("sound", "super().allocate(size, alignment)"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "plugin.py").write_text(
+            "from allocator_core_aligned_malloc import AlignedMallocAllocator\n"
+            "class Mine(AlignedMallocAllocator):\n"
+            f"    def allocate(self, size, alignment): return {address}"
+        )
+    source = """
+        from allocator_core.testing import AllocatorConformance
+        class TestBroken(AllocatorConformance):
+            allocator = "broken/plugin.py:Mine"
+        class TestSound(AllocatorConformance):
+            allocator = "sound/plugin.py:Mine"
+    """
+    report = run_tests(source, "-k", "overlap")
+    assert "FAILED test_theirs.py::TestBroken" in report
+    assert "PASSED test_theirs.py::TestSound" in report
