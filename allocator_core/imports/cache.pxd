@@ -30,7 +30,6 @@ cdef class ImportCache(Attachment):
     cdef MemoryManager manager
     cdef Pool pool
     cdef Lock lock
-    cdef readonly object addresses
     cdef dict spaces, by_allocation, idle
     cdef list ended, unused
     cdef long long leases

@@ -23,7 +23,6 @@ from allocator_core.contract import MemorySource
 from allocator_core.imports.exports import Export
 from allocator_core.pool.attachment import Attachment
 from allocator_core.regions.pins import Lease
-from allocator_core.system.address_space import AddressSpace
 from allocator_core.system.background import call_when
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.intervals import Interval
@@ -58,7 +57,7 @@ class Import(Interval):
         is_own: bool  # the pool's allocation, whose descriptor was given out
         exports: dict[int, object]
         founder: object  # the first export, which alone is sure to cover the whole range
-        place: Any  # as `AddressSpace.survey` gave it
+        place: Any  # as `address_space.survey` gave it
         witness: Any  # a weak reference to an object that keeps this place while it lives
         in_file: Import | None  # its listing under the file
 
@@ -131,7 +130,6 @@ class ImportCache(Attachment):
     def __init__(self, manager: MemoryManager) -> None:
         self.manager, self.pool, self.lock = manager, manager.pool, manager.lock
         self.spaces: dict[Any, Intervals] = {}
-        self.addresses = AddressSpace()
         self.by_allocation: dict[Allocation, Import] = {}
         self.idle: dict[Import, None] = {}  # the cache, longest idle first
         self.ended: list[tuple[Import, int]] = []  # leases that may still have commands
@@ -297,7 +295,6 @@ class ImportCache(Attachment):
             entry.allocation.after_commands(functools.partial(self.end_lease, entry, number))
         if wait:
             timeline.settle_followers()
-            self.addresses.close()
         while self.idle and (wait or self._is_overfull()):
             self._expire(next(iter(self.idle)))
         if self.unused:
@@ -325,14 +322,9 @@ class ImportCache(Attachment):
             entry.is_stale = True
         return self.collect(False) or bool(self.idle)
 
-    def enter_child(self) -> None:
-        """After a fork, the descriptor would go on describing the parent's addresses."""
-        self.addresses.close()
-
     def release_unpinned(self) -> bool:
         """For a closed pool whose commands are over. Tell whether nothing is left."""
         del self.ended[:], self.unused[:]
-        self.addresses.close()
         for entry in list(self.by_allocation.values()):
             if not entry.allocation.pins:
                 self._release(entry)

@@ -18,7 +18,7 @@ from allocator_core.imports.cache import Import, ImportCache
 from allocator_core.imports.exports import Export, array_of, has_buffer, is_on_a_device
 from allocator_core.imports.torch_storage import storage_lease
 from allocator_core.regions.region import BufferExporter, MemoryRegion, RegionSource, manager_of
-from allocator_core.system.address_space import unreadable
+from allocator_core.system.address_space import survey, unreadable
 from allocator_core.system.arguments import byte_count
 from allocator_core.system.interrupts import uninterrupted
 
@@ -206,8 +206,11 @@ class Request:
         if entry is None or export is None or not _is_unchanged(entry, export):
             place = None
             if export is None or not export.is_on_heap:
-                place = self._survey(start)
-                read_only = read_only or cache.addresses.found_read_only
+                try:
+                    place, has_read_only_pages = survey(start, self._size)
+                except OSError as error:
+                    raise MemoryImportError(f"cannot check this memory ({error}).") from None
+                read_only = read_only or has_read_only_pages
                 entry = cache.find(None, start, stop, _MALLOC, read_only)
             if entry is None or not (entry.exports or entry.place == place):
                 entry = self._add_host_memory(start, read_only, place, export)
@@ -215,15 +218,6 @@ class Request:
                 with contextlib.suppress(TypeError):
                     entry.witness = weakref.ref(export.base)
         return self._region(entry.allocation, start - entry.start, read_only, export)
-
-    def _survey(self, start: int) -> Any:
-        try:
-            return self._cache.addresses.survey(start, self._size)
-        except OSError as error:
-            raise MemoryImportError(f"cannot check this memory ({error}).") from None
-        finally:
-            if self._is_trial:
-                self._cache.addresses.close()
 
     def _add_host_memory(
         self, start: int, read_only: bool, place: Any, export: Export | None

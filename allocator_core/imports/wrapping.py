@@ -53,7 +53,7 @@ def _storage_for(backend: Any, memory: Memory, obstacle: str | None) -> Storage:
 
 
 def open_host_memory(start: int, size: int, read_only: bool, place: Any) -> Memory:
-    """`place` is as `AddressSpace.survey` gave it."""
+    """`place` is as `address_space.survey` gave it."""
     if place is None:
         view = HostMemory(start, size)
     elif mapped_dma_buf.is_dma_buf_at(start):

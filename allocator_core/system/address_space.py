@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import struct
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 from allocator_core.errors import MemoryImportError, format_bytes
 from allocator_core.system.host import HostMemory, is_past_end_of_file
-from allocator_core.system.interrupts import Finaliser
 
 MAPS = "/proc/self/maps"
 _PROCMAP_QUERY = 0xC0686611
@@ -33,62 +33,44 @@ class Area(NamedTuple):
     """Only from `shared_mappings`. It ends in " (deleted)" once the file has no name."""
 
 
-class AddressSpace:
+def survey(start: int, size: int) -> tuple[Any, bool]:
+    """A range's place, and whether some of it is read-only. Raises unless all is readable.
+
+    The place is None unless a file lies under the range. Then it is the file and the offset in it,
+    the file being None unless the range shares one run of its pages.
+    """
+    reached, read_only, place = start, False, None
+    while reached < start + size:
+        area = _area_at(reached)
+        if area is None or not area.flags & _READABLE:
+            raise unreadable(start, size, reached)
+        read_only = read_only or not area.flags & _WRITABLE
+        here: Any = (None, 0) if area.inode else None
+        if area.inode and area.flags & _SHARED:
+            file = os.makedev(area.major, area.minor), area.inode
+            here = file, area.offset + start - area.start
+        place = here if reached == start or here == place else (None, 0)
+        reached = area.stop
+    if place is not None and is_past_end_of_file(start + size - 1):
+        raise cut_short(start, size)
+    return place, read_only
+
+
+def writable_bytes(start: int) -> int:
+    """How many bytes from `start` on are mapped for reading and writing, with no gap."""
+    reached = start
+    while (area := _area_at(reached)) is not None and area.flags & _WRITABLE:
+        reached = area.stop
+    return reached - start
+
+
+def _area_at(address: int) -> Area | None:
     """Linux 6.11 answers for one address. Before that, the whole list has to be read."""
-
-    def __init__(self) -> None:
-        self._maps: Any = None
-        self.found_read_only = False
-        """Whether some of the last range can't be written."""
-
-    @Finaliser
-    def __del__(self) -> None:
-        self.close()
-
-    def close(self) -> None:
-        maps, self._maps = self._maps, None
-        if maps is not None:
-            maps.close()
-
-    def survey(self, start: int, size: int) -> Any:
-        """A range's place. Sets `found_read_only`, and raises unless all is readable.
-
-        The place is None unless a file lies under the range. Then it is the file and the offset in
-        it, the file being None unless the range shares one run of its pages.
-        """
-        reached, read_only, place = start, False, None
-        while reached < start + size:
-            area = self._look_up(reached)
-            if area is None or not area.flags & _READABLE:
-                raise unreadable(start, size, reached)
-            read_only = read_only or not area.flags & _WRITABLE
-            here: Any = (None, 0) if area.inode else None
-            if area.inode and area.flags & _SHARED:
-                file = os.makedev(area.major, area.minor), area.inode
-                here = file, area.offset + start - area.start
-            place = here if reached == start or here == place else (None, 0)
-            reached = area.stop
-        if place is not None and is_past_end_of_file(start + size - 1):
-            raise cut_short(start, size)
-        self.found_read_only = read_only
-        return place
-
-    def writable_bytes(self, start: int) -> int:
-        """How many bytes from `start` on are mapped for writing, with no gap."""
-        reached = start
-        while (area := self._look_up(reached)) is not None and area.flags & _WRITABLE:
-            reached = area.stop
-        return reached - start
-
-    def _look_up(self, address: int) -> Area | None:
-        if self._maps is None:
-            self._maps = open(MAPS, "rb", buffering=0)  # noqa: SIM115, kept for the next question
-        question = _QUESTION.pack(_QUESTION.size, 0, address)
-        try:
-            return Area(*_ANSWER.unpack(fcntl.ioctl(self._maps, _PROCMAP_QUERY, question)))
-        except OSError:
-            area = next((area for area in _areas() if area.stop > address), None)
-            return area if area is not None and area.start <= address else None
+    question = _QUESTION.pack(_QUESTION.size, 0, address)
+    with open(MAPS, "rb", buffering=0) as maps, contextlib.suppress(OSError):
+        return Area(*_ANSWER.unpack(fcntl.ioctl(maps, _PROCMAP_QUERY, question)))
+    area = next((area for area in _areas() if area.stop > address), None)
+    return area if area is not None and area.start <= address else None
 
 
 def _areas() -> Iterator[Area]:
@@ -109,7 +91,7 @@ def _areas() -> Iterator[Area]:
 def mapping_around(address: int) -> range:
     """The addresses of the mapping that holds this one. Empty where that can't be told."""
     try:
-        area = AddressSpace()._look_up(address)
+        area = _area_at(address)
     except OSError:
         return range(0)
     return range(0) if area is None else range(area.start, area.stop)
@@ -134,7 +116,7 @@ class MappedFile(HostMemory):
 
 def name_at(address: int) -> str:
     """The name of the file that is mapped at an address, or else nothing."""
-    area = AddressSpace()._look_up(address)
+    area = _area_at(address)
     if area is None:
         return ""
     try:

@@ -6,7 +6,7 @@ import os
 
 from allocator_core.errors import MemoryImportError
 from allocator_core.system import host, memfd
-from allocator_core.system.address_space import AddressSpace
+from allocator_core.system.address_space import survey
 
 
 class Backing(enum.Enum):
@@ -28,7 +28,7 @@ def backing_of(descriptor: int) -> Backing:
 def backing_at(address: int, size: int) -> Backing:
     """With no descriptor to ask, a dma-buf is taken for a `FILE`."""
     try:
-        place = AddressSpace().survey(address, size)
+        place, _ = survey(address, size)
         if place is None:
             return Backing.ANONYMOUS
         if place[0] is not None and place[0][0] == _memfd_device():

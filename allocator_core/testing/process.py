@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from allocator_core.system.address_space import AddressSpace
 from allocator_core.system.host import PAGE
 
 
@@ -36,12 +35,6 @@ def shared_bytes() -> int:
 def _total(file: str, field: str) -> int:
     text = Path("/proc/self", file).read_text(errors="replace")
     return sum(map(int, re.findall(rf"^{field}:\s+(\d+) kB", text, re.MULTILINE))) << 10
-
-
-def writable_bytes(address: int) -> int:
-    """How many bytes from `address` on are mapped for reading and writing, with no gap."""
-    with contextlib.closing(AddressSpace()) as space:
-        return space.writable_bytes(address)
 
 
 def open_descriptors() -> int:

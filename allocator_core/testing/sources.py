@@ -13,6 +13,7 @@ from allocator_core.contract import Handle, MemorySource
 from allocator_core.errors import format_bytes
 from allocator_core.pool.memory import OPAQUE_GRANULE
 from allocator_core.system import machine
+from allocator_core.system.address_space import writable_bytes
 from allocator_core.system.host import PAGE
 from allocator_core.testing import process
 from allocator_core.testing.process import Limit
@@ -88,7 +89,7 @@ class Host(Opaque):
         address = self.address(handle)
         if not 0 < address < 1 << 63:
             raise Violation(f"allocate returned {address:#x}, a null or impossible address")
-        if (there := process.writable_bytes(address)) < size:
+        if (there := writable_bytes(address)) < size:
             raise Violation(
                 f"allocate returned {address:#x} for {size} bytes, and only {there} bytes of "
                 "writable memory lie there"

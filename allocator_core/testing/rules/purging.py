@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from allocator_core.contract import ICustomAllocator, can_purge
 from allocator_core.errors import format_bytes
+from allocator_core.system.address_space import writable_bytes
 from allocator_core.system.host import PAGE
 from allocator_core.testing import process
 from allocator_core.testing.caller import Block, Caller, calling
@@ -61,7 +62,7 @@ def _purge_part(caller: Caller, block: Block, part: slice) -> None:
     before = process.needed_bytes()
     caller.allocator.purge(block.handle, part.start, size)
     released = before - process.needed_bytes()
-    if process.writable_bytes(block.address or 0) < block.size:
+    if writable_bytes(block.address or 0) < block.size:
         raise Violation(f"{call} unmapped or protected memory. The handle must stay valid")
     found = _bytes(block)
     for outside in (slice(0, part.start), slice(part.stop, None)):
