@@ -131,11 +131,16 @@ class Frames:
 
     def _has_ended(self, sink: Any, pipeline: Any) -> bool:
         """No frame came. The stream may have ended, or not begun."""
-        if not _is_stopped(sink):
-            return bool(sink.props.eos)
-        time.sleep(0.002)  # A sink that is off doesn't wait for a sample.
+        is_on = not _is_stopped(sink)
+        if is_on and not sink.props.eos:
+            return False
+        # After a restart through READY, `eos` is the last run's until the new stream arrives.
+        if is_on and sink.get_static_pad("sink").get_sticky_event(Gst.EventType.EOS, 0) is not None:
+            return True
+        time.sleep(0.002)  # Such a sink, or one that is off, doesn't wait for a sample.
         # `playbin` leaves its sink off if there is no video.
-        return self._listener.has_ended or (self._listener.has_run and _is_stopped(pipeline))
+        has_ended = self._listener.has_ended or (self._listener.has_run and _is_stopped(pipeline))
+        return has_ended and not is_on
 
     def _end(self) -> None:
         self._elements = None

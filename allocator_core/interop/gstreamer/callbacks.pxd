@@ -48,6 +48,7 @@ cdef struct Calls:
     void *(*caps_of)(size_t sample) noexcept nogil
     void *(*structure_of)(void *caps, unsigned index) noexcept nogil
     char *(*text_of)(void *structure, const char *field) noexcept nogil
+    void *(*copy)(void *sample) noexcept nogil
 
 cdef Calls _gst
 cdef Flag _is_exiting

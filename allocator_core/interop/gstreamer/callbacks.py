@@ -30,7 +30,7 @@ CALLS = (
     "gst_app_sink_try_pull_sample gst_mini_object_unref gst_sample_get_buffer gst_buffer_n_memory "
     "gst_buffer_peek_memory gst_buffer_get_video_meta gst_mini_object_get_qdata "
     "gst_buffer_set_flags gst_mini_object_lock g_object_get_qdata gst_allocator_alloc "
-    "gst_sample_get_caps gst_caps_get_structure gst_structure_get_string"
+    "gst_sample_get_caps gst_caps_get_structure gst_structure_get_string gst_mini_object_copy"
 )
 _PATIENCE_SECONDS = 1.0
 _PROBE_PASSES_ON = cython.declare(cython.int, 1)
@@ -125,7 +125,10 @@ class Loan(FrameLease):
 def pull(sink: int, nanoseconds: int) -> Loan | None:
     loan = Loan.__new__(Loan)
     with cython.nogil:
-        sample = _gst.pull(sink, nanoseconds)
+        sample = sinks_own = _gst.pull(sink, nanoseconds)
+        if sinks_own:  # After a flush, the sink can't give that one new caps while we hold it.
+            sample = _gst.copy(sinks_own)
+            _gst.unref(sinks_own)
     if not sample:
         return None
     loan.sample = cython.cast(cython.size_t, sample)

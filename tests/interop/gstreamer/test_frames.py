@@ -2,6 +2,7 @@ import gc
 import os
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -156,6 +157,34 @@ def test_so_may_the_interlacing_alone(host):
     description = f"{part.format('progressive')} {part.format('interleaved')} concat name=join"
     with playing(description, host) as (stream, _):
         assert ["interlaced" in frame.meta for frame in stream] == [False, False, True, True]
+
+
+def test_seeks_while_a_frame_is_held_lose_no_change_of_format(host, capfd):
+    def caps(name):
+        return Gst.Caps.from_string(f"video/x-raw,format={name},width=64,height=48")
+
+    def choose(name):
+        return lambda pipeline: pipeline.get_by_name("choice").set_property("caps", caps(name))
+
+    description = "videotestsrc pattern=red ! capsfilter name=choice"
+    with playing(description, host, choose("RGB")) as (stream, pipeline):
+        held = next(stream)
+        choose("BGR")(pipeline)
+        for _ in range(2):
+            pipeline.seek_simple(Gst.Format.TIME, Gst.SeekFlags.FLUSH, 0)
+            time.sleep(0.1)
+        found = [(frame.meta["format"], *frame.numpy()[0, 0]) for frame in (held, next(stream))]
+    assert found == [("RGB", 255, 0, 0), ("BGR", 0, 0, 255)]
+    assert "CRITICAL" not in capfd.readouterr().err
+
+
+def test_a_pipeline_may_restart_through_ready(host):
+    with playing(source(), host) as (stream, pipeline):
+        for _ in range(8):
+            assert sum(1 for _ in stream) == 6
+            pipeline.set_state(Gst.State.READY)
+            stream = frames(pipeline.get_by_name("sink"), host)
+            pipeline.set_state(Gst.State.PLAYING)
 
 
 def test_a_frame_is_read_only_and_has_its_buffers_time(host):
