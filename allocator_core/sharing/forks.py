@@ -26,16 +26,16 @@ def watch(inheritable: Inheritable) -> None:
 
 
 def _retire_held() -> None:
-    for each in _snapshot():
+    for each in watched():
         each.retire_held()
 
 
 def _disown() -> None:
-    for each in _snapshot():
+    for each in watched():
         each.disown()
 
 
-def _snapshot() -> list[Inheritable]:
+def watched() -> list[Inheritable]:
     return [each for reference in _watched.copy() if (each := reference()) is not None]
 
 

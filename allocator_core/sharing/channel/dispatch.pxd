@@ -66,6 +66,7 @@ cdef class Group(Mailbox):
 cdef class Dispatcher(Waiter):
     cdef readonly Bell server_bell
     cdef readonly int slots, min_readers, borrowed, present, occupied
+    cdef readonly bint has_forwarded
     cdef public int most_held
     cdef public object announce_buffer
     cdef bint skips

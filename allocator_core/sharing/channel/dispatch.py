@@ -21,6 +21,7 @@ from cython.cimports.allocator_core.sharing.channel.layout import (
     EXEMPT,
     FAILED,
     FINISHED,
+    FORWARDED,
     HOLDER,
     MEMBERS,
     MOST_DEATHS,
@@ -328,6 +329,7 @@ class Dispatcher(Waiter):
         self.published = self.borrowed = self.leases = 0
         # As of the last `settle`: groups with a member, and the slots that are unread or held.
         self.surveys = self.present = self.occupied = 0
+        self.has_forwarded = False  # A relay's readers have frames that take no slot.
 
     def settle(self, is_server: bool = False) -> int:
         """Take note of all that readers and finalisers have done."""
@@ -337,7 +339,7 @@ class Dispatcher(Waiter):
             self.borrowed -= posting.has_slot
             self.leases -= 1
             posting.let_go(self.finished)
-        self.present = self.occupied = 0
+        self.present, self.occupied, self.has_forwarded = 0, 0, False
         self.surveys += 1
         for group in self.groups:
             self.present += group.survey_members()
@@ -370,7 +372,14 @@ class Dispatcher(Waiter):
     def _count_slots(self, group: Group) -> int:
         for index in range(len(group.postings)):
             posting, state = group.postings[index], group.state(index)
-            if posting is not None and not state & EXEMPT:
+            if posting is None:
+                continue
+            # A writer that skips counts on its slots to leave a camera a buffer.
+            if state & FORWARDED and not (self.skips and posting.buffer.is_foreign):
+                self.has_forwarded = True
+            elif state & FORWARDED:
+                state &= ~EXEMPT
+            if not state & EXEMPT:
                 self.occupied += posting.counted_in != self.surveys
                 posting.counted_in = self.surveys
                 if state & HOLDER != OFFERED:
@@ -466,19 +475,22 @@ class Dispatcher(Waiter):
         posting.timestamp = nanoseconds() if timestamp is None else timestamp
         return 0
 
-    def withdraw_from_latest(self) -> int:
-        """Return how many foreign frames `latest` readers still hold, or -1 if there is no such
-        reader. It takes the lock.
-        """
-        held, has_reader = set(), False
+    def withdraw_from_latest(self) -> bool:
+        """Tell whether there is any `latest` reader. It takes the lock."""
+        has_reader = False
         with self.lock:
             for group in self.groups:
                 if group.is_latest:
                     has_reader = has_reader or group.is_present
                     group.withdraw()
-                    group.clear_released(self.most_held)
-                    held.update([buffer for buffer in group.buffers() if buffer.is_foreign])
-        return len(held) if has_reader else -1
+        return has_reader
+
+    def foreign_with_latest(self) -> list[Any]:
+        """The foreign buffers that `latest` readers hold or may take. It takes the lock."""
+        with self.lock:
+            self.settle()
+            held = [each for group in self.groups if group.is_latest for each in group.buffers()]
+        return [buffer for buffer in held if buffer.is_foreign]
 
     def count_most_members(self) -> int:
         """Of any group that uses slots."""

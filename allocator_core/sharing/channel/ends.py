@@ -303,17 +303,19 @@ class Reader(Channel):
             except TimedOutError:
                 readable = asyncio.Event()
             # These two outlast a `close` by another task, which must still wake this one.
-            _end, descriptor = self._end, os.dup(self.fileno())
+            end, descriptor = self._end, os.dup(self.fileno())
             # The background thread may be held up, and then only `receive` finds a new writer.
             timer = loop.call_later(_LONGEST_AWAIT_SECONDS, readable.set)
+            end.loops.append(None)
             try:
                 loop.add_reader(descriptor, readable.set)
                 await readable.wait()
             finally:
+                end.loops.pop()
                 timer.cancel()
                 loop.remove_reader(descriptor)
                 os.close(descriptor)
-                del _end
+                del end
 
 
 class _Loop:

@@ -28,14 +28,16 @@ cdef class Inbox(Mailbox):
     cdef list doubtful
     cdef public object life_sign
     cdef long forks
-    cdef long long leases
+    cdef long long leases, forwarded
     cdef Bell borrower_bell, server_bell
     cdef readonly Flag has_lost_writer, awaits_others
 
     @cython.locals(index=int, state=cython.longlong, hold=Hold, may_come=bint)
-    cpdef Hold take(self, dict buffers)
+    cpdef Hold take(self, dict buffers, int loops)
     cdef release_doubtful(self)
-    cpdef bint exempt_oldest(self, int most) except -1
+    cpdef bint exempt_oldest(self, int most) noexcept
+    @cython.locals(other=int)
+    cdef bint exempt(self, int index, long long state, int most) noexcept
     cpdef void await_others(self, bint does) noexcept
     cpdef bint has_ended(self) noexcept
     cpdef bint has_offer(self) noexcept

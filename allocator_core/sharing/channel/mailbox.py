@@ -22,6 +22,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -155,9 +156,9 @@ class Inbox(Mailbox):
         self.has_lost_writer = False  # The link has ended.
         self.awaits_others = False  # The stream has ended, but another member may yet die.
         self.doubtful: list[tuple[int, int, bool]] = []  # the frames that `_may_be_failing` kept
-        self.leases = 0  # the `Hold`s that exist, other than those of forwarded frames
+        self.leases = self.forwarded = 0  # the `Hold`s that exist, by whether others have them too
 
-    def take(self, buffers: dict[int, Any]) -> Hold | None:
+    def take(self, buffers: dict[int, Any], loops: int) -> Hold | None:
         """Hold the oldest frame on offer. None if there is none, or its buffer is yet to come."""
         may_come = not self.has_lost_writer
         self.release_doubtful()
@@ -190,9 +191,9 @@ class Inbox(Mailbox):
             if self.change(index, hold.state, 0, 0):
                 self.awaits_others = False
                 return hold
-        if self.redelivers:
-            # Each member's loop holds its last frame, so enough members would take every slot.
-            self.exempt_oldest(1)
+        if self.redelivers or loops > 1:
+            # Each loop holds its last frame, so enough members or threads would take every slot.
+            self.exempt_oldest(loops - 1 + self.redelivers)
         return None
 
     def release_doubtful(self) -> None:
@@ -233,23 +234,22 @@ class Inbox(Mailbox):
         return count
 
     def exempt_oldest(self, most: int) -> bool:
-        """Let one more held frame take no slot, unless `most` take none. Tell whether it did."""
-        for index in range(self.used()):
-            most -= self.state(index) & (HOLDER | EXEMPT) == self.member | EXEMPT
         index = self.oldest(self.member, EXEMPT)
-        if index < 0 or most <= 0:
-            return False
-        self.change(index, self.state(index) & ~HOLDER | self.member, 0, EXEMPT)
-        self.tell_writer(False)
-        return True
+        return index >= 0 and self.exempt(index, self.state(index) & ~HOLDER | self.member, most)
+
+    def exempt(self, index: int, state: int, most: int) -> bool:
+        """Let a held frame take no slot, unless `most` take none beyond the forwarded ones."""
+        most += load(cython.address(self.forwarded), RELAXED)
+        for other in range(self.used()):
+            most -= self.state(other) & (HOLDER | EXEMPT) == self.member | EXEMPT
+        if most > 0:
+            self.change(index, state, 0, EXEMPT)
+            self.tell_writer(False)
+        return most > 0
 
     def mark_held(self, mark: int = DONE) -> None:
         for index in range(self.used()):
             self.change(index, self.state(index) & ~HOLDER | self.member, 0, mark)
-
-    def mark_passed(self, index: int, state: int) -> None:
-        if self.forks == fork_count():
-            self.change(index, state, 0, PASSED)
 
     def retire_held(self) -> None:
         if self.forks == fork_count():
@@ -353,15 +353,22 @@ class Hold(FrameLease):
         self.retire()
 
     def count_forwards(self, more: int) -> None:
-        """If this process ends while the count is up, the writer retires the buffer."""
+        """If this process ends while the count is up, the writer retires the buffer.
+
+        The frame takes the other channel's slot in place of this one's, which the loops of enough
+        readers there would use up.
+        """
         forwards = add(cython.address(self.forwards), more, SEQUENTIAL)
-        add(cython.address(self.inbox.leases), (forwards == 0) - (forwards == more), RELAXED)
+        change = (forwards == more) - (forwards == 0)
+        add(cython.address(self.inbox.leases), -change, RELAXED)
+        add(cython.address(self.inbox.forwarded), change, RELAXED)
         if more > 0 and self.inbox.forks == fork_count():
             self.inbox.change(self.index, self.state, 0, FORWARDED)
+            self.inbox.exempt(self.index, self.state, self.inbox.redelivers)
 
     def marker(self) -> Callable[[], None]:
-        """What marks the frame as passed, without holding it."""
-        return functools.partial(self.inbox.mark_passed, self.index, self.state)
+        """What marks the frame as passed, without holding it or its connection."""
+        return functools.partial(_mark_passed, weakref.ref(self.inbox), self.index, self.state)
 
     def put_back(self) -> None:
         """Offer the frame again, as it couldn't be given to the caller."""
@@ -374,6 +381,7 @@ class Hold(FrameLease):
         if self.inbox is None or self.inbox.forks != fork_count():
             return
         if self.forwards:
+            add(cython.address(self.inbox.forwarded), -1, RELAXED)
             self.inbox.change(self.index, self.state, 0, RETIRED)
         else:
             add(cython.address(self.inbox.leases), -1, RELAXED)
@@ -388,6 +396,12 @@ class Hold(FrameLease):
             )
         else:
             self.inbox.release(self.index, self.state, self.is_foreign, is_doubtful)
+
+
+def _mark_passed(reference: Any, index: int, state: int) -> None:
+    inbox = cython.declare(Inbox, reference())
+    if inbox is not None and inbox.forks == fork_count():
+        inbox.change(index, state, 0, PASSED)
 
 
 def _are_commands_over(whole: Any, buffer: object) -> bool:

@@ -11,7 +11,7 @@ from allocator_core.regions.region import MemoryRegion
 from allocator_core.sharing import backends, forks
 from allocator_core.sharing.channel.buffers import Buffers, OwnBuffer
 from allocator_core.sharing.channel.dispatch import Borrowing, Dispatcher
-from allocator_core.sharing.channel.foreign import ForeignBuffers
+from allocator_core.sharing.channel.foreign import ForeignBuffer, ForeignBuffers
 from allocator_core.sharing.channel.frames import Frame, checked_note, encode_meta, encoded_meta_of
 from allocator_core.sharing.channel.garbage import GarbageWatch
 from allocator_core.sharing.channel.letters import ReaderLinks
@@ -83,13 +83,19 @@ class Publisher(forks.Inheritable):
         dispatcher = self.dispatcher
         if not backends.could_allocate(self.backend, size):
             return False
+
+        def count_in_use() -> int:
+            return sum(each.uses > 0 for each in self.buffers.all)
+
         with dispatcher.lock:
             dispatcher.settle()
-            occupied = dispatcher.occupied
+            occupied, in_use = dispatcher.occupied, count_in_use()
             fits = any(each.is_reserved and each.size >= size for each in self.buffers.all)
-            if not occupied or not (fits or self.has_unread()):
+            if not (occupied or dispatcher.has_forwarded) or not (fits or self.has_unread()):
                 return False
-        if not self.wait_until(lambda: dispatcher.occupied < occupied, deadline):
+        if not self.wait_until(
+            lambda: dispatcher.occupied < occupied or count_in_use() < in_use, deadline
+        ):
             raise TimedOutError(f"no memory came free in the time allowed: {self.occupants()}.")
         return True
 
@@ -184,7 +190,7 @@ class Publisher(forks.Inheritable):
             # Another writer's unpublished frame may yet change.
             if not isinstance(owner, Borrowing) and self.foreign.take(lease, tensor, hold):
                 description, for_latest = self._describe(tensor.info), lease
-                if self._would_starve_owner(tensor, hold):
+                if self._would_starve_owner(lease.posting.buffer, tensor, hold):
                     for_latest = self._copy(tensor, "for `latest` readers that hold many frames")
             else:
                 lease.end()
@@ -198,11 +204,18 @@ class Publisher(forks.Inheritable):
             lease.end()
             self.dispatcher.count_readers()  # It notices a frame that no reader got.
 
-    def _would_starve_owner(self, tensor: Tensor, hold: Hold | None) -> bool:
+    def _would_starve_owner(self, buffer: ForeignBuffer, tensor: Tensor, hold: Hold | None) -> bool:
         """`latest` readers may keep frames for good, so they get at most half the owner's."""
-        held = self.dispatcher.withdraw_from_latest()
-        if held < 0:
+        if not self.dispatcher.withdraw_from_latest():
             return False
+        # The owner's frames may go to other channels too.
+        held = {
+            each.file.st_ino
+            for writer in forks.watched()
+            if type(writer) is Publisher and not writer.dispatcher.is_inherited()
+            for each in writer.dispatcher.foreign_with_latest()
+        }
+        held &= {each.file.st_ino for each in self.foreign.all[:]}
         supply = self.dispatcher.slots if hold is None else hold.buffer.slots
         # The owner needs a buffer to go on with, and a relay's loop holds another.
         needed = 1 + (hold is not None)
@@ -212,7 +225,7 @@ class Publisher(forks.Inheritable):
             with self.dispatcher.lock:
                 needed += self.dispatcher.count_most_members()
                 most = min(most, len(self.foreign.all) - needed)
-        return held >= most
+        return len(held | {buffer.file.st_ino}) > most
 
     def _describe(self, info: TensorInfo) -> bytes:
         last = self._last_described

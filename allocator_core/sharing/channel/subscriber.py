@@ -46,6 +46,8 @@ class Subscriber:
         self._joining: Subscription | None = None  # one whose writer has yet to answer
         self._failure: AllocatorError | None = None  # of the last try to reconnect
         self._garbage, self._reads_foreign = GarbageWatch(), False
+        self.loops: list[None] = []
+        """One item for each thread or task that waits for a frame."""
         self._has_finished = False  # It was closed with its work done.
 
     def join(self, deadline: float) -> bool:
@@ -94,11 +96,19 @@ class Subscriber:
             # A reader that selects calls again only when there is a frame, so it acts sooner.
             if subscription.inbox.count_leases() > (not waiter.is_selected):
                 self._make_room(subscription)
-        has_time, has_waited = True, False
+        self.loops.append(None)
+        try:
+            return self._wait_for_frame(deadline)
+        finally:
+            self.loops.pop()
+
+    def _wait_for_frame(self, deadline: float) -> Frame:
+        waiter, has_time, has_waited = self.waiter, True, False
         while True:
             if subscriptions := self._subscriptions:
                 subscription = subscriptions[0]
-                if (hold := subscription.inbox.take(subscription.buffers)) is not None:
+                hold = subscription.inbox.take(subscription.buffers, len(self.loops))
+                if hold is not None:
                     return self._frame_of(subscription, hold)
             if has_waited and self._look_again(deadline):
                 continue

@@ -302,7 +302,7 @@ def test_taking_a_camera_frames_descriptor_costs_the_camera_no_buffer(camera, ch
         del frame
 
 
-def test_a_relay_passes_on_the_memory_and_the_notes_and_holds_the_first_slot(ends, channel, host):
+def test_a_relay_passes_on_the_memory_and_the_notes(ends, channel, host):
     (first, relay), (second, last) = ends(slots=2), channel("-second")
     for value in range(6):
         frame = first.borrow(10)
@@ -317,11 +317,71 @@ def test_a_relay_passes_on_the_memory_and_the_notes_and_holds_the_first_slot(end
         notes = {4: ({"n": 4, "seen": True}, -4), 5: ([], 9)}.get(value, ({"n": value}, -value))
         assert (file_of(frame), read(frame)[0]) == (file, value)
         assert (frame.meta, frame.timestamp) == notes
-    put(first, 6)
+    put(first, 6, 7)
     assert is_full(first)
-    del frame
-    put(first, 7)
+    assert read(frame)[0] == 5
     assert relay._backend.stats().copied_bytes == 0
+
+
+@pytest.mark.parametrize("latest", [False, True])
+def test_the_loops_behind_a_relay_take_none_of_the_first_writers_slots(ends, channel, latest):
+    (first, relay), outputs = ends(), [channel(f"-{index}", latest) for index in range(6)]
+    last_frames = {}
+    for value in range(30):
+        writer, reader = outputs[value % 6]
+        put(first, value)
+        writer.publish(relay.receive(0))
+        last_frames[reader] = reader.receive(0)
+    assert [read(frame)[0] for frame in last_frames.values()] == list(range(24, 30))
+
+
+def test_a_relay_that_keeps_its_frames_still_holds_the_first_writer_back(ends, channel):
+    (first, relay), (second, last) = ends(), channel("-second")
+    kept = []
+    while len(kept) < 20 and not is_full(first):
+        put(first, 1)
+        kept.append(relay.receive(0))
+        second.publish(kept[-1])
+        last.receive(0)
+        second.drain(10)
+    assert len(kept) == 5
+
+
+def test_under_a_limit_the_first_writer_waits_for_a_forwarded_frame(name, open_backend, channel):
+    backend, (second, last) = open_backend("host-memfd", limit=8 * WORDS), channel("-second")
+    with (
+        ac.Channel.create(name, backend, WORDS, "u4", slots=2) as first,
+        ac.Channel.open(name, open_backend("host")) as relay,
+    ):
+        for value in range(2):
+            put(first, value)
+            second.publish(relay.receive(0))
+        soon(last.receive)
+        put(first, 2)
+        assert read(last.receive(0))[0] == 1
+
+
+def test_a_writer_that_skips_still_leaves_a_camera_a_buffer_behind_a_relay(camera, channel):
+    lens, (second, _last) = camera(4), channel("-second")
+    first, relay = channel(slots=3, when_full="skip")
+    first.publish(lens.capture(0))
+    second.publish(relay.receive(0))
+    for value in range(1, 10):
+        first.publish(lens.capture(value))
+    assert read(relay.receive(0))[0] >= 8
+
+
+def test_latest_readers_of_several_channels_never_starve_a_camera(camera, channel):
+    lens, outputs = camera(4), [channel(f"-{index}", latest=True) for index in range(5)]
+    kept = []
+    for value in range(20):
+        frame = lens.capture(value)
+        for writer, _ in outputs:
+            writer.publish(frame)
+        del frame
+        if 8 <= value < 13:
+            kept.append(outputs[value - 8][1].receive(0))
+    assert [read(frame)[0] for frame in kept] == list(range(8, 13))
 
 
 @pytest.mark.parametrize("slots", [2, 3, 4])

@@ -389,3 +389,43 @@ def test_a_reader_of_another_version_hears_ours_before_it_says_anything(ends, na
         link.connect(address_of(name))
         assert link.recv(9)[4:] == b"ACOR\3"
         assert writer.readers == 0
+
+
+@pytest.mark.parametrize("kind", ["threads", "tasks"])
+def test_more_loops_than_slots_may_share_a_reader(ends, kind):
+    (writer, reader), numbers = ends(slots=2), []
+
+    def loop():
+        for frame in reader:
+            numbers.append(frame.number)
+            time.sleep(0.01)
+
+    async def task():
+        async for frame in reader:
+            numbers.append(frame.number)
+            await asyncio.sleep(0.01)
+
+    async def tasks():
+        await asyncio.gather(*[task() for _ in range(6)])
+
+    targets = [loop] * 6 if kind == "threads" else [lambda: asyncio.run(tasks())]
+    threads = [threading.Thread(target=target) for target in targets]
+    for thread in threads:
+        thread.start()
+    try:
+        put(writer, *range(30))
+    finally:
+        writer.close()
+        for thread in threads:
+            thread.join()
+    assert sorted(numbers) == list(range(30))
+
+
+def test_an_iterator_that_is_kept_holds_no_place_in_a_group(ends, name, host):
+    (writer,), kept = ends(readers=0), []
+    with ac.Channel.open(name, host, group="workers"):
+        for value in range(70):
+            with ac.Channel.open(name, host, group="workers") as reader:
+                put(writer, value)
+                kept.append(iter(reader))
+                assert next(kept[-1]).number == value
