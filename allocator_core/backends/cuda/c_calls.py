@@ -140,7 +140,7 @@ def _record_stream(address: int, stream: int) -> None:
         client = cython.cast(ClientPointer, client.following)
 
 
-def _ask(name: str, arguments: tuple[int, ...]) -> bool:
+def _ask(name: str, arguments: tuple[Any, ...]) -> bool:
     if _is_finalizing():
         return False
     return bool(call_whole(getattr(_handler, name), *arguments))
@@ -202,6 +202,10 @@ class CupyBlock:
         if not self.address or self.lanes.pool.orphaned or _is_finalizing():
             return
         self.pool.used -= self.size
+        if _may_be_in_a_capture(self.key):  # one of PyTorch's
+            device = self.pool.streams.gpu.index
+            if _ask("keep", (self.address, device, self.key, self.pool.streams)):
+                return
         stream: Any = call_from_finaliser(self.current_stream)
         key = 0 if stream is None else key_of(stream.ptr)
         if not key:

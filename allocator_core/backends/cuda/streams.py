@@ -22,6 +22,12 @@ class Stream:
     holder: object
     is_recent: bool = True
     capturing_until: float = 0
+    graph: "Graph | None" = None  # of that capture, once it is known
+
+    def may_be_capturing(self) -> bool:
+        """For a foreign stream. A capture is over by the time its graph has gone."""
+        has_graph_gone = self.graph is not None and not self.graph.count
+        return self.capturing_until > time.monotonic() and not has_graph_gone
 
     @property
     def marked(self) -> int:
@@ -75,6 +81,7 @@ class Streams:
 
     def note_capture(self, stream: Stream, is_on: bool) -> None:
         stream.capturing_until = time.monotonic() + _CAPTURE_SECONDS if is_on else 0
+        stream.graph = None
 
     def graph_on(self, stream: Stream, shared_pool: Hashable = None) -> Graph | None:
         """What the stream is being captured into, if anything."""
@@ -87,7 +94,7 @@ class Streams:
         if number not in graph.captures:
             self._gpu.tie_to_graph(handle, graph.count)
             graph.captures.add(number)
-        self.graphs[shared_pool or number] = graph
+        self.graphs[shared_pool or number] = stream.graph = graph
         return graph
 
     def lane(self, band: int, stream: Stream, graph: Graph | None) -> StreamLane:
@@ -123,7 +130,7 @@ class Streams:
 
     def is_capturing(self) -> bool:
         return any(
-            stream.capturing_until > time.monotonic()
+            stream.may_be_capturing()
             if stream.holder is FOREIGN
             else self._gpu.is_capturing(stream.marked)
             for stream in self.all()

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -71,7 +72,7 @@ class Driver:
             self._call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
             if is_active.value:
                 with self._on(device) as (context, streams):
-                    if self._any_is_capturing(streams):
+                    if self._any_is_capturing(streams + _cupys_stream()):
                         for event in events:
                             self._cuda.cuEventDestroy_v2(event)
                         return None
@@ -121,6 +122,13 @@ class Driver:
     def _call(self, name: str, *arguments: object) -> None:
         if code := getattr(self._cuda, name)(*arguments):
             raise RuntimeError(f"CUDA error {code} in {name}, for a DataLoader's pinned memory")
+
+
+def _cupys_stream() -> list[c_void_p]:
+    """The current one, if CuPy is in use and that isn't the default."""
+    library = getattr(sys.modules.get("cupy"), "cuda", None)
+    handle = library.get_current_stream().ptr if library else 0
+    return [c_void_p(handle)] if handle else []
 
 
 class PinningBackend(HostBackend):

@@ -110,7 +110,9 @@ class _Allocator:
         except BaseException as error:
             return 0, *self._errors.make(f"{type(error).__name__}: {error}", False)
 
-    def keep(self, address: int, device: int, stream: int) -> bool:
+    def keep(
+        self, address: int, device: int, stream: int, pool: "StreamPool | None" = None
+    ) -> bool:
         """Whether a graph keeps a block that its thread frees, or that belongs to its stream."""
         self._forget_failed_capture()
         captures = self._captures.copy()
@@ -118,8 +120,8 @@ class _Allocator:
         capture = captures.get(threading.get_ident()) or next(on_stream, None)
         if capture is None or capture.device != device or not capture.can_be_asked():
             return False
-        holder = _holder_of(capture.stream, device)
-        return self._pool_of(address).drop_on(address, capture.stream, holder, self._shared_pool())
+        holder, pool = _holder_of(capture.stream, device), pool or self._pool_of(address)
+        return pool.drop_on(address, capture.stream, holder, self._shared_pool())
 
     def note_stream(self, address: int, stream: int) -> bool:
         """For `record_stream`, whose stream may be another GPU's."""

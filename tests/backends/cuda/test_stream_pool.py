@@ -344,6 +344,29 @@ def test_a_capture_takes_another_streams_memory_only_after_its_work(cuda, client
 
 
 @only_torch
+def test_pytorchs_capture_keeps_a_cupy_array_that_it_frees(cuda, client, start, monkeypatch):
+    (cupy := CupyClient(cuda, monkeypatch)).use(start())
+    older = cupy.allocate(4 * MIB)
+    with client.capture(cuda.new_stream()) as graph:
+        older.free()
+    later = cupy.allocate(4 * MIB)
+    graph.destroy()
+    cupy.free_all()
+    assert not later.overlaps(older)
+
+
+@only_cupy
+def test_memory_goes_back_once_an_external_streams_graph_has_gone(cuda, client, start):
+    backend = start()
+    with client.capture(cuda.new_stream(kind=ExternalStream)) as graph:
+        client.allocate(MIB).free()
+    graph.destroy()
+    client.allocate(8 * MIB).free()
+    backend.trim()
+    assert reserved(backend) == 0
+
+
+@only_torch
 def test_graphs_that_share_a_pool_share_its_memory(cuda, client, start):
     backend, stream, graphs = start(), cuda.new_stream(), []
     for pool in [(0, 1), (0, 1), (0, 2)]:

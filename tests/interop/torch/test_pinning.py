@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -202,3 +204,25 @@ def test_pinned_batches_are_not_copied_and_may_be_kept(monkeypatch):
     while batches:
         copies.append(batches.pop(0).to("cuda", non_blocking=True))
     assert [copy[0].unique().tolist() for copy in copies] == [[i] for i in range(0, 400, 4)]
+
+
+@pytest.mark.parametrize("current", [0, 0x500])
+def test_no_mark_is_made_in_cupys_capture(monkeypatch, current):
+    class Library:
+        def cuDevicePrimaryCtxGetState(self, device, flags, is_active):
+            is_active._obj.value = 1
+
+        def cuStreamIsCapturing(self, stream, status):
+            status._obj.value = stream.value == 0x500
+
+        def __getattr__(self, name):
+            return lambda *_: 0
+
+    cupy = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=current))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cupy))
+    for loader in "PyDLL", "CDLL":
+        monkeypatch.setattr(ctypes, loader, lambda _: Library())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: SimpleNamespace(cuda_stream=0x100))
+    assert (pinning.Driver().mark() is None) == bool(current)
