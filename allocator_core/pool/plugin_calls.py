@@ -63,19 +63,29 @@ class PluginCalls:
 
 
 # Keyed by identity, as a plugin needn't be hashable. An entry keeps its plugin alive.
-_by_plugin: weakref.WeakValueDictionary[int, PluginCalls] = weakref.WeakValueDictionary()
+# A `WeakValueDictionary`'s callback would swallow a Ctrl-C.
+_by_plugin: dict[int, weakref.ref[PluginCalls]] = {}
 _lock = Lock()
 
 
 def calls_to(allocator: ICustomAllocator) -> PluginCalls:
     with _lock:
-        return _by_plugin.setdefault(id(allocator), PluginCalls(allocator))
+        alive = _alive()
+        calls = alive.setdefault(id(allocator), PluginCalls(allocator))
+        _by_plugin[id(allocator)] = weakref.ref(calls)
+        for key in _by_plugin.keys() - alive.keys():
+            _by_plugin.pop(key, None)
+        return calls
+
+
+def _alive() -> dict[int, PluginCalls]:
+    return {key: calls for key, held in _by_plugin.copy().items() if (calls := held()) is not None}
 
 
 def _reset_in_child() -> None:
     global _lock
     _lock = Lock()
-    for calls in _by_plugin.values():
+    for calls in _alive().values():
         calls.reset()
 
 
