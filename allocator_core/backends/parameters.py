@@ -80,8 +80,9 @@ class Parameter:
         try:
             if self.lanes == 1:
                 return self._pack(bool(value) if type(value) is _BOOL else value)
-            lanes = value.item()[: self.lanes] if isinstance(value, np.void) else value
-            return self._pack(*lanes)
+            lanes = value.item() if isinstance(value, np.void) else value
+            is_padded = self.lanes == 3 and isinstance(value, np.void) and len(lanes) == 4
+            return self._pack(*(lanes[:3] if is_padded else lanes))
         except (struct.error, OverflowError, TypeError) as error:
             is_whole = hasattr(value, "__index__") and not getattr(value, "ndim", 0)
             if self.lanes == 1 and (is_whole or isinstance(error, OverflowError)):

@@ -85,6 +85,13 @@ def _uniforms(program: Program, written: list[glsl.Declaration]) -> list[tuple[P
     }
     if all(declared[name].has_slot and locations[name] is not None for name in order):
         order.sort(key=locations.__getitem__)
+    else:
+        names = [uniform.name for uniform in written if uniform.name in used]
+        if [*dict.fromkeys(names)] != [*dict.fromkeys(names[::-1])][::-1]:
+            raise KernelError(
+                "the order of the uniforms depends on an #if, so their places among the arguments "
+                "are unknown. Declare each once, or give each a location."
+            )
     return [
         (_parameter(declared[name], used[name]), name)
         if name in used

@@ -143,6 +143,12 @@ def test_a_number_is_converted_by_its_uniform(gles, declaration, expression, val
     assert launch(gles, source, 1, value) == [expected]
 
 
+def test_uniforms_whose_order_an_if_decides_are_refused(gles):
+    uniforms = "\n#if 0\nuniform uint b;\n#endif\nuniform uint a;\n#if 1\nuniform uint b;\n#endif\n"
+    with pytest.raises(ac.KernelError, match="order of the uniforms"):
+        launch(gles, shader(RESULT + uniforms, "result[0] = a - b;"), 1, 2, 1)
+
+
 def test_wrong_arguments_name_the_parameter(gles):
     fill, region = kernel(gles, "fill"), gles.allocate(4)
     with pytest.raises(TypeError, match=r"buffer Out \(binding 0\), uniform uint value.*2 and 0"):

@@ -247,3 +247,15 @@ def test_an_empty_tensor_reads_as_zero_and_its_writes_go_nowhere(opencl):
         total(1, empty, 0, out)
         assert out.numpy() == [-1]
     assert (parent.numpy() == 5).all()
+
+
+def test_a_vector_of_another_length_is_refused(opencl):
+    out = opencl.tensor(1, np.float32)
+    add = opencl.kernel(
+        "kernel void k(global float *o, float2 a, float3 b) { *o = a.y + b.z; }", "k"
+    )
+    three, four = cl.cltypes.make_float3(1, 2, 3)[()], cl.cltypes.make_float4(1, 2, 3, 4)[()]
+    add(1, out, (1, 2), three)
+    assert out.numpy()[0] == 5
+    with pytest.raises(TypeError, match="takes 2 numbers"):
+        add(1, out, four, three)
