@@ -56,7 +56,7 @@ INTERNAL = {
     "ContextControl": "runtime",
     "Memory": "give_back release",
     "MemoryRegion": "allocation block imported is_freed lease manager maps require_live start",
-    "Storage": "access acquire faults_on_write hand_back native outlives_memory",
+    "Storage": "access acquire faults_on_write hand_back native outlives_memory private_pages",
     "Trace": "causes rows_at sites tables",
 }
 # What these define is shown on their public subclass.

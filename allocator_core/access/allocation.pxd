@@ -43,6 +43,7 @@ cdef class Allocation(Interval):
     cdef public object access, state
     cdef readonly Py_ssize_t offset, address, capacity, size
     cdef readonly bint protected, shared
+    cdef public bint has_gaps
     cdef Count holders, pins, device_exports, ticket
     cdef long long own_ticket, written
     cdef Flag exposed
@@ -74,6 +75,7 @@ cdef class Allocation(Interval):
     cpdef bint is_busy(self) noexcept
     cpdef Py_ssize_t final_ticket(self, bint follows_owner) except -1
     cpdef int wait(self) except -1
+    @cython.locals(alias=Allocation, must_wait=bint, is_written=bint)
     cpdef int wait_for_aliases(self) except -1
     cpdef int wait_for_segment(self) except -1
     cpdef int report_failure(self, bint reads) except -1

@@ -155,6 +155,7 @@ class Allocation(Interval):
         written: int  # the last command that wrote it
         exposed: bool  # the owner may use it in commands of its own
         shared: bool  # someone else may read or write its host memory at any time
+        has_gaps: bool  # it spans bytes of the caller's that weren't imported
         claims: Claims  # None until there has been one
         aliases: Any  # others on some of the same bytes, each with where it starts in this one
 
@@ -299,8 +300,12 @@ class Allocation(Interval):
         return self.segment.timeline.settle(self.ticket)
 
     def wait_for_aliases(self) -> int:
-        """`wait`, if the last command came through an alias."""
-        return self.wait() if self.ticket > self.own_ticket else 0
+        """`wait`, if the last command came through an alias, or one may still be written."""
+        must_wait = self.ticket > self.own_ticket
+        for alias, _ in self.aliases or ():
+            is_written = alias.written and alias.own_ticket > self.segment.timeline.completed
+            must_wait = must_wait or is_written
+        return self.wait() if must_wait else 0
 
     def wait_for_segment(self) -> int:
         return self.segment.timeline.settle(max(self.ticket, self.segment.last_ticket))

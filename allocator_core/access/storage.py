@@ -31,6 +31,8 @@ class Storage:
 
     # A device's write would crash the process, so only `const` parameters may have it.
     faults_on_write = False
+    # The copy-on-write mapping, if any, that the device has in place of read-only memory.
+    private_pages: Any = None
     # The `Access` class of a new kind of memory. By default, `kinds` tells from what is set above.
     access: Any = None
 

@@ -92,11 +92,20 @@ def is_on_a_device(memory: Any) -> bool:
 
 def array_of(producer: Any) -> NDArray[Any]:
     """An array on a DLPack producer's host memory, which it keeps alive."""
-    return _ask(producer, dlpack.array_from)
+    return _ask(_unless_negated(producer), dlpack.array_from)
 
 
 def device_array_of(producer: Any) -> dlpack.DeviceArray:
-    return _ask(producer, dlpack.device_array_from)
+    return _ask(_unless_negated(producer), dlpack.device_array_from)
+
+
+def _unless_negated(producer: Any) -> Any:
+    """PyTorch negates some views lazily, and exports their memory without the sign."""
+    if hasattr(producer, "is_neg") and producer.is_neg():
+        raise MemoryImportError(
+            "cannot import this tensor: its memory has the opposite signs. Call resolve_neg()."
+        )
+    return producer
 
 
 def _ask(owner: Any, question: Callable[[Any], _Result]) -> _Result:

@@ -185,7 +185,7 @@ class Request:
     def _buffer(self, memory: Any, origin: object) -> MemoryRegion:
         export = Export(memory)
         self._fit(export.size)
-        lease = storage_lease(origin) or storage_lease(export.base)
+        lease = None if self._is_trial else storage_lease(origin) or storage_lease(export.base)
         export.held = lease and lease.held  # An export also outlasts the commands.
         region = self._host_memory(export.address + self._offset, export.read_only, export)
         if lease is not None:

@@ -57,6 +57,7 @@ def _check(manager: MemoryManager, regions: list[MemoryRegion], writes: list[boo
             )
         if region.lease is not None:
             region.lease.check()
+            region._refresh_device()
         if allocation.aliases and writes[index]:
             _refuse_second_writer(region, regions, writes)
         is_protected = is_protected or allocation.protected

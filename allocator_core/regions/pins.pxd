@@ -27,6 +27,7 @@ cdef long long _page_faults() noexcept
 # Said here too, or the collector would track subclasses in other modules.
 @cython.no_gc
 cdef class Lease:
+    cdef bint was_on_device
     cdef public Py_ssize_t extent
     cdef public object advice, at_end
     cdef public bint is_recycled

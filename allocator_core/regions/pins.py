@@ -55,6 +55,7 @@ class Lease:
         inner: Lease | None  # the lease that this one adds to. Each hook goes on to that.
         holders: set[object] | None  # None for itself, and those that stand in for it: see `freeze`
         pages: PrivatePages | None  # while any of its arrays lies on them
+        was_on_device: bool
 
     def check(self) -> None:
         """Raise if the memory is no longer there. Each map, view, launch and export asks."""

@@ -37,6 +37,7 @@ cdef class MemoryRegion:
     cdef Pin _pin_for_host(self, Py_ssize_t size)
     cdef HostClaim _open_map(self)
     cpdef int _add_lease(self, Lease lease) except -1
+    cdef int _refresh_device(self) except -1
     cpdef Py_ssize_t _lead(self) except -1
     @cython.locals(mapping=Mapping, mapped=HostClaim, claim=HostClaim, size=Py_ssize_t, manager=MemoryManager, allocation=Allocation)
     cpdef Mapping _map(self, object mode, bint blocking, object info, bint is_users)

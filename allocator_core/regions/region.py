@@ -15,6 +15,7 @@ from cython.cimports.cpython.long import PyLong_AsLongAndOverflow
 from allocator_core.contract import MemorySource
 from allocator_core.errors import AllocatorError, MappingError, RegionFreedError, format_bytes
 from allocator_core.regions import buffers, dlpack
+from allocator_core.regions.written_pages import drop_written_pages
 from allocator_core.system.arguments import byte_count, checked_alignment
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.providers import provider
@@ -157,6 +158,14 @@ class MemoryRegion:
             lease.extent, lease.advice = self.lease.extent, self.lease.advice
             lease.is_recycled = lease.is_recycled or self.lease.is_recycled
         lease.inner, self.lease = self.lease, lease
+        return 0
+
+    def _refresh_device(self) -> int:
+        """An earlier lease's command, or `mlockall`, may have cut the device off from the file."""
+        if self.read_only and self.lease is not None and not self.lease.was_on_device:
+            self.lease.was_on_device = True
+            if (pages := access_of(self.require_live()).storage.private_pages) is not None:
+                drop_written_pages(pages)
         return 0
 
     def _lead(self) -> int:
@@ -445,6 +454,7 @@ class MemoryRegion:
                     f"the device can't make a buffer of {self.size} bytes at offset {self.start}: "
                     f"it needs 1 byte or more, at a multiple of {manager.view_alignment}."
                 )
+            self._refresh_device()
             hand_to_owner(allocation, self.start, self.start + self.size)
             allocation.note_device_export()
             pin.is_device_export = True

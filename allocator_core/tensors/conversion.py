@@ -42,6 +42,11 @@ def storable(values: ArrayLike, info: TensorInfo) -> NDArray[Any]:
     return array
 
 
+def has_same_codes(first: TensorInfo, second: TensorInfo) -> bool:
+    names = "dtype", "scale", "zero_point", "scale_axis"
+    return all(getattr(first, name) == getattr(second, name) for name in names)
+
+
 def _as_array(values: ArrayLike) -> NDArray[Any]:
     try:
         return np.asarray(values)

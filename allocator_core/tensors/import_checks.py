@@ -11,6 +11,7 @@ from allocator_core.errors import MemoryImportError
 from allocator_core.imports import exports
 from allocator_core.regions import dlpack
 from allocator_core.regions.region import BufferExporter, MemoryRegion
+from allocator_core.tensors.conversion import has_same_codes
 from allocator_core.tensors.info import TensorInfo
 
 _MALLOC, _GRALLOC = MemorySource.Malloc, MemorySource.Gralloc
@@ -79,6 +80,11 @@ def _array_of_buffer(memory: Any) -> NDArray[Any] | None:
 def _importable_tensor(tensor: Any, info: TensorInfo, offset: int) -> Any:
     given: TensorInfo = tensor.info
     _check_array(given, info, offset)
+    if given.scale is not None and info.scale is not None and not has_same_codes(given, info):
+        raise MemoryImportError(
+            f"cannot import a tensor of {given} into one of {info}: their codes mean different "
+            "values. Use copy_from, or pass tensor.region to mean its bytes."
+        )
     is_packed = not given.has_gaps and _steps(given) == sorted(_steps(given), reverse=True)
     if not (is_packed or (_is_laid_out_as(given, info) and given.offset == info.offset)):
         raise MemoryImportError(
@@ -109,11 +115,17 @@ def _check_array(array: _Layout, info: TensorInfo, offset: int) -> None:
                 f"{info.strides}. Give its TensorInfo strides=array.strides, use copy_from, "
                 "or pass a flat array in the tensor's order."
             )
-    elif not offset and info.nbytes == np.prod(info.shape) * info.dtype.itemsize:
+    elif not (offset or (info.has_gaps and _share_rows(array, info))):
         raise MemoryImportError(
             f"cannot import an array of shape {array.shape} into a tensor of {info.shape}. "
             "Reshape it."
         )
+
+
+def _share_rows(array: _Layout, info: TensorInfo) -> bool:
+    """Whether the array can be the whole of which the tensor, with its gaps, is a part."""
+    theirs, ours = ({*each.strides, info.dtype.itemsize} for each in (array, info))
+    return {*_steps(array)} <= ours or {*_steps(info)} <= theirs
 
 
 def _steps(layout: _Layout) -> list[int]:

@@ -17,7 +17,7 @@ from allocator_core.regions.region import BufferExporter, MemoryRegion
 from allocator_core.system.garbage import collect_until
 from allocator_core.system.providers import provider
 from allocator_core.tensors import indexing
-from allocator_core.tensors.conversion import storable
+from allocator_core.tensors.conversion import has_same_codes, storable
 from allocator_core.tensors.geometry import ShapeLike, packed_strides
 from allocator_core.tensors.import_checks import check_source, importable
 from allocator_core.tensors.info import DataType, TensorInfo
@@ -38,14 +38,15 @@ class Tensor(BufferExporter):
 
     # Under the backend's lock, `_parts` is made, a live part leaves it, and parts change memory.
     __slots__ = (
-        "__weakref__", "_backend", "_flags", "_offset", "_parts", "_region", "info", "parent",
+        "__weakref__", "_backend", "_cut_from", "_flags", "_offset", "_parts", "_region", "_whole",
+        "info",
     )  # fmt: skip
     info: TensorInfo
     """Its `TensorInfo`."""
-    parent: "Tensor | None"
-    """The tensor that this one was cut from, if it is a sub-tensor."""
-    _parts: "set[weakref.ref[Tensor]] | None"
-    _offset: int  # of a sub-tensor, in its parent's bytes
+    _parts: "set[weakref.ref[Tensor]] | None"  # with the parts of those
+    _whole: "Tensor | None"  # for a sub-tensor, as are the next two
+    _offset: int  # in the whole's bytes
+    _cut_from: "weakref.ref[Tensor]"  # Weak, or its region would outlast every `free`.
 
     def __init__(self, info: TensorInfo, region: MemoryRegion) -> None:
         if not isinstance(info, TensorInfo) or not isinstance(region, MemoryRegion):
@@ -64,7 +65,7 @@ class Tensor(BufferExporter):
         self._region = region
         self._backend = backend
         self._flags = flags
-        self._parts = self.parent = None
+        self._parts = self._whole = None
 
     @classmethod
     def _without_memory(cls, info: TensorInfo, backend: Any, flags: MemorySource) -> "Tensor":
@@ -80,6 +81,12 @@ class Tensor(BufferExporter):
         if region is None:
             raise MappingError("this tensor has no memory yet. Give it some with import_memory().")
         return region
+
+    @property
+    def parent(self) -> "Tensor | None":
+        """What a sub-tensor was cut from, or the whole tensor once that has been dropped."""
+        cut_from = None if self._whole is None else self._cut_from()
+        return self._whole if cut_from is None else cut_from
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -157,19 +164,16 @@ class Tensor(BufferExporter):
         return self.numpy()[()]
 
     def _part(self, info: TensorInfo, offset: int) -> "Tensor":
+        whole, start = (self, 0) if self._whole is None else (self._whole, self._offset)
         part = Tensor.__new__(Tensor)
-        part.info, part.parent, part._backend = info, self, self._backend
-        part._flags, part._parts, part._offset = _NO_SOURCE, None, offset
-        region, parts = self._region, self._parts
-        part._region = None if region is None else region.subregion(offset, info.nbytes)
-        if parts is None:
-            with self._backend._pool.lock:
-                parts = self._parts = set() if self._parts is None else self._parts
-        # A `WeakKeyDictionary` would take as long as all the rest.
-        parts.add(weakref.ref(part, parts.discard))
-        if self._region is not region:  # Another thread's import may have missed the part.
-            with self._backend._pool.lock:
-                part._region = self.region.subregion(offset, info.nbytes)
+        part.info, part._backend, part._flags, part._parts = info, self._backend, _NO_SOURCE, None
+        part._whole, part._offset, part._cut_from = whole, start + offset, weakref.ref(self)
+        with self._backend._pool.lock:
+            parts = whole._parts = set() if whole._parts is None else whole._parts
+            region = self._region
+            part._region = None if region is None else region.subregion(offset, info.nbytes)
+            # A `WeakKeyDictionary` would take as long as all the rest.
+            parts.add(weakref.ref(part, parts.discard))
         return part
 
     @property
@@ -201,6 +205,8 @@ class Tensor(BufferExporter):
         usable = self._importable(memory, source, offset)
         request = Request(self._backend, self.info.nbytes, offset)
         region = request.take(usable, source, on_release, memory)
+        if self.info.has_gaps and usable is not memory:
+            region._allocation().has_gaps = True
         if self._parts is None:
             self._region = region
         if self._parts is not None:  # Another thread may have cut the first part just now.
@@ -217,7 +223,7 @@ class Tensor(BufferExporter):
         return bool(self._backend.can_import(memory, source, size=self.info.nbytes, offset=offset))
 
     def _importable(self, memory: Any, source: MemorySource | None, offset: int) -> Any:
-        if self.parent is not None:
+        if self._whole is not None:
             raise MemoryImportError("a sub-tensor lies on its parent's memory: import into that.")
         if self._backend is None:
             raise MemoryImportError("this tensor was made on a freed region.")
@@ -239,16 +245,13 @@ class Tensor(BufferExporter):
         return [part for alive in parts if (part := alive()) is not None]
 
     def _bind(self, region: MemoryRegion) -> None:
-        replaced: list[object] = []  # Kept past the lock, as dropping them may run an owner's code.
         with self._backend._pool.lock:
-            self._move(region, replaced)
-
-    def _move(self, region: MemoryRegion, replaced: list[object]) -> None:
-        replaced.append((self, self._region))
-        self._region = region
-        if self._parts:
-            for part in self._live_parts():
-                part._move(region.subregion(part._offset, part.info.nbytes), replaced)
+            # Kept past the lock, as dropping them may run an owner's code.
+            parts = self._live_parts()
+            _replaced = [each._region for each in (self, *parts)]
+            self._region = region
+            for part in parts:
+                part._region = region.subregion(part._offset, part.info.nbytes)
 
     def copy_from(self, array: ArrayLike) -> None:
         """Overwrite every element. A wrong shape or a lossy type raises, and writes nothing.
@@ -257,6 +260,8 @@ class Tensor(BufferExporter):
         """
         if isinstance(array, Tensor):
             array = array._values_for(self.info)
+        elif isinstance(array, list | tuple):
+            array = _dequantised(array)
         values = storable(array, self.info)
         is_large = values.nbytes >= array_transfers.LEAST_BYTES
         if is_large and array_transfers.write(self.region, self.info, values):
@@ -267,10 +272,7 @@ class Tensor(BufferExporter):
     def _values_for(self, target: TensorInfo) -> NDArray[Any]:
         """Codes mean the same only under the same quantisation. Otherwise the real values go."""
         info = self.info
-        if info.scale is None or all(
-            getattr(info, name) == getattr(target, name)
-            for name in ("dtype", "scale", "zero_point", "scale_axis")
-        ):
+        if info.scale is None or has_same_codes(info, target):
             return self.region._view(info, False)
         return self.dequantize()
 
@@ -304,9 +306,9 @@ class Tensor(BufferExporter):
 
     def free(self) -> None:
         """Free the region."""
-        if self.parent is not None and self.parent._parts is not None:
+        if self._whole is not None and self._whole._parts is not None:
             with self._backend._pool.lock:
-                self.parent._parts.discard(weakref.ref(self))
+                self._whole._parts.discard(weakref.ref(self))
         if self._region is not None:
             self._region.free()
 
@@ -353,3 +355,11 @@ class Tensor(BufferExporter):
 
     def __repr__(self) -> str:
         return f"Tensor({self.info}, {self._region or 'no memory yet'})"
+
+
+def _dequantised(values: Any) -> Any:
+    """Nested lists, with the real values of each quantised tensor, whose codes NumPy would take."""
+    if type(values) in (list, tuple) and not {*map(type, values)} <= {int, float}:
+        return [_dequantised(each) for each in values]
+    is_quantised = isinstance(values, Tensor) and values.info.scale is not None
+    return values.dequantize() if is_quantised else values

@@ -8,6 +8,7 @@ import mmap
 import os
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -438,3 +439,64 @@ def test_a_mapped_read_only_import_leaves_another_of_its_bytes_writable(backend)
         kernel(backend, "fill")(32, region, value)
         region.free()
     assert words.tolist() == [1] * 32 + [2] * 32
+
+
+SLOW_INCREMENT = """kernel void k(global const int *from, global int *to) {
+    size_t i = get_global_id(0);
+    for (volatile int n = 0; !i && n < 3000000; n++);
+    to[i] = from[i] + 1;
+}"""
+
+
+def test_a_staged_import_sees_what_one_launch_moved_into_its_alias(open_backend):
+    backend = open_backend("opencl")
+    increment, words = backend.kernel(SLOW_INCREMENT, "k"), placed(3072)
+    zeros, out = backend.import_memory(placed(2048)), backend.allocate(8192)
+    for _ in range(5):
+        later, staged = backend.import_memory(words[1024:]), backend.import_memory(words[:2048])
+        increment(2048, zeros, staged)
+        increment(1024, staged.subregion(0, 4096), later.subregion(0, 4096))
+        increment(2048, staged, out)
+        assert read(out)[1024] == 3
+        later.free()
+        staged.free()
+
+
+def test_a_staged_strided_import_leaves_the_bytes_between_its_elements(open_backend):
+    backend, rows = open_backend("opencl"), placed(128, past_page=4).reshape(2, 64)
+    left = backend.tensor(ac.TensorInfo((2, 32), np.uint32, strides=rows.strides))
+    left.import_memory(rows[:, :32])
+    slower = backend.kernel(SLOW_INCREMENT.replace("3000000", "100000000"), "k")
+    slower(32, backend.import_memory(placed(32)), left)
+    time.sleep(0.005)  # for the upload
+    rows[:, 32:] = 7
+    backend.finish()
+    assert rows[0].tolist() == [1] * 32 + [7] * 32
+
+
+@pytest.mark.unified_memory
+@pytest.mark.parametrize("cause", ["kernel", "cl_buffer", "mlock"])
+def test_a_kernel_sees_each_new_frame_in_a_read_only_memfd(open_backend, cause):
+    import pyopencl as cl
+
+    backend = open_backend("opencl")
+    cheat = backend.kernel("kernel void k(global const uint *a) { *(global uint *)a = 99; }", "k")
+    out = backend.allocate(4)
+    with sealed_memfd([0] * 1024) as descriptor:
+        words = np.frombuffer(mmap.mmap(descriptor, 0), np.uint32)
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, memfd.SEAL_FUTURE_WRITE)
+        for value in 1, 2, 3:
+            words[0] = value
+            frame = backend.import_memory(descriptor, DmaBuf)
+            kernel(backend, "add")(1, frame, out, 0)
+            assert read(out)[0] == value
+            if cause == "kernel":
+                cheat(1, frame)
+            elif cause == "cl_buffer":
+                buffer = frame.cl_buffer(backend.queue)
+                cl.enqueue_fill_buffer(backend.queue, buffer, np.uint32(99), 0, 4).wait()
+                del buffer
+            else:  # as `mlockall` does to every mapping
+                address = frame.cl_buffer(backend.queue).get_host_array(1, np.uint8).ctypes.data
+                assert ctypes.CDLL(None).mlock(ctypes.c_void_p(address), ctypes.c_size_t(1)) == 0
+            frame.free()

@@ -140,3 +140,51 @@ def test_padding_may_lie_only_above_and_below(open_backend):
     assert tensor.numpy().tolist() == whole[1:3].tolist()
     with pytest.raises(ac.MemoryImportError, match="padding would lie outside"):
         tensor.import_memory(whole[1:3].copy())
+
+
+def test_an_array_around_padded_rows_must_have_rows_as_long(open_backend):
+    tensor = open_backend("host").tensor(ac.TensorInfo((4, 6), np.uint32, strides=(32, 4)))
+    assert tensor.can_import(placed(48).reshape(6, 8))
+    assert tensor.can_import(placed(96).reshape(2, 6, 8))
+    assert not tensor.can_import(placed(100).reshape(10, 10))
+
+
+def test_codes_are_never_taken_under_another_scale(open_backend):
+    backend = open_backend("host")
+    fine, coarse = (ac.TensorInfo(2, ac.DataType.QAsymmU8, scale=scale) for scale in (0.5, 2))
+    source, floats = backend.tensor(fine), backend.tensor((1, 2, 2), np.float32)
+    source.copy_from([2.0, 4.0])
+    assert backend.tensor(fine).can_import(source)
+    with pytest.raises(ac.MemoryImportError, match="codes mean different values"):
+        backend.tensor(coarse).import_memory(source)
+    floats.copy_from([(source, [1, 3])])
+    assert floats.numpy().tolist() == [[[2, 4], [1, 3]]]
+
+
+def test_a_part_of_a_freed_part_follows_an_import(open_backend):
+    tensor = open_backend("host").tensor((4, 6), np.uint32)
+    rows = tensor[1:3]
+    box = rows[:, 2:]
+    rows.free()
+    tensor.import_memory(np.arange(24, dtype=np.uint32))
+    assert box.numpy()[0, 0] == 8
+
+
+def test_the_steps_to_a_part_hold_no_memory(open_backend):
+    backend = open_backend("host")
+    part = tensor = backend.tensor((4, 6), np.uint32)
+    for _ in range(2000):
+        part = part.reshape(-1).reshape(4, 6)
+    assert part.parent is tensor
+    part.free()
+    tensor.free()
+    assert backend.stats().live_bytes == 0
+
+
+def test_pytorchs_lazy_sign_is_refused_and_a_trial_changes_nothing(open_backend):
+    torch, backend = pytest.importorskip("torch"), open_backend("host")
+    with pytest.raises(ac.MemoryImportError, match="resolve_neg"):
+        backend.import_memory(torch.tensor([1 + 2j]).conj().imag)
+    values = torch.zeros(8)
+    assert backend.can_import(values)
+    assert not hasattr(values.untyped_storage(), "allocator_core_memory")

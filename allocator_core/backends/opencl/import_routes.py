@@ -121,6 +121,7 @@ class ImportRoutes:
         root = cl.Buffer(self._queues.context, flags, hostbuf=pages.array(0, memory.size))
         storage = kind(memory, self._queues, root)
         storage.faults_on_write = pages is memory.host
+        storage.private_pages = None if pages is memory.host else pages
         return storage
 
 
