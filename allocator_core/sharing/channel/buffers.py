@@ -114,6 +114,10 @@ class Buffers(Attachment):
         buffer.filled = size
         return buffer
 
+    def has_idle(self, size: int) -> bool:
+        """Hold the lock."""
+        return self._find(size, any_size=True) is not None
+
     def _find(self, size: int, any_size: bool = False) -> OwnBuffer | None:
         """The smallest idle buffer that fits."""
         best = None

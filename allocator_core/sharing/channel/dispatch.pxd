@@ -65,8 +65,8 @@ cdef class Group(Mailbox):
 @cython.final
 cdef class Dispatcher(Waiter):
     cdef readonly Bell server_bell
-    cdef readonly int slots, min_readers, borrowed, present, occupied
-    cdef readonly bint has_forwarded
+    cdef readonly int slots, min_readers, borrowed, present, occupied, let_off
+    cdef public bint has_stalled
     cdef public int most_held
     cdef public object announce_buffer
     cdef bint skips

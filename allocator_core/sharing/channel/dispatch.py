@@ -21,8 +21,8 @@ from cython.cimports.allocator_core.sharing.channel.layout import (
     EXEMPT,
     FAILED,
     FINISHED,
-    FORWARDED,
     HOLDER,
+    LOOPED,
     MEMBERS,
     MOST_DEATHS,
     NOBODY,
@@ -328,8 +328,8 @@ class Dispatcher(Waiter):
         self.finished: list[Posting] = []  # the foreign ones that are over, for the server to end
         self.published = self.borrowed = self.leases = 0
         # As of the last `settle`: groups with a member, and the slots that are unread or held.
-        self.surveys = self.present = self.occupied = 0
-        self.has_forwarded = False  # A relay's readers have frames that take no slot.
+        self.surveys = self.present = self.occupied = self.let_off = 0
+        self.has_stalled = False  # with nothing to read. From then on LOOPED frames are let off.
 
     def settle(self, is_server: bool = False) -> int:
         """Take note of all that readers and finalisers have done."""
@@ -339,7 +339,7 @@ class Dispatcher(Waiter):
             self.borrowed -= posting.has_slot
             self.leases -= 1
             posting.let_go(self.finished)
-        self.present, self.occupied, self.has_forwarded = 0, 0, False
+        self.present = self.occupied = self.let_off = 0
         self.surveys += 1
         for group in self.groups:
             self.present += group.survey_members()
@@ -372,14 +372,12 @@ class Dispatcher(Waiter):
     def _count_slots(self, group: Group) -> int:
         for index in range(len(group.postings)):
             posting, state = group.postings[index], group.state(index)
-            if posting is None:
+            if posting is None or state & EXEMPT:
                 continue
+            is_let_off = self.has_stalled and state & LOOPED != 0
+            self.let_off += is_let_off
             # A writer that skips counts on its slots to leave a camera a buffer.
-            if state & FORWARDED and not (self.skips and posting.buffer.is_foreign):
-                self.has_forwarded = True
-            elif state & FORWARDED:
-                state &= ~EXEMPT
-            if not state & EXEMPT:
+            if not is_let_off or (self.skips and posting.buffer.is_foreign):
                 self.occupied += posting.counted_in != self.surveys
                 posting.counted_in = self.surveys
                 if state & HOLDER != OFFERED:

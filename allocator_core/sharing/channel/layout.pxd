@@ -16,6 +16,7 @@ cdef enum:
     EXEMPT = 0x400  # The frame is held, and takes no slot.
     DONE = 0x800  # Its holder has read on to the stream's end, so it goes to no other member.
     PASSED = 0x4000  # The loop that got it has gone on, so `drain` doesn't wait for it.
+    LOOPED = 0x8000  # Perhaps only a waiting loop holds it, so after a stall it takes no slot.
     HOLDER = 0xFF  # a member's index, or one of the next two
     NOBODY = 0
     OFFERED = 0xFF

@@ -37,7 +37,7 @@ cdef class Inbox(Mailbox):
     cdef release_doubtful(self)
     cpdef bint exempt_oldest(self, int most) noexcept
     @cython.locals(other=int)
-    cdef bint exempt(self, int index, long long state, int most) noexcept
+    cdef bint mark(self, int index, long long mark, int most) noexcept
     cpdef void await_others(self, bint does) noexcept
     cpdef bint has_ended(self) noexcept
     cpdef bint has_offer(self) noexcept

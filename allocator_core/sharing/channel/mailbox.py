@@ -36,6 +36,7 @@ from cython.cimports.allocator_core.sharing.channel.layout import (
     FINISHED,
     FORWARDED,
     HOLDER,
+    LOOPED,
     MEMBERS,
     MOST_DEATHS,
     NOBODY,
@@ -114,7 +115,7 @@ class Mailbox:
         """Change bits of an entry's state, unless its frame or holder differ from `state`'s."""
         while True:
             found = self.state(index)
-            if (found ^ state) & ~(DEATHS | RETIRED | FORWARDED | EXEMPT | DONE | PASSED):
+            if (found ^ state) & ~(DEATHS | RETIRED | FORWARDED | EXEMPT | DONE | PASSED | LOOPED):
                 return False
             word = cython.address(self.page.entries[index].state)
             if replace(word, found, found & ~remove | put):
@@ -129,7 +130,9 @@ class Mailbox:
         if self.redelivers and self.ending_of(member) != FINISHED and not state & DONE:
             deaths = (state & DEATHS) + ONE_DEATH
             put |= MOST_DEATHS if deaths >= MOST_DEATHS else deaths | OFFERED
-        return self.change(index, state, DEATHS | FORWARDED | EXEMPT | PASSED | HOLDER, put)
+        return self.change(
+            index, state, DEATHS | FORWARDED | EXEMPT | PASSED | LOOPED | HOLDER, put
+        )
 
     def oldest(self, holder: int, without: int = 0) -> int:
         """The index of the oldest entry with this holder and none of those marks, or -1."""
@@ -191,9 +194,11 @@ class Inbox(Mailbox):
             if self.change(index, hold.state, 0, 0):
                 self.awaits_others = False
                 return hold
-        if self.redelivers or loops > 1:
-            # Each loop holds its last frame, so enough members or threads would take every slot.
-            self.exempt_oldest(loops - 1 + self.redelivers)
+        # Each loop holds its last frame, so enough members or threads would take every slot.
+        if self.redelivers:
+            self.exempt_oldest(1)
+        if loops > 1:
+            self.mark(self.oldest(self.member, EXEMPT | LOOPED), LOOPED, loops - 1)
         return None
 
     def release_doubtful(self) -> None:
@@ -234,18 +239,19 @@ class Inbox(Mailbox):
         return count
 
     def exempt_oldest(self, most: int) -> bool:
-        index = self.oldest(self.member, EXEMPT)
-        return index >= 0 and self.exempt(index, self.state(index) & ~HOLDER | self.member, most)
+        """Let one more held frame take no slot, unless `most` take none. Tell whether it did."""
+        return self.mark(self.oldest(self.member, EXEMPT), EXEMPT, most)
 
-    def exempt(self, index: int, state: int, most: int) -> bool:
-        """Let a held frame take no slot, unless `most` take none beyond the forwarded ones."""
-        most += load(cython.address(self.forwarded), RELAXED)
+    def mark(self, index: int, mark: int, most: int) -> bool:
+        """Mark a held frame, unless `most` have that mark. Each forwarded one adds a LOOPED."""
+        most += load(cython.address(self.forwarded), RELAXED) if mark == LOOPED else 0
         for other in range(self.used()):
-            most -= self.state(other) & (HOLDER | EXEMPT) == self.member | EXEMPT
-        if most > 0:
-            self.change(index, state, 0, EXEMPT)
-            self.tell_writer(False)
-        return most > 0
+            most -= self.state(other) & (HOLDER | mark) == self.member | mark
+        if index < 0 or most <= 0:
+            return False
+        self.change(index, self.state(index) & ~HOLDER | self.member, 0, mark)
+        self.tell_writer(False)
+        return True
 
     def mark_held(self, mark: int = DONE) -> None:
         for index in range(self.used()):
@@ -353,18 +359,14 @@ class Hold(FrameLease):
         self.retire()
 
     def count_forwards(self, more: int) -> None:
-        """If this process ends while the count is up, the writer retires the buffer.
-
-        The frame takes the other channel's slot in place of this one's, which the loops of enough
-        readers there would use up.
-        """
+        """If this process ends while the count is up, the writer retires the buffer."""
         forwards = add(cython.address(self.forwards), more, SEQUENTIAL)
         change = (forwards == more) - (forwards == 0)
         add(cython.address(self.inbox.leases), -change, RELAXED)
         add(cython.address(self.inbox.forwarded), change, RELAXED)
         if more > 0 and self.inbox.forks == fork_count():
             self.inbox.change(self.index, self.state, 0, FORWARDED)
-            self.inbox.exempt(self.index, self.state, self.inbox.redelivers)
+            self.inbox.mark(self.index, LOOPED, 0)
 
     def marker(self) -> Callable[[], None]:
         """What marks the frame as passed, without holding it or its connection."""

@@ -1,5 +1,6 @@
 """The writer's calls: `borrow`, `publish`, and its other waits."""
 
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -80,22 +81,17 @@ class Publisher(forks.Inheritable):
 
     def _wait_for_memory(self, size: int, deadline: float) -> bool:
         """False if readers won't give any back. One that waits may keep its last frame."""
-        dispatcher = self.dispatcher
+        dispatcher, has_idle = self.dispatcher, functools.partial(self.buffers.has_idle, size)
         if not backends.could_allocate(self.backend, size):
             return False
-
-        def count_in_use() -> int:
-            return sum(each.uses > 0 for each in self.buffers.all)
-
         with dispatcher.lock:
             dispatcher.settle()
-            occupied, in_use = dispatcher.occupied, count_in_use()
+            occupied = dispatcher.occupied
             fits = any(each.is_reserved and each.size >= size for each in self.buffers.all)
-            if not (occupied or dispatcher.has_forwarded) or not (fits or self.has_unread()):
+            is_held = occupied or dispatcher.let_off
+            if not is_held or not (fits or (occupied and self.has_unread())):
                 return False
-        if not self.wait_until(
-            lambda: dispatcher.occupied < occupied or count_in_use() < in_use, deadline
-        ):
+        if not self.wait_until(lambda: dispatcher.occupied < occupied or has_idle(), deadline):
             raise TimedOutError(f"no memory came free in the time allowed: {self.occupants()}.")
         return True
 

@@ -225,6 +225,9 @@ class Server(forks.Inheritable):
             self._published_at_tick, publisher.has_waited = dispatcher.published, False
             if not (is_waited_for and is_idle) or self._has_ended_stream:
                 return
+            if dispatcher.is_full() and not dispatcher.has_stalled:
+                dispatcher.has_stalled = True
+                dispatcher.bell.ring()
             for link in publisher.links:
                 if link.group is not None and link.group.count_held(link.member):
                     link.send(Subject.STALLED)
