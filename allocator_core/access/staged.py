@@ -90,8 +90,6 @@ class Staged(Access):
             # Only now: had the command raised, a later map would undo its sharers' writes.
             _sides_of(allocation).mark_newer(start, stop, False)
             self._write_back(allocation, start, stop)
-            if allocation.has_gaps:  # They come back too, and would undo the caller's next writes.
-                allocation.wait()
 
     def note_device_writes(self, allocation: Allocation, start: int, stop: int) -> None:
         sides = _sides_of(allocation)

@@ -9,6 +9,8 @@ from allocator_core.regions.region cimport MemoryRegion, RegionSource, manager_o
 
 @cython.locals(manager=MemoryManager)
 cpdef submit(RegionSource backend, object command, list regions, list writes)
+@cython.locals(region=MemoryRegion, index=Py_ssize_t)
+cdef tuple _copied_with_gaps(list regions, list writes)
 
 @cython.locals(region=MemoryRegion, allocation=Allocation, index=Py_ssize_t, is_protected=bint)
 cdef int _check(MemoryManager manager, list regions, list writes) except -1

@@ -28,15 +28,29 @@ def submit(backend: Any, command: Command, regions: list[MemoryRegion], writes: 
     manager.lock.enter()
     try:
         _check(manager, regions, writes)
+        copied_with_gaps = _copied_with_gaps(regions, writes)
         for region in regions:
             if _needs_scratch(region, command):
                 run = functools.partial(_run, manager)
                 parts = [each for each in regions if _needs_scratch(each, command)]
                 scratch.OnDevice(backend, run, _may_overlap).run(command, regions, writes, parts)
-                return
-        _run(manager, command, regions, writes)
+                break
+        else:
+            _run(manager, command, regions, writes)
     finally:
         manager.lock.leave()
+    for allocation in copied_with_gaps:
+        allocation.wait()
+
+
+def _copied_with_gaps(regions: list[MemoryRegion], writes: list[bool]) -> tuple[Allocation, ...]:
+    """The bytes between their elements come back too, and would undo the caller's next writes."""
+    found: tuple[Allocation, ...] = ()
+    for index in range(len(regions)):
+        region = regions[index]
+        if writes[index] and region.require_live().has_gaps and not region.zero_copy:
+            found += (region.allocation,)
+    return found
 
 
 def _check(manager: MemoryManager, regions: list[MemoryRegion], writes: list[bool]) -> int:

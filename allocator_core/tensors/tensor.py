@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from allocator_core.contract import MemorySource
-from allocator_core.errors import MappingError, MemoryImportError
+from allocator_core.errors import MappingError, MemoryImportError, RegionFreedError
 from allocator_core.imports.importing import Request
 from allocator_core.regions import array_transfers
 from allocator_core.regions.pins import Mapping
@@ -164,6 +164,8 @@ class Tensor(BufferExporter):
         return self.numpy()[()]
 
     def _part(self, info: TensorInfo, offset: int) -> "Tensor":
+        if self._backend is None:
+            raise RegionFreedError("this tensor was made on a freed region.")
         whole, start = (self, 0) if self._whole is None else (self._whole, self._offset)
         part = Tensor.__new__(Tensor)
         part.info, part._backend, part._flags, part._parts = info, self._backend, _NO_SOURCE, None
@@ -261,7 +263,7 @@ class Tensor(BufferExporter):
         if isinstance(array, Tensor):
             array = array._values_for(self.info)
         elif isinstance(array, list | tuple):
-            array = _dequantised(array)
+            array = _stacked(array, self.info)
         values = storable(array, self.info)
         is_large = values.nbytes >= array_transfers.LEAST_BYTES
         if is_large and array_transfers.write(self.region, self.info, values):
@@ -357,9 +359,19 @@ class Tensor(BufferExporter):
         return f"Tensor({self.info}, {self._region or 'no memory yet'})"
 
 
-def _dequantised(values: Any) -> Any:
-    """Nested lists, with the real values of each quantised tensor, whose codes NumPy would take."""
+def _stacked(values: Any, target: TensorInfo) -> Any:
+    """Nested lists, in which NumPy would take any quantised tensor's codes."""
+    if target.scale is not None and target.scale_axis is None:
+        codes = np.asarray(_dequantised(values, target))
+        if codes.dtype == target.dtype:
+            return codes
+    return _dequantised(values, None)
+
+
+def _dequantised(values: Any, unless_like: TensorInfo | None) -> Any:
     if type(values) in (list, tuple) and not {*map(type, values)} <= {int, float}:
-        return [_dequantised(each) for each in values]
-    is_quantised = isinstance(values, Tensor) and values.info.scale is not None
-    return values.dequantize() if is_quantised else values
+        return [_dequantised(each, unless_like) for each in values]
+    if not isinstance(values, Tensor) or values.info.scale is None:
+        return values
+    is_alike = unless_like is not None and has_same_codes(values.info, unless_like)
+    return values if is_alike else values.dequantize()

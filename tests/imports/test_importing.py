@@ -500,3 +500,16 @@ def test_a_kernel_sees_each_new_frame_in_a_read_only_memfd(open_backend, cause):
                 address = frame.cl_buffer(backend.queue).get_host_array(1, np.uint8).ctypes.data
                 assert ctypes.CDLL(None).mlock(ctypes.c_void_p(address), ctypes.c_size_t(1)) == 0
             frame.free()
+
+
+def test_other_threads_go_on_while_a_launch_waits_for_a_strided_import(open_backend):
+    backend, rows = open_backend("opencl"), placed(128, past_page=4).reshape(2, 64)
+    left = backend.tensor(ac.TensorInfo((2, 32), np.uint32, strides=rows.strides))
+    left.import_memory(rows[:, :32])
+    launch = threading.Thread(target=kernel(backend, "fill"), args=(32, left, 1))
+    with held(backend.queue):
+        launch.start()
+        time.sleep(0.05)
+        assert left[0].shape == (32,)
+        assert launch.is_alive()
+    launch.join()

@@ -161,6 +161,16 @@ def test_codes_are_never_taken_under_another_scale(open_backend):
     assert floats.numpy().tolist() == [[[2, 4], [1, 3]]]
 
 
+def test_a_list_of_tensors_with_the_same_scale_gives_their_very_codes(open_backend):
+    backend, codes = open_backend("host"), np.int32([16777217, 123456789])
+    row, rows = (
+        backend.tensor(ac.TensorInfo(s, ac.DataType.Signed32, scale=0.5)) for s in (2, (2, 2))
+    )
+    row.copy_from(codes)
+    rows.copy_from([row, codes])
+    assert rows.numpy().tolist() == [codes.tolist()] * 2
+
+
 def test_a_part_of_a_freed_part_follows_an_import(open_backend):
     tensor = open_backend("host").tensor((4, 6), np.uint32)
     rows = tensor[1:3]

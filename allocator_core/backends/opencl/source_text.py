@@ -32,7 +32,7 @@ _HIDES_A_CAST = re.compile(
     r"\btypedef\b[^;{]*\*|\bunion\b[^;{]*\{[^}]*\*|\bdiagnostic\b"
     r"""|\#\s*include\b(?!\s*[<"]pyopencl-)"""
 )
-_HIDES_CONST = re.compile(r"(?:\btypedef\b[^;{]*|\#.*)\bconst\b")
+_HIDES_CONST = re.compile(r"(?:\btypedef\b[^;{]*|^[ \t]*\#.*)\bconst\b", re.MULTILINE)
 _GLOBAL, _CONST = re.compile(r"\b(?:__)?global\b"), re.compile(r"\bconst\b")
 _HARMLESS = re.compile(r"\b(?:const|(?:__)?(?:constant|local|private))\b")
 
