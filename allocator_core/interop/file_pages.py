@@ -21,7 +21,7 @@ libc.copy_file_range.argtypes = *(_int, ctypes.POINTER(_long)) * 2, _size, ctype
 libc.copy_file_range.restype = ctypes.c_ssize_t
 
 
-def zero(address: int, size: int) -> bool:
+def zero(address: int, size: int, may_drop_pages: bool) -> bool:
     """Zero a range through its file. False unless it all lies on one shared mapping of one."""
     stop = address + size
     first, last = address + -address % PAGE, stop - stop % PAGE
@@ -29,7 +29,7 @@ def zero(address: int, size: int) -> bool:
         if (
             mapping.start <= address
             and stop <= mapping.stop
-            and _zero(mapping, first, last - first)
+            and _zero(mapping, first, last - first, may_drop_pages)
         ):
             ctypes.memset(address, 0, first - address)
             ctypes.memset(last, 0, stop - last)
@@ -37,10 +37,11 @@ def zero(address: int, size: int) -> bool:
     return False
 
 
-def _zero(mapping: Area, start: int, size: int) -> bool:
+def _zero(mapping: Area, start: int, size: int, may_drop_pages: bool) -> bool:
     with file_under(mapping) as file:
         if file is None:
-            return is_on_disk(mapping) and not libc.madvise(start, size, mmap.MADV_REMOVE)
+            may_drop_pages = may_drop_pages or is_on_disk(mapping)
+            return may_drop_pages and not libc.madvise(start, size, mmap.MADV_REMOVE)
         # Punching a hole would give up space that the plugin may have reserved against a full disk.
         origin = mapping.start - mapping.offset
         for part in data_in(file, start - origin, start + size - origin):
@@ -55,6 +56,8 @@ def copy_for_child(mapping: Area, pages: range, used: list[range]) -> "DiskCopy 
 
 class MemoryCopy:
     """What shared memory's `used` bytes hold at a fork, in private pages, for the child."""
+
+    is_whole = True
 
     def __init__(self, mapping: Area, pages: range, used: list[range]) -> None:
         self.addresses = pages
@@ -84,6 +87,8 @@ class DiskCopy:
     Only what was written is copied, and a filesystem with reflinks copies nothing.
     """
 
+    is_whole = True  # Else the child goes on seeing the parent's pages until it writes them.
+
     def __init__(self, mapping: Area, in_use: range) -> None:
         import tempfile
 
@@ -106,7 +111,7 @@ class DiskCopy:
                 if original is None:
                     raise
                 self._file, self._offset = os.dup(original), mapping.offset
-                self._flags = mmap.MAP_PRIVATE | MAP_NORESERVE
+                self._flags, self.is_whole = mmap.MAP_PRIVATE | MAP_NORESERVE, False
                 self._warn(error)
 
     def _copy_data(self, original: int, offset: int, copy: int) -> None:

@@ -53,6 +53,10 @@ class Malloc:
 
     def allocate(self, size: int) -> Pointer:
         """At least one byte that no command uses, or NULL at exhaustion."""
+        # A plugin that makes its slabs with this very library mustn't get the pool's own blocks.
+        if self.pool.lock.is_held_here():
+            with cython.gil:
+                return self.allocate_elsewhere(size or 1)
         block = self.pool.take_pinned(size or 1)
         if block and self.cache.is_idle(block):
             return cython.cast(cython.p_void, place_of(block).address)
@@ -80,7 +84,7 @@ class Malloc:
         pool = self.pool
         if not block:
             backend = self.backend()
-            if pool.closed or pool.orphaned or backend is None or pool.lock.is_mine():
+            if pool.closed or pool.orphaned or backend is None:
                 return self.allocate_elsewhere(size)
             block = pool.acquire_pinned(size, backend)
         address = place_of(block).address

@@ -36,7 +36,7 @@ cdef class NumPyBlock:
 cdef bint _zero_lazily(size_t start, size_t size, size_t capacity, bint is_sparse) noexcept nogil
 cdef void _zero_edge(size_t start, size_t stop, bint has_pages) noexcept nogil
 @cython.locals(done=bint)
-cdef bint _zero_through_file(size_t address, size_t size) noexcept
+cdef bint _zero_through_file(size_t address, size_t size, bint may_drop_pages) noexcept
 cdef void *_malloc(void *handler, size_t size) noexcept nogil
 cdef void *_calloc(void *handler, size_t count, size_t size) noexcept nogil
 cdef void *_realloc(void *handler, void *data, size_t size) noexcept nogil

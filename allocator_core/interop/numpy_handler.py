@@ -137,7 +137,7 @@ class Handler(Malloc):
                 return
             if may_ask_file:
                 with cython.gil:
-                    if _zero_through_file(address, size):
+                    if _zero_through_file(address, size, self.may_drop_pages):
                         return
             memset(data, 0, size)
 
@@ -240,7 +240,7 @@ def _zero_edge(start: int, stop: int, has_pages: bool) -> None:
         memset(cython.cast(cython.p_void, start), 0, stop - start)
 
 
-def _zero_through_file(address: int, size: int) -> bool:
+def _zero_through_file(address: int, size: int, may_drop_pages: bool) -> bool:
     """Python code, which mustn't see or lose the caller's exception, nor swallow a Ctrl-C."""
     in_flight = cython.declare(cython.pointer[PyObject][3])
     PyErr_Fetch(in_flight, in_flight + 1, in_flight + 2)
@@ -248,11 +248,11 @@ def _zero_through_file(address: int, size: int) -> bool:
     try:
         from allocator_core.interop import file_pages
 
-        done = file_pages.zero(address, size)
+        done = file_pages.zero(address, size, may_drop_pages)
     except Exception:
         pass  # The caller clears it the plain way.
     except BaseException as interrupt:
-        done = _zero_through_file(address, size)
+        done = _zero_through_file(address, size, may_drop_pages)
         raise_later(interrupt)
     PyErr_Restore(in_flight[0], in_flight[1], in_flight[2])
     return done

@@ -58,17 +58,23 @@ def _copy(
     from allocator_core.interop.file_pages import copy_for_child
 
     if not any(part[0] in each.addresses and part[-1] in each.addresses for each in copies):
-        copies.append(copy_for_child(mapping, part, used))
+        copies.append(copy := copy_for_child(mapping, part, used))
+        if copy.is_whole:
+            lifecycle.copied_for_child.setdefault(threading.get_ident(), []).append(copy.addresses)
 
 
 def _discard_copies() -> None:
+    lifecycle.copied_for_child.pop(threading.get_ident(), None)
     for copy in _copies.pop(threading.get_ident(), []):
         copy.close()
 
 
 def _adopt_copies() -> None:
+    lifecycle.copied_for_child.clear()
     for copy in _copies.pop(threading.get_ident(), []):
         call_unraisably(copy.adopt)
 
 
-lifecycle.at_fork(before=_copy_shared_slabs, in_parent=_discard_copies, in_child=_adopt_copies)
+# The pools' own hooks must come between the copy and its end, to know what needs no keeping apart.
+lifecycle.first_before_fork(_copy_shared_slabs)
+lifecycle.at_fork(in_parent=_discard_copies, in_child=_adopt_copies)

@@ -10,12 +10,13 @@ import contextlib
 import functools
 import mmap
 import os
+import threading
 
 from allocator_core.contract import MemorySource
 from allocator_core.pool.memory import Memory
 from allocator_core.pool.slabs import Slab, Slabs
 from allocator_core.pool.upstream import DESCRIPTOR_SOURCES
-from allocator_core.system import host
+from allocator_core.system import host, lifecycle
 from allocator_core.system.address_space import shared_mappings
 from allocator_core.system.cpython import never_drop
 
@@ -39,8 +40,12 @@ def shared_slabs(slabs: Slabs) -> list[Slab]:
 
 
 def keep_shared_blocks_apart(slabs: Slabs) -> None:
+    copied = lifecycle.copied_for_child.get(threading.get_ident(), [])
     for slab in shared_slabs(slabs):
-        slabs.mark_live_as_shared(slab)
+        memory = slab.memory  # None if another thread has given it back meanwhile
+        first = 0 if memory is None else memory.host.address
+        if not any(first in each and first + slab.size - 1 in each for each in copied):
+            slabs.mark_live_as_shared(slab)
 
 
 def leave_handles_to_parent(slabs: Slabs) -> None:

@@ -14,7 +14,7 @@ from allocator_core.system.waiting import wait_until
 _DRIVER_PATIENCE_SECONDS = 0.02
 # Bounded, as the commands may be waiting for the thread that allocates.
 _COMMAND_PATIENCE_SECONDS = 0.25
-_WORTH_A_HEAP_TRIM = 8 << 20
+_WORTH_A_HEAP_TRIM, _BLOCKS_WORTH_A_HEAP_TRIM = 8 << 20, 50_000
 
 
 class GivingBack:
@@ -37,7 +37,7 @@ class GivingBack:
         self._opened_in = lifecycle.fork_count()
         self.awaiting_commands: list[Slab] = []
         self.awaiting_driver: list[Slab] = []
-        self._untrimmed_bytes = self._awaited_ticket = 0
+        self._untrimmed_bytes = self._most_blocks = self._awaited_ticket = 0
 
     @property
     def _purges(self) -> bool:
@@ -55,6 +55,7 @@ class GivingBack:
 
     def purge_to_budget(self) -> None:
         """Free pages that commands still use are worth a short wait, unless the last failed."""
+        self._most_blocks = max(self._most_blocks, self._cache.read()["live_blocks"])
         self._policy.allow_for_holes(0)
         self.shrink(self._cache.over_budget(0))
         if self._policy.is_far_over_budget() and self._purger.has_more and self._is_awaited_over():
@@ -96,9 +97,9 @@ class GivingBack:
         before, idle = self._cache.reserved_bytes, self._idle_slabs()
         expired = self._policy.to_sweep(idle)
         self.release_slabs(expired)
-        self._trim_heap()
         if self._purges:
             self._purge(UNBOUNDED, only_stale=True)
+        self._trim_heap(is_last=len(expired) == len(idle))
         have_more = [len(expired) < len(idle), self._purges and self._purger.has_more]
         self._cache.lower_demand(max(0, before - self._cache.reserved_bytes))
         self._policy.watch_for_overflow()
@@ -109,16 +110,18 @@ class GivingBack:
         """Every idle slab, and every free page."""
         self.evict(UNBOUNDED)
         self.release_finished(wait)
-        self._trim_heap()
         if self._purges:
             is_over(self.progress, self._purger.last_ticket(), wait)
             self._purge(UNBOUNDED)
             self._policy.watch_for_overflow()
+        self._trim_heap(is_last=True)
 
-    def _trim_heap(self) -> None:
-        """A plugin or a CPU driver may have had its slabs from `malloc`, which would keep them."""
-        if self._untrimmed_bytes >= _WORTH_A_HEAP_TRIM and not self._policy.purges:
-            self._untrimmed_bytes = 0
+    def _trim_heap(self, is_last: bool) -> None:
+        """`malloc` would keep the blocks' records, and any slabs that it gave a plugin."""
+        blocks = self._cache.read()["live_blocks"]
+        had_slabs = self._untrimmed_bytes >= _WORTH_A_HEAP_TRIM and not self._policy.purges
+        if had_slabs or (is_last and self._most_blocks - blocks >= _BLOCKS_WORTH_A_HEAP_TRIM):
+            self._untrimmed_bytes, self._most_blocks = 0, blocks
             c_heap.trim()
 
     def release_slabs(self, slabs: list[Slab]) -> int:

@@ -12,7 +12,7 @@ from allocator_core.pool.policy import Policy
 from allocator_core.pool.slabs import Request, Slab
 from allocator_core.pool.upstream import Upstream
 from allocator_core.system.garbage import collect_until
-from allocator_core.system.host import PAGE, gets_huge_pages
+from allocator_core.system.host import PAGE, gets_huge_pages, locks_new_pages
 from allocator_core.system.interrupts import uninterrupted
 from allocator_core.system.unraisable import call_unraisably, report_unraisable
 from allocator_core.system.waiting import wait_until
@@ -164,6 +164,9 @@ class Supply:
         least = request.size + max(0, request.alignment - self._settings.unit)
         least += -least % PAGE
         if least > min(self._limit - self._cache.reserved_bytes, self._settings.largest):
+            return False
+        if locks_new_pages():  # All of an arena would be resident.
+            self._policy.set_purging(False)
             return False
         self._giving_back.evict(0)
         memory, wrapper = self._get(request, least, self._policy.arena_size(least), PAGE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -208,6 +209,15 @@ def _is_resident(page: int) -> bool:
 def drop_pages(address: int, size: int) -> bool:
     """Give private pages back to the kernel. Tell whether it took them."""
     return not libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def locks_new_pages() -> bool:
+    """Whether `mlockall(MCL_FUTURE)` is in force. Locked pages can't be dropped."""
+    try:
+        with contextlib.closing(map_anonymous(PAGE)) as probe:
+            return not drop_pages(probe.address, PAGE)
+    except OSError:
+        return False
 
 
 def replace_pages(address: int, size: int) -> bool:

@@ -26,6 +26,9 @@ _in_parent: list[Hook] = []
 _in_child: list[Hook] = [uninterrupted.adopt_thread]
 _at_exit: list[Hook] = []
 
+copied_for_child: dict[int, list[range]] = {}
+"""By the thread that is forking: shared addresses at which its child gets pages of its own."""
+
 
 def at_fork(
     *, before: Hook | None = None, in_parent: Hook | None = None, in_child: Hook | None = None
@@ -34,6 +37,10 @@ def at_fork(
     for hooks, hook in ((_before_fork, before), (_in_parent, in_parent), (_in_child, in_child)):
         if hook is not None:
             hooks.append(hook)
+
+
+def first_before_fork(hook: Hook) -> None:
+    _before_fork.insert(0, hook)
 
 
 def at_exit(hook: Hook) -> None:

@@ -16,6 +16,8 @@ _MIN_ALIGNMENT = 128
 _MAP_THRESHOLD = 64 * 1024
 # Some Arm kernels have huge pages of 32 or 512 MiB, too much to make resident at one touch.
 _LARGEST_HUGE_PAGE = 2 << 20
+# The second is MADV_DONTNEED_LOCKED, from Linux 5.18. Pages are locked again when they come back.
+_WAYS_TO_DROP = mmap.MADV_DONTNEED, 24
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None)
@@ -53,8 +55,8 @@ class AlignedMallocAllocator(ICustomAllocator):
             _munmap(*mapping)
 
     def purge(self, handle: int, offset: int, size: int) -> None:
-        # This fails only for pages that the program has locked, which it means to keep.
-        _madvise(handle + offset, size, mmap.MADV_DONTNEED)
+        if all(_madvise(handle + offset, size, way) for way in _WAYS_TO_DROP):
+            raise OSError("the program has locked these pages, and this kernel can't drop them")
 
     def GetMemorySourceType(self) -> MemorySource:
         return MemorySource.Malloc

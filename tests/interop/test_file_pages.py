@@ -134,3 +134,47 @@ def test_a_child_cuts_its_new_arrays_from_its_own_copy_of_an_arena():
             print(mine.max())
     """)
     assert printed == "1\n"
+
+
+class SharedPages(ac.ICustomAllocator):
+    def allocate(self, size, alignment):
+        return mmap.mmap(-1, size)
+
+    def free(self, handle):
+        handle.close()
+
+    def purge(self, handle, offset, size):
+        handle.madvise(mmap.MADV_REMOVE, offset, size)
+
+    def GetMemorySourceType(self):
+        return ac.MemorySource.Malloc
+
+
+def test_zeros_on_shared_pages_need_no_privilege(monkeypatch):
+    monkeypatch.setattr(file_mappings, "_ways_to_file", lambda _: ())
+    with ac.open_backend("host", SharedPages()) as backend, ac.use_for_numpy(backend):
+        np.empty(100 * MIB, np.uint8)[:: 10 * MIB] = 7
+        before = resident()
+        array = np.zeros(100 * MIB, np.uint8)
+        assert resident() - before < 8 * MIB
+        assert not array[:: 10 * MIB].any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_array_that_a_fork_has_copied_is_reused_and_stays_the_childs():
+    backend = ac.open_backend("host", SharedPages(), limit=32 * MIB)
+    with backend, ac.use_for_numpy(backend):
+        _kept = np.ones(MIB, np.uint8)
+        for value in range(1, 8):
+            array, (wait, wake) = np.full(10 * MIB, value, np.uint8), os.pipe()
+            if not (child := os.fork()):
+                os.close(wake)
+                os.read(wait, 1)
+                os._exit(int(array.min()))
+            try:
+                del array
+                np.full(10 * MIB, 0, np.uint8)
+            finally:
+                os.close(wait)
+                os.close(wake)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == value

@@ -642,3 +642,69 @@ def test_threads_that_share_a_decorated_function_each_leave_their_own_block(open
     may_leave.set()
     thread.join()
     assert seen == ["allocator_core", "default_allocator", "allocator_core"]
+
+
+def test_a_plugin_that_makes_its_slabs_with_numpy_gets_none_from_its_own_pool(open_backend):
+    class FromNumPy(ac.ICustomAllocator):
+        def allocate(self, size, alignment):
+            raw = np.empty(size + mmap.PAGESIZE, np.uint8)
+            return raw[-raw.ctypes.data % mmap.PAGESIZE :][:size]
+
+        def free(self, handle):
+            pass
+
+        def GetMemorySourceType(self):
+            return ac.MemorySource.Malloc
+
+    backend = open_backend("host", FromNumPy())
+    with ac.use_for_numpy(backend):
+        np.ones(MIB)
+        kept = [np.full(100, value) for value in range(5000)][1::2]
+        later = [np.full(10_000, -1) for _ in range(50)]
+    assert [array[0] for array in kept] == list(range(1, 5000, 2))
+    del kept, later
+    assert backend.stats().live_bytes == 0
+
+
+@pytest.mark.parametrize("step", ["backend.trim()", "pass"])
+def test_the_records_of_many_small_arrays_go_back_with_them(step):
+    run_python(f"""
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * PAGE
+
+        backend, before = ac.open_backend("host", cache_seconds=0.1), resident()
+        with ac.use_for_numpy(backend):
+            arrays = [np.empty(3) for _ in range(400_000)]
+        above = [bytes(1000) for _ in range(100)]  # or the heap would shrink by itself
+        del arrays
+        {step}
+        eventually(lambda: resident() - before < 16 * MIB)
+    """)
+
+
+def may_lock_everything():
+    """CAP_IPC_LOCK lifts the limit of a few MiB."""
+    with open("/proc/self/status") as status:
+        return any(int(line.split()[1], 16) >> 14 & 1 for line in status if "CapEff" in line)
+
+
+@pytest.mark.skipif(not may_lock_everything(), reason="it needs CAP_IPC_LOCK")
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_resident_memory_follows_the_pool_under_mlockall(when):
+    run_python(f"""
+        import ctypes
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * PAGE
+
+        libc, future, on_fault = ctypes.CDLL(None), 2, 4
+        backend = ac.open_backend("host")
+        if {when!r} == "after":
+            backend.allocate(MIB)
+        assert libc.mlockall(future if {when!r} == "before" else 1 | future | on_fault) == 0
+        before = resident()
+        with ac.use_for_numpy(backend):
+            kept = np.ones(MIB, np.uint8)
+            np.ones(64 * MIB, np.uint8)
+        backend.trim()
+        assert resident() - before < backend.stats().reserved_bytes + 8 * MIB < 24 * MIB
+    """)
