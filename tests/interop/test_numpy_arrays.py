@@ -706,5 +706,7 @@ def test_resident_memory_follows_the_pool_under_mlockall(when):
             kept = np.ones(MIB, np.uint8)
             np.ones(64 * MIB, np.uint8)
         backend.trim()
-        assert resident() - before < backend.stats().reserved_bytes + 8 * MIB < 24 * MIB
+        # The background thread's stack and the modules that load are locked too.
+        grown, reserved = resident() - before, backend.stats().reserved_bytes
+        assert grown - 24 * MIB < reserved < 16 * MIB, (grown, reserved)
     """)
