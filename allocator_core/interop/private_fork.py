@@ -15,23 +15,23 @@ from allocator_core.system import lifecycle
 from allocator_core.system.address_space import Area, shared_mappings
 from allocator_core.system.host import PAGE
 from allocator_core.system.unraisable import call_unraisably
+from allocator_core.system.weak import add_weakly, alive_in
 
 if TYPE_CHECKING:
     from allocator_core.interop.file_pages import DiskCopy, MemoryCopy
 
-# Not a `WeakSet`, which can't be listed while another thread adds to it.
 _pools: set[weakref.ref[Pool]] = set()
 _copies: dict[int, list[DiskCopy | MemoryCopy]] = {}  # by the thread that is forking
 
 
 def watch(pool: Pool) -> None:
     """Have each fork keep this pool's arrays apart."""
-    _pools.add(weakref.ref(pool, _pools.discard))
+    add_weakly(_pools, pool)
 
 
 def _copy_shared_slabs() -> None:
     copies = _copies[threading.get_ident()] = []
-    for pool in filter(None, [alive() for alive in _pools.copy()]):
+    for pool in alive_in(_pools):
         with pool.lock:  # It keeps the slabs from going back to the plugin.
             slabs = pool.shared_blocks()
             mappings = shared_mappings() if slabs else []

@@ -9,6 +9,7 @@ from allocator_core.errors import PluginError
 from allocator_core.system import lifecycle
 from allocator_core.system.unraisable import call_unraisably
 from allocator_core.system.waiting import Lock
+from allocator_core.system.weak import add_weakly, alive_in
 
 
 class PluginCalls:
@@ -62,30 +63,23 @@ class PluginCalls:
             call_unraisably(self._allocator.free, self._to_free.popleft())
 
 
-# Keyed by identity, as a plugin needn't be hashable. An entry keeps its plugin alive.
-# A `WeakValueDictionary`'s callback would swallow a Ctrl-C.
-_by_plugin: dict[int, weakref.ref[PluginCalls]] = {}
+_all_calls: set[weakref.ref[PluginCalls]] = set()
 _lock = Lock()
 
 
 def calls_to(allocator: ICustomAllocator) -> PluginCalls:
     with _lock:
-        alive = _alive()
-        calls = alive.setdefault(id(allocator), PluginCalls(allocator))
-        _by_plugin[id(allocator)] = weakref.ref(calls)
-        for key in _by_plugin.keys() - alive.keys():
-            _by_plugin.pop(key, None)
+        for calls in alive_in(_all_calls):
+            if calls._allocator is allocator:  # A plugin needn't be hashable.
+                return calls
+        add_weakly(_all_calls, calls := PluginCalls(allocator))
         return calls
-
-
-def _alive() -> dict[int, PluginCalls]:
-    return {key: calls for key, held in _by_plugin.copy().items() if (calls := held()) is not None}
 
 
 def _reset_in_child() -> None:
     global _lock
     _lock = Lock()
-    for calls in _alive().values():
+    for calls in alive_in(_all_calls):
         calls.reset()
 
 

@@ -4,8 +4,8 @@ import weakref
 from typing import Protocol
 
 from allocator_core.system import lifecycle
+from allocator_core.system.weak import add_weakly, alive_in
 
-# Not a `WeakSet`, which can't be listed while another thread adds, and whose callback eats Ctrl-C.
 _watched: "set[weakref.ref[Inheritable]]" = set()
 
 
@@ -22,7 +22,7 @@ class Inheritable(Protocol):
 
 
 def watch(inheritable: Inheritable) -> None:
-    _watched.add(weakref.ref(inheritable, _watched.discard))
+    add_weakly(_watched, inheritable)
 
 
 def _retire_held() -> None:
@@ -36,7 +36,7 @@ def _disown() -> None:
 
 
 def watched() -> list[Inheritable]:
-    return [each for reference in _watched.copy() if (each := reference()) is not None]
+    return alive_in(_watched)
 
 
 # Twice, as other threads can take frames between the first call and the fork.

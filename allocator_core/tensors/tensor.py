@@ -16,6 +16,7 @@ from allocator_core.regions.pins import Mapping
 from allocator_core.regions.region import BufferExporter, MemoryRegion
 from allocator_core.system.garbage import collect_until
 from allocator_core.system.providers import provider
+from allocator_core.system.weak import add_weakly, alive_in
 from allocator_core.tensors import indexing
 from allocator_core.tensors.conversion import has_same_codes, storable
 from allocator_core.tensors.geometry import ShapeLike, packed_strides
@@ -174,8 +175,7 @@ class Tensor(BufferExporter):
             parts = whole._parts = set() if whole._parts is None else whole._parts
             region = self._region
             part._region = None if region is None else region.subregion(offset, info.nbytes)
-            # A `WeakKeyDictionary` would take as long as all the rest.
-            parts.add(weakref.ref(part, parts.discard))
+            add_weakly(parts, part)
         return part
 
     @property
@@ -243,8 +243,7 @@ class Tensor(BufferExporter):
         return bool(self._parts) and any(part._is_mapped() for part in self._live_parts())
 
     def _live_parts(self) -> list["Tensor"]:
-        parts = (self._parts or set()).copy()
-        return [part for alive in parts if (part := alive()) is not None]
+        return alive_in(self._parts) if self._parts else []
 
     def _bind(self, region: MemoryRegion) -> None:
         with self._backend._pool.lock:
