@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from allocator_core.interop.file_pages import DiskCopy, MemoryCopy
 
 _pools: set[weakref.ref[Pool]] = set()
-_copies: dict[int, list[DiskCopy | MemoryCopy]] = {}  # by the thread that is forking
+_copies: dict[int, list[DiskCopy | MemoryCopy]] = lifecycle.copies_for_child
 
 
 def watch(pool: Pool) -> None:
@@ -58,19 +58,15 @@ def _copy(
     from allocator_core.interop.file_pages import copy_for_child
 
     if not any(part[0] in each.addresses and part[-1] in each.addresses for each in copies):
-        copies.append(copy := copy_for_child(mapping, part, used))
-        if copy.is_whole:
-            lifecycle.copied_for_child.setdefault(threading.get_ident(), []).append(copy.addresses)
+        copies.append(copy_for_child(mapping, part, used))
 
 
 def _discard_copies() -> None:
-    lifecycle.copied_for_child.pop(threading.get_ident(), None)
     for copy in _copies.pop(threading.get_ident(), []):
         copy.close()
 
 
 def _adopt_copies() -> None:
-    lifecycle.copied_for_child.clear()
     for copy in _copies.pop(threading.get_ident(), []):
         call_unraisably(copy.adopt)
 

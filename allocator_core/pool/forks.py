@@ -40,7 +40,8 @@ def shared_slabs(slabs: Slabs) -> list[Slab]:
 
 
 def keep_shared_blocks_apart(slabs: Slabs) -> None:
-    copied = lifecycle.copied_for_child.get(threading.get_ident(), [])
+    copies = lifecycle.copies_for_child.get(threading.get_ident(), [])
+    copied = [copy.addresses for copy in copies if copy.is_whole]
     for slab in shared_slabs(slabs):
         memory = slab.memory  # None if another thread has given it back meanwhile
         first = 0 if memory is None else memory.host.address

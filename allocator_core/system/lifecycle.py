@@ -6,7 +6,7 @@ import os
 import sys
 import types
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from allocator_core.system.interrupts import call_whole, uninterrupted
 from allocator_core.system.unraisable import report_unraisable
@@ -26,8 +26,8 @@ _in_parent: list[Hook] = []
 _in_child: list[Hook] = [uninterrupted.adopt_thread]
 _at_exit: list[Hook] = []
 
-copied_for_child: dict[int, list[range]] = {}
-"""By the thread that is forking: shared addresses at which its child gets pages of its own."""
+copies_for_child: dict[int, list[Any]] = {}
+"""By the thread that is forking: the copies of shared `addresses` that its child will get."""
 
 
 def at_fork(
