@@ -54,7 +54,7 @@ class Malloc:
     def allocate(self, size: int) -> Pointer:
         """At least one byte that no command uses, or NULL at exhaustion."""
         # A plugin that makes its slabs with this very library mustn't get the pool's own blocks.
-        if self.pool.lock.is_held_here():
+        if self.pool.lock.is_mine():
             with cython.gil:
                 return self.allocate_elsewhere(size or 1)
         block = self.pool.take_pinned(size or 1)

@@ -29,8 +29,7 @@ cdef class Lock:
     cdef unsigned long owner
     cdef Py_ssize_t depth
 
-    cdef bint is_held_here(self) noexcept nogil
-    cpdef bint is_mine(self) noexcept
+    cpdef bint is_mine(self) noexcept nogil
     cpdef bint try_enter(self) noexcept
     cdef int enter(self) except -1
     cdef void enter_regardless(self) noexcept

@@ -110,13 +110,9 @@ class Lock:
         owner: int
         depth: int
 
-    def is_held_here(self) -> bool:
-        """`is_mine` without the GIL."""
+    def is_mine(self) -> bool:
         owner = atomics.load(cython.address(self.owner), atomics.RELAXED)
         return owner == pthread_self()  # type: ignore[no-any-return]
-
-    def is_mine(self) -> bool:
-        return self.is_held_here()
 
     def try_enter(self) -> bool:
         if not self.is_mine():
