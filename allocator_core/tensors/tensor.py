@@ -238,17 +238,18 @@ class Tensor(BufferExporter):
         return memory
 
     def _is_mapped(self) -> bool:
-        if self._region is not None and self._region._is_mapped():
-            return True
-        return bool(self._parts) and any(part._is_mapped() for part in self._live_parts())
+        for tensor in (self, *self._live_parts()):
+            if tensor._region is not None and tensor._region._is_mapped():
+                return True
+        return False
 
     def _live_parts(self) -> list["Tensor"]:
         return alive_in(self._parts) if self._parts else []
 
     def _bind(self, region: MemoryRegion) -> None:
         with self._backend._pool.lock:
-            # Kept past the lock, as dropping them may run an owner's code.
             parts = self._live_parts()
+            # Kept past the lock, as dropping them may run an owner's code.
             _replaced = [each._region for each in (self, *parts)]
             self._region = region
             for part in parts:
