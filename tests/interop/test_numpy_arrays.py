@@ -669,16 +669,15 @@ def test_a_plugin_that_makes_its_slabs_with_numpy_gets_none_from_its_own_pool(op
 @pytest.mark.parametrize("step", ["backend.trim()", "pass"])
 def test_the_records_of_many_small_arrays_go_back_with_them(step):
     run_python(f"""
-        def resident():
-            return int(open("/proc/self/statm").read().split()[1]) * PAGE
+        from allocator_core.testing.process import footprint
 
-        backend, before = ac.open_backend("host", cache_seconds=0.1), resident()
+        backend, before = ac.open_backend("host", cache_seconds=0.1), footprint().resident
         with ac.use_for_numpy(backend):
             arrays = [np.empty(3) for _ in range(400_000)]
         above = [bytes(1000) for _ in range(100)]  # or the heap would shrink by itself
         del arrays
         {step}
-        eventually(lambda: resident() - before < 16 * MIB)
+        eventually(lambda: footprint().resident - before < 16 * MIB)
     """)
 
 
@@ -693,20 +692,19 @@ def may_lock_everything():
 def test_resident_memory_follows_the_pool_under_mlockall(when):
     run_python(f"""
         import ctypes
-        def resident():
-            return int(open("/proc/self/statm").read().split()[1]) * PAGE
+        from allocator_core.testing.process import footprint
 
         libc, future, on_fault = ctypes.CDLL(None), 2, 4
         backend = ac.open_backend("host")
         if {when!r} == "after":
             backend.allocate(MIB)
         assert libc.mlockall(future if {when!r} == "before" else 1 | future | on_fault) == 0
-        before = resident()
+        before = footprint().resident
         with ac.use_for_numpy(backend):
             kept = np.ones(MIB, np.uint8)
             np.ones(64 * MIB, np.uint8)
         backend.trim()
         # The background thread's stack and the modules that load are locked too.
-        grown, reserved = resident() - before, backend.stats().reserved_bytes
+        grown, reserved = footprint().resident - before, backend.stats().reserved_bytes
         assert grown - 24 * MIB < reserved < 16 * MIB, (grown, reserved)
     """)
