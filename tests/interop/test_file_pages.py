@@ -10,7 +10,7 @@ import pytest
 
 import allocator_core as ac
 from allocator_core.system import file_mappings
-from realistic import DiskSpill, PurgingDiskSpill
+from realistic import DiskSpill, Pages, PurgingDiskSpill
 from support import MIB, run_python
 
 GIB = 1 << 30
@@ -136,18 +136,12 @@ def test_a_child_cuts_its_new_arrays_from_its_own_copy_of_an_arena():
     assert printed == "1\n"
 
 
-class SharedPages(ac.ICustomAllocator):
+class SharedPages(Pages):
     def allocate(self, size, alignment):
         return mmap.mmap(-1, size)
 
-    def free(self, handle):
-        handle.close()
-
     def purge(self, handle, offset, size):
         handle.madvise(mmap.MADV_REMOVE, offset, size)
-
-    def GetMemorySourceType(self):
-        return ac.MemorySource.Malloc
 
 
 def test_zeros_on_shared_pages_need_no_privilege(monkeypatch):
