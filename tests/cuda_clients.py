@@ -91,7 +91,7 @@ class TorchClient(_Client):
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
         monkeypatch.setattr(torch._C, "_cuda_customAllocator", self._allocator, raising=False)
         monkeypatch.setattr(torch._C, "_cuda_changeCurrentAllocator", self._change, raising=False)
-        monkeypatch.setattr(pools, "_own_streams", lambda device, _: cuda.own_streams(device))
+        monkeypatch.setattr(pools, "own_streams", lambda device, _: cuda.own_streams(device))
         monkeypatch.setattr(torch.cuda, "current_stream", self._torch_stream)
 
     def _torch_stream(self, device):

@@ -228,9 +228,9 @@ def test_pytest_runs_with_warnings_as_errors(tmp_path):
         REFUSED + "def test_it(allocator_core_backend): assert refused()"
     )
     options = *LIMITED, "--allocator", "aligned_malloc"
-    done = run(
-        COMMAND, "run", *options, "-m", "pytest", "-W", "error", "-k", "host-memfd", cwd=tmp_path
-    )
+    only_ours = "--disable-plugin-autoload", "-p", "allocator_core"
+    arguments = "-m", "pytest", *only_ours, "-W", "error", "-k", "host-memfd"
+    done = run(COMMAND, "run", *options, *arguments, cwd=tmp_path)
     assert "1 passed, " in done.stdout, done.stderr
 
 

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from allocator_core.access.storage import Memory, Storage
 from allocator_core.backends.host import HostBackend
+from allocator_core.interop.torch.pools import own_streams
 from allocator_core.system import background, lifecycle
 from allocator_core.system.interrupts import WhenDropped
 
@@ -108,9 +109,7 @@ class Driver:
         try:
             if device not in self._contexts:
                 self._call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), device)
-                # PyTorch deals out the same 32 streams in turn.
-                streams = {torch.cuda.Stream(device).cuda_stream for _ in range(32)}
-                self._contexts[device] = context, [c_void_p(each) for each in streams]
+                self._contexts[device] = context, [c_void_p(each) for each in own_streams(device)]
             self._call("cuCtxPushCurrent_v2", self._contexts[device][0])
             try:
                 yield self._contexts[device]

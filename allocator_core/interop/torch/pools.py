@@ -26,6 +26,7 @@ _ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, cty
 # The device, and the two numbers that name a graph's pool.
 _POOL_HOOK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)
 _CAPTURE_STARTS_WITHIN_SECONDS = 1
+_STREAMS, _MOST_TURNS = 32, 16
 
 _lock = threading.Lock()
 _installed: "_Allocator | None" = None
@@ -185,13 +186,18 @@ def _holder_of(stream: int, *devices: int) -> object:
 
 def _is_own(stream: int, device: int) -> bool:
     """PyTorch never destroys the streams that it makes, but an `ExternalStream` is not its own."""
-    return stream <= 2 or any(stream in _own_streams(device, -level) for level in range(4))
+    return stream <= 2 or any(stream in own_streams(device, -level) for level in range(4))
 
 
 @functools.cache
-def _own_streams(device: int, priority: int) -> frozenset[int]:
+def own_streams(device: int, priority: int = 0) -> frozenset[int]:
     """PyTorch hands them out in a circle, so a full turn leaves its place there as it was."""
-    return frozenset(torch.cuda.Stream(device, priority).cuda_stream for _ in range(32))
+    handles: set[int] = set()
+    for _ in range(_MOST_TURNS):  # A turn lacks those that other threads took meanwhile.
+        handles.update(torch.cuda.Stream(device, priority).cuda_stream for _ in range(_STREAMS))
+        if len(handles) >= _STREAMS:
+            break
+    return frozenset(handles)
 
 
 def _callback(signature: Any, function: Callable[..., Any]) -> int:

@@ -206,23 +206,42 @@ def test_pinned_batches_are_not_copied_and_may_be_kept(monkeypatch):
     assert [copy[0].unique().tolist() for copy in copies] == [[i] for i in range(0, 400, 4)]
 
 
-@pytest.mark.parametrize("current", [0, 0x500])
-def test_no_mark_is_made_in_cupys_capture(monkeypatch, current):
+CAPTURING = 0x500
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """On a stand-in for CUDA, in which one stream is capturing."""
+
     class Library:
         def cuDevicePrimaryCtxGetState(self, device, flags, is_active):
             is_active._obj.value = 1
 
         def cuStreamIsCapturing(self, stream, status):
-            status._obj.value = stream.value == 0x500
+            status._obj.value = stream.value == CAPTURING
 
         def __getattr__(self, name):
             return lambda *_: 0
 
-    cupy = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=current))
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cupy))
     for loader in "PyDLL", "CDLL":
         monkeypatch.setattr(ctypes, loader, lambda _: Library())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda _: SimpleNamespace(cuda_stream=0x100))
-    assert (pinning.Driver().mark() is None) == bool(current)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_: SimpleNamespace(cuda_stream=0x100))
+    monkeypatch.setattr(pinning, "own_streams", pinning.own_streams.__wrapped__)
+    return pinning.Driver()
+
+
+@pytest.mark.parametrize("current", [0, CAPTURING])
+def test_no_mark_is_made_in_cupys_capture(driver, monkeypatch, current):
+    cupy = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=current))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cupy))
+    assert (driver.mark() is None) == bool(current)
+
+
+def test_nor_on_a_stream_that_another_thread_took_while_they_were_listed(driver, monkeypatch):
+    turns = list(range(CAPTURING - 10, CAPTURING + 22)) * 3
+    turns.remove(CAPTURING)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_: SimpleNamespace(cuda_stream=turns.pop(0)))
+    assert driver.mark() is None
