@@ -3,6 +3,8 @@
 A storage frees its memory and takes other in `resize_`, in `share_memory_` and on its way through a
 queue. So a second storage takes that memory over, and the first borrows it as from a NumPy array.
 The memory is never handed back, as that would let `resize_` free it under a later `numpy()`.
+
+PyTorch 2.11 can't hand memory over. There, a lazy clone takes a share of it as the storage moves.
 """
 
 import functools
@@ -25,7 +27,9 @@ class StorageLease(Lease):
 
     def __init__(self, storage: Any) -> None:
         self._storage, self._address, self._size = storage, storage.data_ptr(), storage.nbytes()
-        self.held = _hold(storage) if _can_hold(storage) else None
+        self.held = None
+        if _can_hold(storage):
+            self.held = _hold(storage) if _swapping_works() else _watch(storage)
 
     def check(self) -> None:
         if self._storage.data_ptr() != self._address or self._storage.nbytes() < self._size:
@@ -55,10 +59,45 @@ def _hold(storage: Any) -> object:
     return held
 
 
+class _Share:
+    """A storage's present memory, for all of its imports."""
+
+    clone: object = None
+
+
+def _watch(storage: Any) -> _Share:
+    share: _Share | None = getattr(storage, "allocator_core_share", lambda: None)()
+    if share is None or share.clone is not None:
+        share = _Share()
+        _bytes_of(storage).numpy()  # From now on `resize_` refuses to move it.
+        storage.allocator_core_share = weakref.ref(share)
+        for name in "_share_fd_cpu_", "_share_filename_cpu_":
+            setattr(storage, name, functools.partial(_move, weakref.ref(storage), name))
+    return share
+
+
+def _move(storage_of: Any, name: str) -> Any:
+    storage = storage_of()
+    if (share := storage.allocator_core_share()) is not None and share.clone is None:
+        try:
+            share.clone = _bytes_of(storage)._lazy_clone()
+        except (AttributeError, RuntimeError):  # PyTorch didn't allocate it.
+            raise MemoryImportError(
+                "moving this tensor to shared memory would free it under an import. Free the "
+                "import and drop its views first, move a clone(), or upgrade PyTorch."
+            ) from None
+    return getattr(type(storage), name)(storage)
+
+
+def _bytes_of(storage: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
 def _can_hold(storage: Any) -> bool:
     """PyTorch knows shared and pinned memory by its owner. Shared memory moves no further."""
     is_plain = storage.device.type == "cpu" and storage.nbytes() and not storage.is_shared()
-    return bool(is_plain and not storage.is_pinned() and _swapping_works())
+    return bool(is_plain and not _bytes_of(storage).is_pinned())
 
 
 @functools.cache

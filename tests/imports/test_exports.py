@@ -2,6 +2,7 @@
 
 import mmap
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import ml_dtypes
 import numpy as np
@@ -169,19 +170,29 @@ def test_so_does_one_of_a_pytorch_tensors_array(open_backend):
         region.map("r")
 
 
+@pytest.fixture(params=["as installed", "unable to swap"])
+def torch(request, monkeypatch):
+    if request.param != "as installed":
+        monkeypatch.setattr(torch_storage, "_swapping_works", bool)
+    return pytest.importorskip("torch")
+
+
 @pytest.mark.guest
 @pytest.mark.parametrize("as_array", [False, True])
-def test_a_view_keeps_the_memory_that_pytorch_moves_from(open_backend, as_array):
-    torch = pytest.importorskip("torch")
+@pytest.mark.parametrize("move", ["share_memory_", "pickle"])
+def test_a_view_keeps_the_memory_that_pytorch_moves_from(open_backend, torch, as_array, move):
     source = torch.ones(10 << 20)  # so large that freeing it unmaps it
     view = np.asarray(open_backend("host").import_memory(source.numpy() if as_array else source))
-    source.share_memory_()
+    if move == "pickle":
+        assert ForkingPickler.loads(ForkingPickler.dumps(source)).min() == 1
+    else:
+        source.share_memory_()
+    assert source.is_shared()
     assert view.view(np.float32).min() == source.min() == 1
 
 
 @pytest.mark.guest
-def test_so_does_a_queued_kernel(open_backend):
-    torch = pytest.importorskip("torch")
+def test_so_does_a_queued_kernel(open_backend, torch):
     backend, source = open_backend("opencl"), torch.ones(10 << 20, dtype=torch.int32)
     result, gate = backend.tensor(10 << 20, np.int32), cl.UserEvent(backend.context)
     cl.enqueue_barrier(backend.queue, [gate])
@@ -194,8 +205,8 @@ def test_so_does_a_queued_kernel(open_backend):
 
 
 @pytest.mark.guest
-def test_an_array_taken_during_an_import_never_loses_its_memory_to_a_resize(open_backend):
-    source = pytest.importorskip("torch").ones(1000)
+def test_an_array_taken_during_an_import_never_loses_its_memory_to_a_resize(open_backend, torch):
+    source = torch.ones(1000)
     region = open_backend("host").import_memory(source)
     array = source.numpy()
     region.free()
@@ -207,6 +218,8 @@ def test_an_array_taken_during_an_import_never_loses_its_memory_to_a_resize(open
 @pytest.mark.guest
 def test_a_pytorch_tensors_imports_share_one_hold_that_goes_with_it(open_backend):
     source, backend = pytest.importorskip("torch").ones(1000), open_backend("host")
+    if not torch_storage._swapping_works():
+        pytest.skip("this PyTorch can't swap")
     backend.import_memory(source).free()
     held = source.untyped_storage().allocator_core_memory
     backend.import_memory(source[500:]).free()
@@ -225,13 +238,33 @@ def test_a_shared_pytorch_tensor_stays_shared(open_backend):
 
 
 @pytest.mark.guest
-def test_a_move_is_noticed_where_pytorch_cannot_swap(open_backend, monkeypatch):
-    source = pytest.importorskip("torch").ones(1000)
+def test_an_imported_pytorch_tensor_cannot_be_resized_away(open_backend, torch):
+    source = torch.ones(1000)
+    view = np.asarray(open_backend("host").import_memory(source))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        source.untyped_storage().resize_(400_000)
+    assert view.view(np.float32).sum() == 1000
+
+
+@pytest.mark.guest
+def test_a_pytorch_tensor_goes_with_no_collection_after_an_import(open_backend, torch):
+    values = np.ones(1000)
+    source, watched = torch.from_numpy(values), weakref.ref(values)
+    open_backend("host").import_memory(source).free()
+    del source, values
+    assert watched() is None
+
+
+@pytest.mark.guest
+def test_without_a_swap_borrowed_memory_moves_only_after_its_import(open_backend, monkeypatch):
     monkeypatch.setattr(torch_storage, "_swapping_works", bool)
-    region = open_backend("host").import_memory(source)
-    source.resize_(100_000)
-    with pytest.raises(ac.MemoryImportError, match="resize_"):
-        region.map()
+    source = pytest.importorskip("torch").from_numpy(np.ones(10 << 20, np.uint8))
+    view = np.asarray(open_backend("host").import_memory(source))
+    with pytest.raises(ac.MemoryImportError, match="Free the import"):
+        source.share_memory_()
+    assert view.min() == 1
+    del view
+    assert source.share_memory_().is_shared()
 
 
 @pytest.mark.parametrize("request_", [{"offset": 5000}, {"offset": 1}])
