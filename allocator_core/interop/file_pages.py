@@ -22,19 +22,19 @@ libc.copy_file_range.restype = ctypes.c_ssize_t
 
 
 def zero(address: int, size: int, may_drop_pages: bool) -> bool:
-    """Zero a range through its file. False unless it all lies on one shared mapping of one."""
+    """Zero a range through its files. False unless it all lies on shared mappings."""
     stop = address + size
     first, last = address + -address % PAGE, stop - stop % PAGE
+    reached = first
     for mapping in shared_mappings():
-        if (
-            mapping.start <= address
-            and stop <= mapping.stop
-            and _zero(mapping, first, last - first, may_drop_pages)
-        ):
-            ctypes.memset(address, 0, first - address)
-            ctypes.memset(last, 0, stop - last)
-            return True
-    return False
+        if mapping.start <= reached < (end := min(mapping.stop, last)):
+            if not _zero(mapping, reached, end - reached, may_drop_pages):
+                break
+            reached = end
+    if reached == last:
+        ctypes.memset(address, 0, first - address)
+        ctypes.memset(last, 0, stop - last)
+    return reached == last
 
 
 def _zero(mapping: Area, start: int, size: int, may_drop_pages: bool) -> bool:

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from allocator_core.system.address_space import Area
+from allocator_core.system.address_space import Area, mapping_around
 
 _IN_MEMORY = b"tmpfs", b"ramfs", b"hugetlbfs", b"devtmpfs"
 
@@ -45,8 +45,8 @@ def _ways_to_file(mapping: Area) -> Iterator[str]:
         with contextlib.suppress(OSError):
             if os.readlink(link := f"/proc/self/fd/{number}") == mapping.path:
                 yield link
-    # Only for a privileged process.
-    yield f"/proc/self/map_files/{mapping.start:x}-{mapping.stop:x}"
+    piece = mapping_around(mapping.start)
+    yield f"/proc/self/map_files/{piece.start:x}-{piece.stop:x}"  # Only for a privileged process.
 
 
 def data_in(descriptor: int, start: int, stop: int) -> list[range]:

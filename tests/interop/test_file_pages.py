@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
-from allocator_core.system import file_mappings
-from realistic import DiskSpill, Pages, PurgingDiskSpill
+from allocator_core.system import address_space, file_mappings, host
+from realistic import DiskSpill, Pages, PurgingDiskSpill, address_of
 from support import MIB, run_python
 
 GIB = 1 << 30
@@ -29,6 +29,42 @@ def test_zeros_larger_than_the_machine_touch_nothing(allocator):
             array = np.zeros(size + 3, np.uint8)
         assert resident() - before < 32 * MIB
         assert (array[0], array[size // 2], array[-1]) == (0, 0, 0)
+
+
+class Advised(DiskSpill):
+    """Advice on a part splits a mapping, as the pool's own does where files get huge pages."""
+
+    def allocate(self, size, alignment):
+        pages = super().allocate(size, alignment)
+        pages.madvise(mmap.MADV_RANDOM, 4 * MIB, 4 * MIB)
+        return pages
+
+
+class TwoFiles(DiskSpill):
+    def allocate(self, size, alignment):
+        pages = super().allocate(size, alignment)
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            file.write(b"left over" * MIB)
+            file.flush()
+            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | host.MAP_FIXED
+            host.libc.mmap(address_of(pages) + 4 * MIB, 8 * MIB, access, flags, file.fileno(), 0)
+        return pages
+
+
+@pytest.mark.parametrize("allocator", [Advised, TwoFiles])
+def test_zeros_across_several_mappings_touch_nothing(allocator):
+    with ac.open_backend("host", allocator()) as backend:
+        before = resident()
+        with ac.use_for_numpy(backend):
+            array = np.zeros(200 * MIB + 5, np.uint8)
+        assert resident() - before < 32 * MIB
+        assert not array[: 16 * MIB].any()
+
+
+def test_the_pieces_of_a_split_mapping_count_as_one():
+    with Advised().allocate(16 * MIB, 0) as pages:
+        start = address_of(pages)
+        assert (start, start + 16 * MIB) in [each[:2] for each in address_space.shared_mappings()]
 
 
 @pytest.mark.parametrize("has_descriptor", [True, False])

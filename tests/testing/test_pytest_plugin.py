@@ -19,15 +19,15 @@ def run_tests(tmp_path):
 
 
 def test_an_unrelated_run_loads_next_to_nothing(run_tests):
-    report = run_tests("""
+    source = """
         import sys
         def test_modules():
             ours = {name.partition(".")[2] for name in sys.modules if "allocator_core" in name}
             always = {"", "contract", "errors", "system", "system.providers", "system.unwinder"}
             assert ours == always | {"testing", "testing.pytest_plugin"}
             assert not {"numpy", "pyopencl"} & set(sys.modules)
-    """)
-    assert "1 passed" in report
+    """
+    assert "1 passed" in run_tests(source, "--disable-plugin-autoload", "-p", "allocator_core")
 
 
 def test_the_backend_fixture_covers_each_pair_that_works(run_tests):
