@@ -108,10 +108,10 @@ def set_argument(kernel: Any, index: int, value: object) -> None:
         data = cython.cast(cython.p_char, value)
         if not _set_kernel_arg(kernel.int_ptr, index, len(value), data):
             return
-    elif type(value) is cl.LocalMemory and not _set_kernel_arg(
-        kernel.int_ptr, index, value.size, cython.NULL
-    ):
-        return
+    elif value is None or type(value) is cl.LocalMemory:  # pyopencl 2025.1 refuses None.
+        size = cython.sizeof(cython.p_void) if value is None else value.size
+        if not _set_kernel_arg(kernel.int_ptr, index, size, cython.NULL):
+            return
     kernel.set_arg(index, value)  # Where the driver has just refused, this raises its error.
 
 
