@@ -11,6 +11,7 @@ from allocator_core.pool.memory import Memory, Wrapper
 from allocator_core.pool.policy import Policy
 from allocator_core.pool.slabs import Request, Slab
 from allocator_core.pool.upstream import Upstream
+from allocator_core.system.file_mappings import lies_on_disk
 from allocator_core.system.garbage import collect_until
 from allocator_core.system.host import PAGE, gets_huge_pages, locks_new_pages
 from allocator_core.system.interrupts import uninterrupted
@@ -173,7 +174,9 @@ class Supply:
         purged = is_huge = False
         try:
             if wrapper.purgeable:
-                is_huge = gets_huge_pages(memory.host.address, memory.size)
+                start = memory.host.address
+                # Reading ahead looks like a huge page, and on disk each would take 2 MiB of space.
+                is_huge = not lies_on_disk(start) and gets_huge_pages(start, memory.size)
                 purged = self._upstream.plugin.purge(memory.handle, 0, memory.size)
         except Exception as error:
             report_unraisable(error)

@@ -41,7 +41,7 @@ def survey(start: int, size: int) -> tuple[Any, bool]:
     """
     reached, read_only, place = start, False, None
     while reached < start + size:
-        area = _area_at(reached)
+        area = area_at(reached)
         if area is None or not area.flags & _READABLE:
             raise unreadable(start, size, reached)
         read_only = read_only or not area.flags & _WRITABLE
@@ -59,12 +59,12 @@ def survey(start: int, size: int) -> tuple[Any, bool]:
 def writable_bytes(start: int) -> int:
     """How many bytes from `start` on are mapped for reading and writing, with no gap."""
     reached = start
-    while (area := _area_at(reached)) is not None and area.flags & _WRITABLE:
+    while (area := area_at(reached)) is not None and area.flags & _WRITABLE:
         reached = area.stop
     return reached - start
 
 
-def _area_at(address: int) -> Area | None:
+def area_at(address: int) -> Area | None:
     """Linux 6.11 answers for one address. Before that, the whole list has to be read."""
     question = _QUESTION.pack(_QUESTION.size, 0, address)
     with open(MAPS, "rb", buffering=0) as maps, contextlib.suppress(OSError):
@@ -91,7 +91,7 @@ def _areas() -> Iterator[Area]:
 def mapping_around(address: int) -> range:
     """The addresses of the mapping that holds this one. Empty where that can't be told."""
     try:
-        area = _area_at(address)
+        area = area_at(address)
     except OSError:
         return range(0)
     return range(0) if area is None else range(area.start, area.stop)
@@ -126,7 +126,7 @@ class MappedFile(HostMemory):
 
 def name_at(address: int) -> str:
     """The name of the file that is mapped at an address, or else nothing."""
-    area = _area_at(address)
+    area = area_at(address)
     if area is None:
         return ""
     try:

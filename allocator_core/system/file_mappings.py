@@ -6,9 +6,16 @@ import os
 import stat
 from collections.abc import Iterator
 
-from allocator_core.system.address_space import Area, mapping_around
+from allocator_core.system.address_space import Area, area_at, mapping_around
 
 _IN_MEMORY = b"tmpfs", b"ramfs", b"hugetlbfs", b"devtmpfs"
+
+
+def lies_on_disk(address: int) -> bool:
+    with contextlib.suppress(OSError):
+        area = area_at(address)
+        return area is not None and area.inode != 0 and is_on_disk(area)
+    return False
 
 
 def is_on_disk(mapping: Area) -> bool:

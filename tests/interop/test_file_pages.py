@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import allocator_core as ac
+from allocator_core.pool import supply
 from allocator_core.system import address_space, file_mappings, host
 from realistic import DiskSpill, Pages, PurgingDiskSpill, address_of
 from support import MIB, run_python
@@ -59,6 +60,14 @@ def test_zeros_across_several_mappings_touch_nothing(allocator):
             array = np.zeros(200 * MIB + 5, np.uint8)
         assert resident() - before < 32 * MIB
         assert not array[: 16 * MIB].any()
+
+
+def test_reading_ahead_is_not_taken_for_huge_pages(monkeypatch):
+    monkeypatch.setattr(supply, "gets_huge_pages", lambda *_: True)
+    with ac.open_backend("host", PurgingDiskSpill()) as backend:
+        array = np.asarray(backend.allocate(64 * MIB))
+        mapping = Path("/proc/self/smaps").read_text().split(f"\n{array.ctypes.data:x}-")[1]
+        assert "hg" not in mapping.split("VmFlags:")[1].splitlines()[0]
 
 
 def test_the_pieces_of_a_split_mapping_count_as_one():
