@@ -1,6 +1,6 @@
 """The trace file: a line that names the format, then a gzip stream of a JSON line and the tables.
 
-docs/internals/diagnostics.md describes it. A change to it takes a new version, and old ones must still load.
+docs/internals/diagnostics.md describes it. A change takes a new version, and old ones must load.
 """
 
 import gzip

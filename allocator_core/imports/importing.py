@@ -186,7 +186,9 @@ class Request:
         export = Export(memory)
         self._fit(export.size)
         lease = None if self._is_trial else storage_lease(origin) or storage_lease(export.base)
-        export.held = lease and lease.held  # An export also outlasts the commands.
+        if lease is not None and export.size:
+            lease.require_address(export.address)
+            export.held = lease.held  # An export also outlasts the commands.
         region = self._host_memory(export.address + self._offset, export.read_only, export)
         if lease is not None:
             region._add_lease(lease)

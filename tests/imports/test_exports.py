@@ -1,6 +1,8 @@
 """Imports of DLPack producers, of arrays with padded rows, and of tensors and regions."""
 
+import io
 import mmap
+import os
 import weakref
 from multiprocessing.reduction import ForkingPickler
 
@@ -10,7 +12,7 @@ import pyopencl as cl
 import pytest
 
 import allocator_core as ac
-from allocator_core.imports import torch_storage
+from allocator_core.imports import importing, torch_storage
 from support import kernel, placed, read, write
 
 MALLOC = ac.MemorySource.Malloc
@@ -164,6 +166,8 @@ def test_an_import_raises_once_pytorch_has_moved_its_storage(open_backend, move,
 
 def test_so_does_one_of_a_pytorch_tensors_array(open_backend):
     source = pytest.importorskip("torch").ones(1000)
+    if not torch_storage._swapping_works():
+        pytest.skip("this PyTorch can't swap, so the move is refused")
     region = open_backend("host").import_memory(source.numpy()[10:])
     source.share_memory_()
     with pytest.raises(ac.MemoryImportError, match="share_memory_"):
@@ -178,11 +182,10 @@ def torch(request, monkeypatch):
 
 
 @pytest.mark.guest
-@pytest.mark.parametrize("as_array", [False, True])
 @pytest.mark.parametrize("move", ["share_memory_", "pickle"])
-def test_a_view_keeps_the_memory_that_pytorch_moves_from(open_backend, torch, as_array, move):
+def test_a_view_keeps_the_memory_that_pytorch_moves_from(open_backend, torch, move):
     source = torch.ones(10 << 20)  # so large that freeing it unmaps it
-    view = np.asarray(open_backend("host").import_memory(source.numpy() if as_array else source))
+    view = np.asarray(open_backend("host").import_memory(source))
     if move == "pickle":
         assert ForkingPickler.loads(ForkingPickler.dumps(source)).min() == 1
     else:
@@ -230,8 +233,8 @@ def test_a_pytorch_tensors_imports_share_one_hold_that_goes_with_it(open_backend
 
 
 @pytest.mark.guest
-def test_a_shared_pytorch_tensor_stays_shared(open_backend):
-    source = pytest.importorskip("torch").ones(1000).share_memory_()
+def test_a_shared_pytorch_tensor_stays_shared(open_backend, torch):
+    source = torch.ones(1000).share_memory_()
     region = open_backend("host").import_memory(source)
     assert source.is_shared()
     assert np.asarray(region).ctypes.data == source.share_memory_().data_ptr()
@@ -255,16 +258,84 @@ def test_a_pytorch_tensor_goes_with_no_collection_after_an_import(open_backend, 
     assert watched() is None
 
 
+def loaded(torch, tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def shared_by_name(torch, tensor):
+    tensor.untyped_storage()._share_filename_cpu_()
+    return tensor
+
+
 @pytest.mark.guest
-def test_without_a_swap_borrowed_memory_moves_only_after_its_import(open_backend, monkeypatch):
-    monkeypatch.setattr(torch_storage, "_swapping_works", bool)
-    source = pytest.importorskip("torch").from_numpy(np.ones(10 << 20, np.uint8))
-    view = np.asarray(open_backend("host").import_memory(source))
-    with pytest.raises(ac.MemoryImportError, match="Free the import"):
+@pytest.mark.parametrize(
+    "make",
+    [
+        loaded,
+        shared_by_name,
+        lambda torch, tensor: torch.from_numpy(np.ones(tensor.shape, np.uint8)),
+        lambda torch, tensor: (tensor.numpy(), tensor)[1],
+        lambda torch, tensor: tensor.pin_memory() if torch.cuda.is_available() else tensor.clone(),
+    ],
+    ids=["loaded", "shared by name", "from NumPy", "with an array", "pinned"],
+)
+def test_a_move_that_cannot_keep_the_memory_is_refused_until_the_import_ends(
+    open_backend, torch, make
+):
+    source = make(torch, torch.ones(40 << 20, dtype=torch.uint8))
+    view, refusal = np.asarray(open_backend("host").import_memory(source)), None
+    try:
         source.share_memory_()
+    except ac.MemoryImportError as error:
+        refusal = str(error)
+    assert refusal is None or ("Free the import" in refusal and not torch_storage._swapping_works())
     assert view.min() == 1
     del view
     assert source.share_memory_().is_shared()
+    assert source.min() == 1
+
+
+@pytest.mark.guest
+def test_a_failed_move_leaves_the_tensor_where_it_is(open_backend, torch, monkeypatch):
+    source = torch.ones(1000)
+    view = np.asarray(open_backend("host").import_memory(source)).view(np.float32)
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", lambda _: os.dup(-1))
+    with pytest.raises(OSError, match="Bad file"):
+        source.share_memory_()
+    source += 1
+    assert view.min() == 2
+
+
+def test_a_tensor_that_moves_during_its_import_is_refused(open_backend, torch, monkeypatch):
+    def move_first(owner):
+        return torch_storage.storage_lease(owner.share_memory_())
+
+    monkeypatch.setattr(importing, "storage_lease", move_first)
+    with pytest.raises(ac.MemoryImportError, match="has moved"):
+        open_backend("host").import_memory(torch.ones(1000))
+
+
+def test_a_tensor_that_moves_just_before_the_swap_keeps_its_new_memory(open_backend, monkeypatch):
+    source, addresses = pytest.importorskip("torch").ones(10 << 20), torch_storage.Addresses
+    if not torch_storage._swapping_works():
+        pytest.skip("this PyTorch can't swap")
+    monkeypatch.setattr(
+        torch_storage, "Addresses", lambda *given: (source.share_memory_(), addresses(*given))[1]
+    )
+    with pytest.raises(ac.MemoryImportError, match="has moved"):
+        open_backend("host").import_memory(source)
+    assert source.is_shared()
+    assert source.min() == 1
+
+
+@pytest.mark.guest
+def test_a_pytorch_whose_moves_cannot_be_watched_is_refused(open_backend, monkeypatch):
+    source = pytest.importorskip("torch").ones(1000).share_memory_()
+    monkeypatch.setattr(torch_storage, "_MOVES", ("_share_some_other_way",))
+    monkeypatch.setattr(torch_storage, "_watching_works", torch_storage._watching_works.__wrapped__)
+    with pytest.raises(ac.MemoryImportError, match="this version of PyTorch"):
+        open_backend("host").import_memory(source)
 
 
 @pytest.mark.parametrize("request_", [{"offset": 5000}, {"offset": 1}])
