@@ -46,7 +46,7 @@ def submit_fill(backend, region, before=int, after=int):
 
 
 def run(source):
-    run_python(PRELUDE + textwrap.dedent(source), timeout=60)
+    run_python(PRELUDE + textwrap.dedent(source))
 
 
 def test_a_command_interrupted_after_it_was_enqueued_keeps_its_memory():

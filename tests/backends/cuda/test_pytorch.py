@@ -1,7 +1,6 @@
 """What only the real PyTorch can show, and the example."""
 
 import runpy
-import time
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import allocator_core as ac
 import gpus
-from support import MIB, kernel, run_python
+from support import MIB, eventually, kernel, run_python
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[3] / "examples" / "classify_photo.py")
 
@@ -111,8 +110,7 @@ def test_giving_memory_back_does_not_spoil_a_graphs_capture(torch, open_gpu):
     del tensor
     with torch.cuda.graph(graph):
         assert gpu._pool.reserved_bytes
-        time.sleep(0.5)
+        eventually(lambda: not gpu._pool.reserved_bytes)
         counter.add_(1)
-    assert not gpu._pool.reserved_bytes
     graph.replay()
     assert counter.item() == 1
