@@ -66,7 +66,8 @@ test-arm: install
 # clash with its preloaded library, its fixed addresses or its watch on the stack.
 MEASURE_MEMORY := stay_flat or greedy_misses or crash_is_one_line or later_peak or reach_the_kernel \
 	or lets_go_of_idle_memory or own_array_on_disk or may_have_pinned or PurgesNothing \
-	or resident_memory_is_measured or records_of_many or under_mlockall or barely_touched_stop
+	or resident_memory_is_measured or records_of_many or under_mlockall or barely_touched_stop \
+	or on_a_used_file or PurgesSharedPages
 HAVE_A_DEADLINE := test_video_pipeline or solvers_gain
 CLASH := preloaded_malloc or without_the_package or runtimes.md or crash_is_reported \
 	or Quarantining or greenlets
