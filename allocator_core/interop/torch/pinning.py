@@ -109,7 +109,7 @@ class Driver:
         try:
             if device not in self._contexts:
                 self._call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), device)
-                self._contexts[device] = context, [c_void_p(each) for each in own_streams(device)]
+                self._contexts[device] = context, list(map(c_void_p, own_streams(device, 0)))
             self._call("cuCtxPushCurrent_v2", self._contexts[device][0])
             try:
                 yield self._contexts[device]

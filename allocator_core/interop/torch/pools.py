@@ -190,7 +190,7 @@ def _is_own(stream: int, device: int) -> bool:
 
 
 @functools.cache
-def own_streams(device: int, priority: int = 0) -> frozenset[int]:
+def own_streams(device: int, priority: int) -> frozenset[int]:
     """PyTorch hands them out in a circle, so a full turn leaves its place there as it was."""
     handles: set[int] = set()
     for _ in range(_MOST_TURNS):  # A turn lacks those that other threads took meanwhile.
