@@ -22,6 +22,10 @@ from allocator_core.regions.pins import Lease
 from allocator_core.system.interrupts import uninterrupted
 
 _TO_DESCRIPTOR, _TO_NAME = _MOVES = "_share_fd_cpu_", "_share_filename_cpu_"
+_HAS_MOVED = (
+    "PyTorch has moved this imported tensor to other memory, as it does in resize_(), "
+    "share_memory_() and a multiprocessing queue. Import the tensor again."
+)
 
 
 class StorageLease(Lease):
@@ -40,15 +44,12 @@ class StorageLease(Lease):
     def require_address(self, address: int) -> None:
         """A queue's thread may have moved the tensor since an export found it at `address`."""
         if not self._address <= address <= self._address + self._size:
-            self._address = address
+            raise MemoryImportError(_HAS_MOVED)
         self.check()
 
     def check(self) -> None:
         if self._storage.data_ptr() != self._address or self._storage.nbytes() < self._size:
-            raise MemoryImportError(
-                "PyTorch has moved this imported tensor to other memory, as it does in resize_(), "
-                "share_memory_() and a multiprocessing queue. Import the tensor again."
-            )
+            raise MemoryImportError(_HAS_MOVED)
         super().check()
 
 
@@ -105,7 +106,7 @@ def _watch(storage: Any) -> _Share:
         storage.allocator_core_share = weakref.ref(share)
     if _TO_NAME not in vars(storage):
         # A lazy clone needs the storage's allocator, and only a resizable one is sure to have one.
-        can_clone = storage.resizable() and not storage.is_shared()
+        can_clone = storage.resizable()
         _bytes_of(storage).numpy()  # From now on `resize_` refuses to move it.
         for name in _MOVES:
             setattr(storage, name, functools.partial(_move, weakref.ref(storage), name, can_clone))
