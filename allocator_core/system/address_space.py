@@ -100,10 +100,10 @@ def mapping_around(address: int) -> range:
 def shared_mappings() -> list[Area]:
     """The mappings whose pages a fork doesn't copy, each whole though advice has split it."""
     found: list[Area] = []
-    for area in _areas():
-        if found and found[-1].stop == area.start and area == _continuation(found[-1], area.stop):
+    for area in (area for area in _areas() if area.flags & _SHARED):
+        if found and area == _continuation(found[-1], area.stop):
             found[-1] = found[-1]._replace(stop=area.stop)
-        elif area.flags & _SHARED:
+        else:
             found.append(area)
     return found
 
