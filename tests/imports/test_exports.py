@@ -164,10 +164,16 @@ def test_an_import_raises_once_pytorch_has_moved_its_storage(open_backend, move,
     region.free()
 
 
-def test_so_does_one_of_a_pytorch_tensors_array(open_backend):
-    source = pytest.importorskip("torch").ones(1000)
+@pytest.fixture
+def swapping_torch():
+    torch = pytest.importorskip("torch")
     if not torch_storage._swapping_works():
-        pytest.skip("this PyTorch can't swap, so the move is refused")
+        pytest.skip("this PyTorch can't swap")
+    return torch
+
+
+def test_so_does_one_of_a_pytorch_tensors_array(open_backend, swapping_torch):
+    source = swapping_torch.ones(1000)
     region = open_backend("host").import_memory(source.numpy()[10:])
     source.share_memory_()
     with pytest.raises(ac.MemoryImportError, match="share_memory_"):
@@ -191,6 +197,14 @@ def test_a_view_keeps_the_memory_that_pytorch_moves_from(open_backend, torch, mo
     else:
         source.share_memory_()
     assert source.is_shared()
+    assert view.view(np.float32).min() == source.min() == 1
+
+
+@pytest.mark.guest
+def test_so_does_a_view_that_was_imported_through_its_array(open_backend, swapping_torch):
+    source = swapping_torch.ones(10 << 20)
+    view = np.asarray(open_backend("host").import_memory(source.numpy()))
+    source.share_memory_()
     assert view.view(np.float32).min() == source.min() == 1
 
 
@@ -219,10 +233,8 @@ def test_an_array_taken_during_an_import_never_loses_its_memory_to_a_resize(open
 
 
 @pytest.mark.guest
-def test_a_pytorch_tensors_imports_share_one_hold_that_goes_with_it(open_backend):
-    source, backend = pytest.importorskip("torch").ones(1000), open_backend("host")
-    if not torch_storage._swapping_works():
-        pytest.skip("this PyTorch can't swap")
+def test_a_pytorch_tensors_imports_share_one_hold_that_goes_with_it(open_backend, swapping_torch):
+    source, backend = swapping_torch.ones(1000), open_backend("host")
     backend.import_memory(source).free()
     held = source.untyped_storage().allocator_core_memory
     backend.import_memory(source[500:]).free()
@@ -316,10 +328,10 @@ def test_a_tensor_that_moves_during_its_import_is_refused(open_backend, torch, m
         open_backend("host").import_memory(torch.ones(1000))
 
 
-def test_a_tensor_that_moves_just_before_the_swap_keeps_its_new_memory(open_backend, monkeypatch):
-    source, addresses = pytest.importorskip("torch").ones(10 << 20), torch_storage.Addresses
-    if not torch_storage._swapping_works():
-        pytest.skip("this PyTorch can't swap")
+def test_a_tensor_that_moves_just_before_the_swap_keeps_its_new_memory(
+    open_backend, swapping_torch, monkeypatch
+):
+    source, addresses = swapping_torch.ones(10 << 20), torch_storage.Addresses
     monkeypatch.setattr(
         torch_storage, "Addresses", lambda *given: (source.share_memory_(), addresses(*given))[1]
     )
