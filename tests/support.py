@@ -179,6 +179,17 @@ def soon(action):
     threading.Timer(0.05, action).start()
 
 
+def flagged_mappings():
+    """The addresses of each mapping of this process, and its flags in smaps."""
+    pattern = r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$"
+    found = re.findall(pattern, Path("/proc/self/smaps").read_text())
+    return [(range(int(start, 16), int(stop, 16)), flags.split()) for start, stop, flags in found]
+
+
+def mapping_flags(address):
+    return next(flags for addresses, flags in flagged_mappings() if address in addresses)
+
+
 def eventually(condition, seconds=10):
     deadline = time.monotonic() + seconds
     while not condition():

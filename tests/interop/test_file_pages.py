@@ -12,7 +12,7 @@ import allocator_core as ac
 from allocator_core.pool import supply
 from allocator_core.system import address_space, file_mappings, host
 from realistic import DiskSpill, Pages, PurgingDiskSpill, address_of
-from support import MIB, run_python
+from support import MIB, mapping_flags, run_python
 
 GIB = 1 << 30
 
@@ -66,8 +66,7 @@ def test_reading_ahead_is_not_taken_for_huge_pages(monkeypatch):
     monkeypatch.setattr(supply, "gets_huge_pages", lambda *_: True)
     with ac.open_backend("host", PurgingDiskSpill()) as backend:
         array = np.asarray(backend.allocate(64 * MIB))
-        mapping = Path("/proc/self/smaps").read_text().split(f"\n{array.ctypes.data:x}-")[1]
-        assert "hg" not in mapping.split("VmFlags:")[1].splitlines()[0]
+        assert "hg" not in mapping_flags(array.ctypes.data)
 
 
 def test_the_pieces_of_a_split_mapping_count_as_one():
@@ -185,8 +184,7 @@ class SharedPages(Pages):
     def allocate(self, size, alignment):
         return mmap.mmap(-1, size)
 
-    def purge(self, handle, offset, size):
-        handle.madvise(mmap.MADV_REMOVE, offset, size)
+    purge = PurgingDiskSpill.purge
 
 
 def test_zeros_on_shared_pages_need_no_privilege(monkeypatch):

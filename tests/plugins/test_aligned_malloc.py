@@ -1,11 +1,11 @@
 import ctypes
 import mmap
-import re
 from pathlib import Path
 
 import pytest
 
 import allocator_core as ac
+from support import mapping_flags
 
 MIB = 1 << 20
 HUGE_PAGE_SIZE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
@@ -13,14 +13,6 @@ HUGE_PAGE_SIZE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-
-def mapping_flags(address):
-    pattern = r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$"
-    mappings = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.M | re.S)
-    return next(
-        flags.split() for low, high, flags in mappings if int(low, 16) <= address < int(high, 16)
-    )
 
 
 @pytest.mark.parametrize("size", [1, 4097, 65535, 65536, 3 * MIB + 1])

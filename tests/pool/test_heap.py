@@ -13,7 +13,7 @@ import pytest
 import allocator_core as ac
 from allocator_core.system.host import HUGE_PAGE, PAGE
 from allocator_core_aligned_malloc import AlignedMallocAllocator
-from support import KIB, MIB, Ledger
+from support import KIB, MIB, Ledger, flagged_mappings
 
 MADV_COLLAPSE = 25
 libc = ctypes.CDLL(None)
@@ -119,14 +119,10 @@ def test_memory_in_use_gets_huge_pages_if_the_plugin_does(open_backend, size, hu
         pytest.skip("all memory gets them")
     backend = open_backend("host", plugin := Recorded(huge_pages=huge_pages))
     _regions = [backend.allocate(size) for _ in range(80 * MIB // size)]
-    start = plugin.ranges[0].start
-    areas = re.findall(
-        r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text()
-    )
     eligible = sum(
-        int(stop, 16) - int(first, 16)
-        for first, stop, flags in areas
-        if " hg" in flags and start <= int(first, 16) < plugin.ranges[0].stop
+        len(addresses)
+        for addresses, flags in flagged_mappings()
+        if "hg" in flags and addresses.start in plugin.ranges[0]
     )
     assert eligible >= 60 * MIB if huge_pages else eligible == 0
 
